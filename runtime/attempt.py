@@ -1,0 +1,205 @@
+"""The attempt loop: calls a handler for the runs of one job, and reports how each ended."""
+
+import asyncio
+import contextlib
+import inspect
+import sys
+import threading
+import time
+import traceback
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+from . import wire
+from .context import Context
+from .journal import Journal, Link
+from .signals import Fail
+from .values import Codec, decode_json
+
+Handler = Callable[[Context, Any], Any]
+
+_SLICE = 0.005  # seconds after which a job starts no further run
+_UNLIMITED = sys.maxsize
+_SHARE_EVERY = 64  # events after which a task that never awaits lets the others run
+
+
+class Attempts:
+    """Runs one job. `cancel` and `allow` may be called from any thread."""
+
+    def __init__(self, job: wire.Job, state: bytes, link: Link, codec: Codec) -> None:
+        self.state = state  # as the last `done` left it
+        self._job = job
+        self._link = link
+        self._codec = codec
+        self._cancelled = False
+        self._credit = _UNLIMITED if job.credit is None else job.credit
+        self._journal: Journal | None = None
+        self._ending: wire.Ending = wire.Stopped(job.slot)
+        self._task: asyncio.Task[Any] | None = None
+        self._wake: Callable[[], object] = lambda: None
+
+    def cancel(self) -> None:
+        self._cancelled, self._credit = True, 0
+        if journal := self._journal:
+            journal.cancelled = True
+        self._wake()
+        if task := self._task:
+            task.get_loop().call_soon_threadsafe(self._cancel_task)
+
+    def allow(self, events: int) -> None:
+        if not self._cancelled:
+            self._credit = events
+            self._wake()
+
+    def run(self, handler: Handler) -> None:
+        for journal, ctx, message in self._each_run():
+            try:
+                self._hold(journal)
+                output = None if self._cancelled else handler(ctx, decode_json(message))
+                if isinstance(output, Iterator):
+                    output = self._drain(output, journal)
+                elif inspect.iscoroutine(output) or isinstance(output, AsyncIterator):
+                    output = asyncio.run(self._resolve(output, journal))  # behind a decorator
+                self._finish(journal, ctx, output)
+            except SystemExit as error:
+                if threading.current_thread() is threading.main_thread():
+                    raise
+                self._fail(error)
+            except BaseException as error:
+                self._fail(error)
+
+    async def run_async(self, handler: Handler) -> None:
+        for journal, ctx, message in self._each_run():
+            try:
+                await self._hold_async(journal)
+                output = None if self._cancelled else handler(ctx, decode_json(message))
+                self._finish(journal, ctx, await self._resolve(output, journal))
+            except BaseException as error:
+                self._fail(error)
+
+    def _each_run(self) -> Iterator[tuple[Journal, Context, bytes]]:
+        """Sets each run up and, once the caller has dealt with it, sends its ending."""
+        job, began = self._job, time.monotonic()
+        tail, job.tail = job.tail, []
+        for number, (run, attempt, message, progress) in enumerate(job.orders, 1):
+            journal = Journal(self._link, self._codec, job.slot, self.state, progress, tail)
+            self._journal, tail = journal, []
+            journal.cancelled = self._cancelled
+            yield journal, Context(journal, job.session, run, attempt), message
+            ending, more = self._ending, False
+            if type(ending) is wire.Done:
+                self.state = journal.saved_state
+                # The next run would build on this one's state, and sends may yet be refused.
+                more = ending.more = (
+                    number < len(job.orders)
+                    and not ending.sends
+                    and time.monotonic() - began < _SLICE
+                )
+            self._link.send(ending)
+            if not more:
+                return
+
+    def _finish(self, journal: Journal, ctx: Context, output: Any) -> None:
+        if self._cancelled:
+            self._ending = wire.Stopped(self._job.slot)
+        else:
+            self._ending = journal.finish(ctx.result if output is None else output)
+
+    def _fail(self, error: BaseException) -> None:
+        slot = self._job.slot
+        if self._cancelled:
+            self._ending = wire.Stopped(slot)
+        elif isinstance(error, Fail):
+            self._ending = wire.Failed(slot, error.reason, _encodable(str(error)))
+        else:
+            self._ending = wire.Raised(slot, *describe(error))
+
+    def _drain(self, stream: Iterator[Any], journal: Journal) -> Any:
+        emit, advance = journal.emit, stream.__next__
+        try:
+            while True:
+                emit(advance())
+                if journal.logged >= self._credit:
+                    self._hold(journal)
+                if self._cancelled:
+                    return None
+        except StopIteration as end:
+            return end.value
+        finally:
+            if close := getattr(stream, "close", None):
+                close()
+
+    async def _resolve(self, output: Any, journal: Journal) -> Any:
+        self._task = asyncio.current_task()
+        if self._cancelled:
+            asyncio.get_running_loop().call_soon(self._cancel_task)
+        try:
+            if inspect.isawaitable(output):
+                output = await output
+            if isinstance(output, AsyncIterator):
+                return await self._drain_async(output, journal)
+            return output
+        finally:
+            self._task = None
+
+    async def _drain_async(self, stream: AsyncIterator[Any], journal: Journal) -> None:
+        emit = journal.emit
+        try:
+            async for item in stream:
+                emit(item)
+                if journal.logged >= self._credit:
+                    await self._hold_async(journal)
+                elif not journal.logged % _SHARE_EVERY:
+                    await asyncio.sleep(0)
+                if self._cancelled:
+                    return
+        finally:
+            self._task = None  # a cancel that is on its way must not cut the clean-up short
+            if close := getattr(stream, "aclose", None):
+                await close()
+
+    def _cancel_task(self) -> None:
+        task, self._task = self._task, None
+        if task is not None:
+            task.cancel()
+
+    def _held(self, journal: Journal) -> bool:
+        return journal.logged >= self._credit and not self._cancelled
+
+    def _hold(self, journal: Journal) -> None:
+        """Waits until there is credit for the next event, be it the terminal one."""
+        while self._held(journal):
+            woken = threading.Event()
+            self._wake = woken.set
+            if self._held(journal):
+                woken.wait()
+
+    async def _hold_async(self, journal: Journal) -> None:
+        while self._held(journal):
+            woken = asyncio.Event()
+            self._wake = _from_any_thread(woken.set)
+            if self._held(journal):
+                await woken.wait()
+
+
+def describe(error: BaseException) -> tuple[str, str]:
+    """One line and the traceback, each of a size that is fit to keep."""
+    kind, text = type(error).__name__, ""
+    with contextlib.suppress(Exception):  # __str__ is the user's code too
+        text = str(error).partition("\n")[0]
+    summary = f"{kind}: {text}" if text else kind
+    return _encodable(summary[:300]), _encodable("".join(traceback.format_exception(error))[-8000:])
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _from_any_thread(callback: Callable[[], None]) -> Callable[[], None]:
+    loop = asyncio.get_running_loop()
+
+    def call() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop of a decorated handler has closed
+            loop.call_soon_threadsafe(callback)
+
+    return call

@@ -1,0 +1,37 @@
+"""What a handler yields and raises, and the event names that the supervisor keeps for itself."""
+
+from typing import Any, Final
+
+from msgspec import Struct
+
+TOKEN: Final = "token"
+REWIND: Final = "rewind"
+ARTIFACT: Final = "artifact"
+DONE: Final = "done"
+FAILED: Final = "failed"
+CANCELLED: Final = "cancelled"
+
+TERMINAL: Final = frozenset({DONE, FAILED, CANCELLED})
+RESERVED: Final = TERMINAL | {REWIND, ARTIFACT}
+
+
+class Event(Struct):
+    """A yielded value with a name, or with a checkpoint that commits atomically with it."""
+
+    data: Any
+    name: str = TOKEN
+    checkpoint: Any = None
+
+
+class Fail(Exception):
+    """Raise it to end the run as `failed` at once, with no retry. Clients see the message."""
+
+    reason = "fail"
+
+
+class Violation(Fail):
+    """The handler broke a rule, and would break it again on a retry."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason

@@ -1,0 +1,184 @@
+"""Encodes what handlers and callers hand over, refusing whatever would not come back the same."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import msgpack
+import msgspec
+
+from .signals import Violation
+
+EMPTY_STATE = b"\x80"
+
+_TUPLE = 1  # msgpack has no tuple, and a list in its place would differ after a crash
+_CONTAINERS = (dict, list, tuple)
+_NOT_IN_NAMES = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff/]")
+_UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
+
+decode_json = msgspec.json.Decoder().decode
+
+
+class Codec(msgspec.Struct, frozen=True):
+    """The encoders, with the limits they enforce. `what` names the value in an error."""
+
+    message: int = 16 * 2**20
+    event: int = 16 * 2**20
+    state: int = 64 * 2**20
+    artifact: int = 2**30
+    nesting: int = 100
+    session_name: int = 200
+
+    def json(self, value: Any, what: str, limit: int) -> bytes:
+        """One line of JSON."""
+        try:
+            data = _encode_json(value)
+            # msgspec would quietly turn bytes, sets, dates and NaN into something else.
+            plain = type(value) is str or (
+                decode_json(data) == value and data.count(b"[") + data.count(b"{") <= self.nesting
+            )
+        except _UNENCODABLE as error:
+            self._refuse(value, what, _json_flaw, error)
+        if not plain:
+            self._inspect(value, what, _json_flaw)
+        if len(data) > limit:
+            raise too_large(what, len(data), limit)
+        return data
+
+    def pack(self, value: Any, what: str) -> bytes:
+        """msgpack, for state and progress."""
+        try:
+            data = pack_state(value)
+        except _UNENCODABLE as error:
+            self._refuse(value, what, _msgpack_flaw, error)
+        if len(data) > self.nesting:  # each level takes a byte at least
+            self._check_depth(value, what)
+        if len(data) > self.state:
+            raise too_large(what, len(data), self.state)
+        return data
+
+    def check_session_name(self, name: object) -> None:
+        if not isinstance(name, str):
+            problem = f"must be a string, not {type(name).__name__}"
+        elif not 1 <= len(name) <= self.session_name:
+            problem = f"must have 1 to {self.session_name} characters, not {len(name)}"
+        elif found := _NOT_IN_NAMES.search(name):
+            problem = f"can't hold {found[0]!r}"
+        else:
+            return
+        raise Violation("bad_session_name", f"a session name {problem}")
+
+    def _check_depth(self, value: Any, what: str) -> None:
+        level = [value] if isinstance(value, _CONTAINERS) else []
+        for _ in range(self.nesting):
+            # Keyed by identity, so that a cycle can't make a level grow without end.
+            level = list({id(inner): inner for inner in containers_in(level)}.values())
+            if not level:
+                return
+        raise Violation("too_deep", f"{what} is nested past the limit of {self.nesting} levels")
+
+    def _inspect(self, value: Any, what: str, flaw: "_Flaw") -> None:
+        self._check_depth(value, what)
+        if found := _find_flaw(value, flaw):
+            raise Violation("unstorable", f"{what}{found}")
+
+    def _refuse(self, value: Any, what: str, flaw: "_Flaw", error: Exception) -> NoReturn:
+        self._inspect(value, what, flaw)
+        raise Violation("unstorable", f"{what} can't be stored: {error}")
+
+
+def parse_json(data: bytes | bytearray) -> Any:
+    """A message as a caller typed it. Nothing at all is null."""
+    try:
+        return json.loads(data) if data and not data.isspace() else None
+    except RecursionError:
+        raise Violation("too_deep", "the message is nested past the limit") from None
+    except ValueError as error:
+        raise Violation("bad_json", f"the message is not JSON: {error}") from None
+
+
+def too_large(what: str, size: int, limit: int) -> Violation:
+    return Violation("too_large", f"{what} takes {size:,} bytes, past the limit of {limit:,}")
+
+
+def containers_in(level: list[Any]) -> list[Any]:
+    """The dicts, lists and tuples directly inside those of `level`."""
+    return [
+        inner
+        for outer in level
+        for inner in (outer.values() if isinstance(outer, dict) else outer)
+        if isinstance(inner, _CONTAINERS)
+    ]
+
+
+def pack_state(value: Any) -> bytes:
+    if type(value) is int:  # the usual progress; a Packer costs more to build than to use
+        return msgspec.msgpack.encode(value)
+    packer = msgpack.Packer(strict_types=True, default=_pack_tuple, buf_size=1024)
+    data: bytes = packer.pack(value)
+    return data
+
+
+def unpack_state(data: bytes) -> Any:
+    return msgpack.unpackb(data, strict_map_key=False, ext_hook=_unpack_tuple)
+
+
+def _pack_tuple(value: Any) -> Any:
+    if type(value) is not tuple:
+        raise TypeError(type(value).__name__)
+    return msgpack.ExtType(_TUPLE, pack_state(list(value)))
+
+
+def _unpack_tuple(_code: int, data: bytes) -> tuple[Any, ...]:
+    return tuple(unpack_state(data))
+
+
+def _as_builtin(value: Any) -> Any:
+    """Subclasses such as numpy.float64 are JSON values too."""
+    for kind in (str, int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    raise TypeError(type(value).__name__)
+
+
+_encode_json = msgspec.json.Encoder(enc_hook=_as_builtin).encode
+
+_Flaw = Callable[[Any], str | None]
+
+
+def _find_flaw(value: Any, flaw: _Flaw) -> str | None:
+    """The key path of the first flawed part of `value`, then what is wrong with it."""
+    if isinstance(value, str) and not value.isascii() and re.search(r"[\ud800-\udfff]", value):
+        return " is a str with a lone surrogate, which is not valid Unicode"
+    if found := flaw(value):
+        return f" {found}"
+    if isinstance(value, _CONTAINERS):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            if found := _find_flaw(inner, flaw):
+                return f"[{key!r}]{found}"
+    return None
+
+
+def _json_flaw(value: Any) -> str | None:
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                return f"has the {type(key).__name__} key {key!r}; JSON keys are strings"
+    elif isinstance(value, float) and not math.isfinite(value):
+        return f"is the float {value}, which is not a JSON value"
+    elif not isinstance(value, str | int | float | list | tuple | None):
+        return f"has type {type(value).__name__}, which is not a JSON value"
+    return None
+
+
+def _msgpack_flaw(value: Any) -> str | None:
+    if type(value) is int and not -(2**63) <= value < 2**64:
+        return "is an int of more than 64 bits; store it as a string"
+    if value is None or type(value) in (str, bytes, int, float, bool, *_CONTAINERS):
+        return None
+    return (
+        f"has type {type(value).__name__}, which can't be stored; "
+        "use dict, list, tuple, str, bytes, int, float, bool or None"
+    )

@@ -1,0 +1,185 @@
+"""The frames between the supervisor and a worker process, as msgpack.
+
+Jobs go down a bounded queue. Cancels and credit go down a pipe of their own, so that they never
+wait behind work. Everything else comes up one pipe, where a bare binary is an event's JSON.
+A slot numbers one job within one process.
+"""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import msgpack
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from .values import Codec
+
+# An event's first id, its name, and the JSON of it and its successors, one to a line.
+Logged = tuple[int, str, bytes]
+# A worker, a session and a message.
+Send = tuple[str, str, bytes]
+# A run, the attempt's number, the message and the progress of the last checkpoint.
+Order = tuple[str, int, bytes, bytes | None]
+
+
+class Setup(Struct):
+    """What a process is told once, as it starts."""
+
+    handler: str
+    options: dict[str, Any]
+    directory: str
+    env: dict[str, str]
+    concurrency: int | None
+    codec: Codec
+
+
+class Job(Struct):
+    """Consecutive runs of one session. The process may stop after any of them."""
+
+    slot: int
+    session: str
+    state: bytes | None  # None: as this process's last `done` left it
+    orders: list[Order]
+    tail: list[Logged]  # what the first run logged after its last checkpoint
+    credit: int | None
+
+
+class Quit(Struct):
+    pass
+
+
+class Cancel(Struct):
+    slot: int
+
+
+class Credit(Struct):
+    """The job may log this many events in all."""
+
+    slot: int
+    events: int
+
+
+class Ping(Struct):
+    pass
+
+
+class Ready(Struct):
+    concurrency: int
+
+
+class LoadFailed(Struct):
+    summary: str
+    traceback: str
+
+
+class Use(Struct):
+    """The bare events that follow belong to this job and have this name."""
+
+    slot: int
+    name: str
+
+
+class Checkpoint(Struct):
+    slot: int
+    state: bytes | None  # None: unchanged
+    progress: bytes
+    sends: list[Send]
+    mark: int | None  # in mid-replay, the id of the first event still to be matched
+    name: str
+    event: bytes | None
+
+
+class Part(Struct):
+    """The next bytes of an artifact."""
+
+    slot: int
+    data: bytes
+
+
+class Artifact(Struct):
+    """Closes the parts sent since the last one."""
+
+    slot: int
+    name: str
+    size: int
+    sha256: str
+
+
+class Heartbeat(Struct):
+    slot: int  # 0 answers a Ping
+
+
+class Done(Struct):
+    slot: int
+    result: bytes
+    state: bytes | None  # None: unchanged
+    sends: list[Send]
+    more: bool = False  # the job's next run starts now
+
+
+class Failed(Struct):
+    slot: int
+    reason: str
+    message: str
+
+
+class Raised(Struct):
+    slot: int
+    summary: str
+    traceback: str
+
+
+class Stopped(Struct):
+    """The attempt obeyed a Cancel."""
+
+    slot: int
+
+
+Ending = Done | Failed | Raised | Stopped
+Report = Checkpoint | Part | Artifact | Heartbeat | Ending
+Control = Cancel | Credit | Ping
+Frame = Job | Quit | Control | Ready | LoadFailed | Use | Report
+
+_KINDS: tuple[Any, ...] = Frame.__args__
+_NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
+
+
+class Encoder:
+    """Not safe to share between threads."""
+
+    def __init__(self) -> None:
+        self.event = msgpack.Packer(buf_size=4096).pack
+
+    def frame(self, frame: Frame) -> bytes:
+        data: bytes = self.event((_NUMBERS[type(frame)], *astuple(frame)))
+        return data
+
+
+def encode(frame: Frame) -> bytes:
+    return Encoder().frame(frame)
+
+
+def decode(data: bytes) -> Frame:
+    return _build(msgpack.unpackb(data))
+
+
+class Decoder:
+    """Takes a stream in pieces of any size. A frame that is cut short is never given out."""
+
+    def __init__(self) -> None:
+        self._unpacker = msgpack.Unpacker(max_buffer_size=0, read_size=2**16)
+
+    def feed(self, data: bytes) -> Iterator[Frame | list[bytes]]:
+        """The frames that `data` completes, with consecutive events as one list."""
+        self._unpacker.feed(data)
+        for kind, items in groupby(self._unpacker, type):
+            if kind is bytes:
+                yield list(items)
+            else:
+                yield from map(_build, items)
+
+
+def _build(fields: list[Any]) -> Frame:
+    frame: Frame = _KINDS[fields[0]](*fields[1:])
+    return frame

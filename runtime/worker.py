@@ -1,0 +1,150 @@
+"""The life of a worker process: load the handler, then take jobs until told to quit."""
+
+import asyncio
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import uvloop
+
+from . import kernel, loading, wire
+from .attempt import Attempts, Handler, describe
+from .channels import JobQueue, Uplink
+from .values import EMPTY_STATE, Codec
+
+DUMP_STACKS = signal.SIGUSR2
+DEFAULT_TASKS = 100
+
+
+class Pipes(NamedTuple):
+    """The worker's end of each."""
+
+    reports: Connection
+    control: Connection
+    output: Connection
+    lifeline: Connection
+
+
+def main(setup: wire.Setup, tag: int, jobs: JobQueue, pipes: Pipes) -> None:
+    _detach(tag, jobs, pipes)
+    link = Uplink(pipes.reports.fileno())
+    try:
+        handler = loading.build(loading.find(setup), setup.options)
+    except Exception as error:
+        link.send(wire.LoadFailed(*describe(error)))
+        sys.exit(1)
+    desk = _Desk(jobs, link, setup.codec)
+    threading.Thread(target=desk.obey, args=[pipes.control], daemon=True).start()
+    if loading.is_async(handler):
+        link.send(wire.Ready(setup.concurrency or DEFAULT_TASKS))
+        uvloop.run(_serve_tasks(desk, handler))
+    else:
+        link.send(wire.Ready(setup.concurrency or 1))
+        _serve_threads(desk, handler, setup.concurrency or 1)
+
+
+def _detach(tag: int, jobs: JobQueue, pipes: Pipes) -> None:
+    """Leaves the terminal's process group, and ties this process's life to the supervisor's."""
+    os.setsid()
+    kernel.set_tag(tag)
+    kernel.die_with(pipes.lifeline.fileno())
+    for fd in (1, 2):
+        os.dup2(pipes.output.fileno(), fd)
+    pipes.output.close()
+    for end in (jobs, pipes.reports, pipes.control, pipes.lifeline):
+        os.set_inheritable(end.fileno(), False)
+    sys.stdout = os.fdopen(1, "w", buffering=1, errors="backslashreplace", closefd=False)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    faulthandler.enable(2)
+    faulthandler.register(DUMP_STACKS, 2)
+
+
+class _Desk:
+    """Takes jobs in, and passes cancels and credit to them, even ones that arrive first."""
+
+    def __init__(self, jobs: JobQueue, link: Uplink, codec: Codec) -> None:
+        self.jobs = jobs
+        self._link = link
+        self._codec = codec
+        self._lock = threading.Lock()
+        self._active: dict[int, Attempts] = {}
+        self._early: dict[int, list[wire.Cancel | wire.Credit]] = {}
+        self._slot = 0
+        self._latest: Attempts | None = None
+
+    def take(self) -> tuple[int, Attempts] | None:
+        job = wire.decode(self.jobs.get())
+        if not isinstance(job, wire.Job):
+            return None
+        state = job.state or (self._latest.state if self._latest else EMPTY_STATE)
+        attempts = self._latest = Attempts(job, state, self._link, self._codec)
+        with self._lock:
+            self._slot = job.slot
+            self._active[job.slot] = attempts
+            for frame in self._early.pop(job.slot, ()):
+                self._pass_on(frame)
+        return job.slot, attempts
+
+    def run(self, slot: int, attempts: Attempts, handler: Handler) -> None:
+        attempts.run(handler)
+        del self._active[slot]
+
+    async def run_async(self, slot: int, attempts: Attempts, handler: Handler) -> None:
+        await attempts.run_async(handler)
+        del self._active[slot]
+
+    def obey(self, control: Connection) -> None:
+        for frame in _frames(control.fileno()):
+            if isinstance(frame, wire.Cancel | wire.Credit):
+                with self._lock:
+                    self._pass_on(frame)
+            else:
+                self._link.send(wire.Heartbeat(0))
+        os.killpg(0, signal.SIGKILL)  # the supervisor is gone
+
+    def _pass_on(self, frame: wire.Cancel | wire.Credit) -> None:
+        if frame.slot > self._slot:
+            self._early.setdefault(frame.slot, []).append(frame)
+        elif attempts := self._active.get(frame.slot):
+            if isinstance(frame, wire.Cancel):
+                attempts.cancel()
+            else:
+                attempts.allow(frame.events)
+
+
+def _frames(fd: int) -> Iterator[object]:
+    decoder = wire.Decoder()
+    while data := os.read(fd, 4096):
+        yield from decoder.feed(data)
+
+
+def _serve_threads(desk: _Desk, handler: Handler, concurrency: int) -> None:
+    with ThreadPoolExecutor(concurrency, "handler") as threads:
+        while taken := desk.take():
+            if concurrency == 1:
+                desk.run(*taken, handler)  # many libraries work on the main thread only
+            else:
+                threads.submit(desk.run, *taken, handler)
+
+
+async def _serve_tasks(desk: _Desk, handler: Handler) -> None:
+    told_to_quit = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    async with asyncio.TaskGroup() as tasks:
+
+        def take() -> None:
+            if taken := desk.take():
+                tasks.create_task(desk.run_async(*taken, handler))
+            else:
+                loop.remove_reader(desk.jobs.fileno())
+                told_to_quit.set()
+
+        loop.add_reader(desk.jobs.fileno(), take)
+        os.set_blocking(desk.jobs.fileno(), True)  # uvloop undid this, and a job comes in pieces
+        await told_to_quit.wait()
