@@ -1,0 +1,110 @@
+"""Parsers for the values that have a syntax of their own. Each error says what to write."""
+
+import ipaddress
+import re
+import shlex
+import signal
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+
+class Listen(NamedTuple):
+    host: str
+    port: int
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def listen(value: object) -> Listen | None:
+    if value == "off":
+        return None
+    found = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", str(value).strip())
+    if not found or int(found[3]) > 65535:
+        raise ValueError(f'{value!r} is not an address; write like "127.0.0.1:9911", or "off"')
+    return Listen(found[1] or found[2], int(found[3]))
+
+
+def store(value: object) -> str:
+    if not str(value).startswith(("postgresql://", "postgres://")):
+        raise ValueError('it must begin with "postgresql://"; leave it out for SQLite')
+    return str(value)
+
+
+def token(value: object) -> str | bool:
+    if value is False:
+        return False
+    if not (isinstance(value, str) and re.fullmatch(r"[!-~]+", value)):
+        raise ValueError("write a string of ASCII characters with no spaces, or false")
+    return value
+
+
+def origins(value: object) -> tuple[str, ...]:
+    found = tuple(item.lower().removesuffix("/") for item in _strings(value))
+    for item in found:
+        if item != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/\s*]+", item):
+            raise ValueError(f'{item!r} is not an origin; write like "https://example.com"')
+    return found
+
+
+def handler(value: object) -> str:
+    module, _, name = str(value).strip().partition(":")
+    if module.endswith(".py") or not all(map(str.isidentifier, f"{module}.{name}".split("."))):
+        raise ValueError(f'{value!r} is not "module:name"; for reply() in chat.py, "chat:reply"')
+    return f"{module}:{name}"
+
+
+def command(value: object) -> tuple[str, ...]:
+    try:
+        words = shlex.split(value) if isinstance(value, str) else _strings(value)
+    except ValueError as error:
+        raise ValueError(f"it can't be split into words: {str(error).lower()}") from None
+    if not words or not words[0]:
+        raise ValueError("it is empty; name the program to run")
+    return tuple(words)
+
+
+def environment(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise ValueError('write a table, like { NAME = "value" }')
+    for name, item in value.items():
+        if not name or "=" in name or isinstance(item, dict | list):
+            raise ValueError(f'{name!r} is not a variable; write like NAME = "value"')
+    return {
+        name: str(item).lower() if isinstance(item, bool) else str(item)
+        for name, item in value.items()
+    }
+
+
+def stop_signal(value: object) -> signal.Signals:
+    try:
+        return signal.Signals["SIG" + str(value).upper().removeprefix("SIG")]
+    except KeyError:
+        raise ValueError(f'{value!r} is not a signal; write like "TERM", "INT" or "QUIT"') from None
+
+
+def url(value: object) -> str:
+    parts = urlsplit(str(value))
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError('write a URL like "http://127.0.0.1:8000/health"')
+    return str(value)
+
+
+def pattern(value: object) -> str:
+    try:
+        return re.compile(str(value)).pattern
+    except re.error as error:
+        raise ValueError(f"it is not a regular expression: {error}") from None
+
+
+def _strings(value: object) -> list[str]:
+    if not isinstance(value, list) or not all(type(item) in (str, int) for item in value):
+        raise ValueError("it must be a list of strings")
+    return [str(item) for item in value]

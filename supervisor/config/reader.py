@@ -1,0 +1,221 @@
+"""Reads the TOML file into the schema, or says which key is wrong and how to mend it."""
+
+import difflib
+import graphlib
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import msgspec
+
+from ..core.errors import ConfigError
+from .schema import Config, Group, Program, Ready, Settings, Worker
+
+_LARGEST_FILE = 2**24
+_TABLES = ("supervisor", "worker", "program", "group")
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
+_VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-((?:(?!\$\{)[^}])*))?\})?")
+_TYPE_NAMES = {"`int`": "a whole number", "`float`": "a number", "`str`": "a string"} | {
+    "`bool`": "true or false",
+    "`array`": "a list",
+    "`object`": "a table",
+}
+
+Table = TypeVar("Table", bound=msgspec.Struct)
+
+
+class _BadKey(Exception):
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+
+
+def load(path: str | os.PathLike[str]) -> Config:
+    path = Path(path).absolute()
+    try:
+        config = _build(path, _parse(path))
+        _check_links(config)
+    except _BadKey as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return config
+
+
+def find_state_dir(path: str | os.PathLike[str]) -> Path:
+    """Reads that key alone: a running node must stay in reach while its file is being edited."""
+    path = Path(path).absolute()
+    default = path.parent / Settings().state_dir
+    try:
+        settings = _parse(path).get("supervisor")
+        given = settings.get("state_dir") if isinstance(settings, dict) else None
+        if not isinstance(given, str):
+            return default
+        return path.parent / Path(_expand(given, "supervisor.state_dir")).expanduser()
+    except _BadKey as error:
+        raise ConfigError(f"{path}: {error}") from None
+    except ConfigError:
+        if default.is_dir():
+            return default
+        raise
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_LARGEST_FILE + 1)
+        if len(text) > _LARGEST_FILE:
+            raise ConfigError(f"{path}: it is past the limit of {_LARGEST_FILE:,} characters")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}; name the file with -c FILE") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: it is not UTF-8; save it as UTF-8") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: its values are nested too deeply") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: it is not valid TOML: {error}") from None
+
+
+def _build(path: Path, raw: dict[str, Any]) -> Config:
+    _check_known(raw, _TABLES, "")
+    raw = {key: _expand(value, key) for key, value in raw.items()}
+    config = Config(
+        path,
+        _table(Settings, raw.get("supervisor", {}), "supervisor"),
+        _named(Worker, raw, "worker"),
+        _named(Program, raw, "program"),
+        _named(Group, raw, "group"),
+        listen_given="listen" in raw.get("supervisor", {}),
+    )
+    if not (config.services or config.listen_given):
+        raise ConfigError(f"{path}: it has nothing to run; add a [worker.NAME] or [program.NAME]")
+    return config
+
+
+def _expand(value: Any, key: str) -> Any:
+    def substitute(found: re.Match[str]) -> str:
+        name, default = found.groups()
+        if found[0] == "$${":
+            return "${"
+        if name is None:
+            raise _BadKey(key, "write ${NAME} or ${NAME:-default}, or $${ for a literal ${")
+        if default is not None:
+            return os.environ.get(name) or default
+        if name not in os.environ:
+            raise _BadKey(key, f"${{{name}}} is not set; set it, or write ${{{name}:-default}}")
+        return os.environ[name]
+
+    if key.count(".") > 100:
+        raise _BadKey(key[:60] + "...", "its tables are nested too deeply")
+    if isinstance(value, dict):
+        return {name: _expand(inner, f"{key}.{name}") for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_expand(inner, key) for inner in value]
+    if isinstance(value, str) and "\0" in value:
+        raise _BadKey(key, "it holds a NUL character; remove it")
+    return _VARIABLE.sub(substitute, value) if isinstance(value, str) else value
+
+
+def _named(kind: type[Table], raw: dict[str, Any], section: str) -> dict[str, Table]:
+    tables = raw.get(section, {})
+    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+        raise _BadKey(section, f"each one needs a table with a name; write [{section}.NAME]")
+    for name in tables:
+        if not _NAME.fullmatch(name):
+            raise _BadKey(f"{section}.{name!r}", "a name is 1 to 100 letters, digits, _, - and .")
+    return {name: _table(kind, table, f"{section}.{name}") for name, table in tables.items()}
+
+
+def _table(kind: type[Table], raw: Any, key: str) -> Table:
+    fields = {field.name: field for field in msgspec.structs.fields(kind)}
+    if not isinstance(raw, dict):
+        raise _BadKey(key, f"it must be a table; its keys are {', '.join(fields)}")
+    _check_known(raw, fields, f"{key}.")
+    for name, field in fields.items():
+        if field.required and name not in raw:
+            raise _BadKey(f"{key}.{name}", f"it is missing; add it under [{key}]")
+    return kind(**{name: _value(fields[name].type, raw[name], f"{key}.{name}") for name in raw})
+
+
+def _value(kind: Any, raw: Any, key: str) -> Any:
+    if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
+        return _table(kind, raw, key)
+    if Ready in get_args(kind):
+        if isinstance(raw, dict) and len(raw) == 1:
+            return _table(Ready, raw, key)
+        if raw not in ("notify", "exit"):
+            raise _BadKey(key, 'write "notify", "exit", or a table of port, http, log or after')
+        return raw
+    choices = [choice for part in (kind, *get_args(kind)) for choice in get_args(part)]
+    if (
+        choices := [choice for choice in choices if isinstance(choice, str)]
+    ) and raw not in choices:
+        raise _BadKey(key, f"{raw!r} is not one of {', '.join(map(repr, choices))}")
+    parser = next(filter(callable, getattr(kind, "__metadata__", ())), None)
+    try:
+        # Not strict, so that "${COUNT}" can be a number.
+        return parser(raw) if parser else msgspec.convert(raw, kind, strict=False)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace(" | null", "").partition(", got")[0].partition(" - at")[0]
+        for name, words in _TYPE_NAMES.items():
+            problem = problem.replace(name, words)
+        within = "each item" if " - at" in str(error) else "it"
+        raise _BadKey(
+            key, f"{problem.replace('Expected', within + ' must be')}, not {raw!r}"
+        ) from None
+    except ValueError as error:
+        raise _BadKey(key, str(error)) from None
+
+
+def _check_known(given: Iterable[str], known: Iterable[str], prefix: str) -> None:
+    for name in given:
+        if name not in known:
+            raise _BadKey(f"{prefix}{name}", f"unknown key; the nearest is {_nearest(name, known)}")
+
+
+def _nearest(name: str, known: Iterable[str]) -> str:
+    return repr(difflib.get_close_matches(name.lower(), list(known), 1, cutoff=0)[0])
+
+
+def _check_links(config: Config) -> None:
+    settings = config.settings
+    if settings.token is False and settings.listen and not settings.listen.is_loopback:
+        raise _BadKey("supervisor.token", "false is for loopback only; set a token, or remove it")
+    if settings.lease < 1:
+        raise _BadKey("supervisor.lease", 'it must be "1s" at least')
+    keys: dict[str, str] = {}
+    sections: dict[str, Iterable[str]] = {
+        "worker": config.workers,
+        "program": config.programs,
+        "group": config.groups,
+    }
+    for section, names in sections.items():
+        for name in names:
+            if keys.setdefault(name, f"{section}.{name}") != f"{section}.{name}":
+                raise _BadKey(f"{section}.{name}", f"[{keys[name]}] has that name; rename one")
+    members = {name: group.members for name, group in config.groups.items()}
+    needs = {name: service.depends_on for name, service in config.services.items()}
+    for links, label in ((members, "members"), (needs, "depends_on")):
+        for name, others in links.items():
+            for other in others:
+                if other not in keys:
+                    problem = f"nothing is named {other!r}; the nearest is {_nearest(other, keys)}"
+                    raise _BadKey(f"{keys[name]}.{label}", problem)
+    _check_no_cycle({**members, **needs}, keys)
+    groups: dict[str, str] = {}
+    for name, group in config.groups.items():
+        for member in group.members:
+            if member in groups:
+                problem = f"{member!r} is in [group.{groups[member]}] already; list it once"
+                raise _BadKey(f"group.{name}.members", problem)
+            groups[member] = name
+
+
+def _check_no_cycle(links: Mapping[str, Iterable[str]], keys: dict[str, str]) -> None:
+    try:
+        graphlib.TopologicalSorter(links).prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1][::-1]
+        key = keys[cycle[0]] + (".members" if keys[cycle[0]].startswith("group") else ".depends_on")
+        raise _BadKey(key, f"{' -> '.join(cycle)} is a cycle; remove one link") from None

@@ -1,0 +1,168 @@
+"""Every table and key, with its default. A function in an annotation is the key's parser."""
+
+import signal as signals
+import socket
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from supervisord_lite.runtime.values import Codec
+
+from ..core.restarts import Restart, Strategy
+from ..core.units import duration, positive_duration, size
+from . import parsers
+
+Count = Annotated[int, Meta(ge=0, le=10_000)]
+Positive = Annotated[int, Meta(ge=1, le=2**62)]
+Size = Annotated[int, size]
+Timeout = Annotated[float | None, positive_duration]
+
+_CODEC = Codec()
+_LARGEST_VALUE = 900 * 10**6  # both stores stop at a gigabyte
+
+
+def _value_size(value: object) -> int:
+    if size(value) > _LARGEST_VALUE:
+        raise ValueError('the store can\'t hold a value past "900MB"; use artifacts for more')
+    return size(value)
+
+
+class Limits(Struct, frozen=True):
+    message: Annotated[int, _value_size] = _CODEC.message
+    event: Annotated[int, _value_size] = _CODEC.event
+    state: Annotated[int, _value_size] = _CODEC.state
+    artifact: Size = _CODEC.artifact
+    nesting: Annotated[int, Meta(ge=1, le=400)] = _CODEC.nesting
+    session_name: Annotated[int, Meta(ge=1, le=500)] = _CODEC.session_name
+    waiting_messages: Positive = 100_000
+    waiting_bytes: Size = 4 * 2**30
+    run_events: Size = 4 * 2**30
+    connections: Positive = 20_000
+    dead_letters: Positive = 10_000
+
+    @property
+    def codec(self) -> Codec:
+        return Codec(*(getattr(self, name) for name in Codec.__struct_fields__))
+
+
+class Logs(Struct, frozen=True):
+    format: Literal["text", "json"] = "text"
+    max_size: Size = 10 * 2**20
+    backups: Count = 3
+
+
+class Settings(Struct, frozen=True):
+    listen: Annotated[parsers.Listen | None, parsers.listen] = parsers.Listen("127.0.0.1", 9911)
+    state_dir: Annotated[str, Meta(min_length=1)] = ".supervisord-lite"
+    store: Annotated[str | None, parsers.store] = None
+    schema: Annotated[str, Meta(pattern="^[a-z_][a-z0-9_]{0,62}$")] = "supervisord_lite"
+    lease: Annotated[float, positive_duration] = 10
+    sync: Literal["disk", "os"] = "disk"
+    token: Annotated[str | bool, parsers.token] = True  # True: a random one
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: Annotated[tuple[str, ...], parsers.origins] = ()
+    node: str = field(default_factory=socket.gethostname)
+    limits: Limits = Limits()
+    logs: Logs = Logs()
+
+
+class Stop(Struct, frozen=True):
+    timeout: Annotated[float, duration] = 10
+
+
+class ProgramStop(Stop, frozen=True):
+    signal: Annotated[signals.Signals, parsers.stop_signal] = signals.SIGTERM
+
+
+class Service(Struct, frozen=True, kw_only=True):
+    """What workers and programs have in common."""
+
+    processes: Count = 1
+    env: Annotated[dict[str, str], parsers.environment] = {}
+    autostart: bool = True
+    depends_on: tuple[str, ...] = ()
+    start_timeout: Timeout = None
+    watchdog: Timeout = None
+    max_memory: Annotated[int | None, size] = None
+    restart: Restart = Restart()
+
+
+class Worker(Service, frozen=True, kw_only=True):
+    handler: Annotated[str, parsers.handler]
+    options: dict[str, Any] = {}
+    concurrency: Annotated[int, Meta(ge=1, le=30_000)] | None = None
+    spares: Count = 0
+    mailbox: Positive = 64
+    slow_readers: Literal["lag", "pace"] = "lag"
+    window: Positive = 64
+    keep_events: Annotated[float, duration] = 7 * 86400
+    run_timeout: Timeout = None
+    max_runs: Positive | None = None
+    on_exception: Literal["replace", "keep"] | None = None
+    start_timeout: Timeout = 600
+    stop: Stop = Stop()
+
+
+class Ready(Struct, frozen=True):
+    port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    http: Annotated[str | None, parsers.url] = None
+    log: Annotated[str | None, parsers.pattern] = None
+    after: Annotated[float | None, duration] = None
+
+
+class Program(Service, frozen=True, kw_only=True):
+    command: Annotated[tuple[str, ...], parsers.command]
+    directory: str = "."
+    user: str | None = None
+    ok_exit_codes: tuple[Annotated[int, Meta(ge=0, le=255)], ...] = (0,)
+    ready: Ready | Literal["notify", "exit"] = Ready()
+    stop: ProgramStop = ProgramStop()
+
+
+class Group(Struct, frozen=True):
+    members: Annotated[tuple[str, ...], Meta(min_length=1)]
+    strategy: Strategy = "one_for_one"
+    restart: Restart = Restart()
+
+
+class Config(Struct, frozen=True):
+    path: Path
+    settings: Settings
+    workers: dict[str, Worker]
+    programs: dict[str, Program]
+    groups: dict[str, Group]
+    listen_given: bool
+
+    @property
+    def directory(self) -> Path:
+        return self.path.parent
+
+    @property
+    def state_dir(self) -> Path:
+        return self.resolve(self.settings.state_dir)
+
+    @property
+    def services(self) -> dict[str, Worker | Program]:
+        return {**self.programs, **self.workers}
+
+    @property
+    def listen(self) -> parsers.Listen | None:
+        return self.settings.listen if self.workers or self.listen_given else None
+
+    def resolve(self, path: str) -> Path:
+        return self.directory / Path(path).expanduser()
+
+    def services_in(self, name: str) -> list[str]:
+        """The workers and programs that a name stands for, in start order."""
+        if name not in self.groups:
+            return [name]
+        return [leaf for member in self.groups[name].members for leaf in self.services_in(member)]
+
+    def needs(self, name: str) -> list[str]:
+        """The workers and programs that must be ready before this one starts."""
+        service = self.workers.get(name) or self.programs[name]
+        return [leaf for other in service.depends_on for leaf in self.services_in(other)]
+
+    def group_of(self, name: str) -> str | None:
+        return next((found for found, group in self.groups.items() if name in group.members), None)

@@ -1,0 +1,1 @@
+"""Rules and vocabulary, with no I/O and no clock."""

@@ -1,0 +1,72 @@
+"""The errors that callers see."""
+
+
+class Error(Exception):
+    """A request that was refused or a run that ended badly. `reason` is fit for a program."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.message = message
+
+
+class BadRequest(Error):
+    """The request is malformed, and would be refused again."""
+
+
+class TooLarge(BadRequest):
+    """The request is past a limit."""
+
+
+class Unauthorized(Error):
+    """The token is missing or wrong."""
+
+
+class Forbidden(Error):
+    """The caller may not do that."""
+
+
+class NotFound(Error):
+    """There is no such worker, session, run, artifact or service."""
+
+
+class Conflict(Error):
+    """The request contradicts an earlier one."""
+
+
+class Expired(Error):
+    """The events asked for are no longer kept."""
+
+
+class MailboxFull(Error):
+    """There is no room for the message now."""
+
+
+class Unavailable(Error):
+    """The node, its store or the worker can't take the request now. Try again later."""
+
+
+class RunFailed(Error):
+    """The run ended as `failed`."""
+
+    def __init__(self, reason: str, message: str, run: str = "") -> None:
+        super().__init__(reason, message)
+        self.run = run
+
+
+class RunCancelled(RunFailed):
+    """The run ended as `cancelled`."""
+
+
+class ConfigError(Error):
+    """The configuration can't be used. The message names the file, the key and the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("bad_config", message)
+
+
+class StartError(Error):
+    """The node can't start."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("cannot_start", message)

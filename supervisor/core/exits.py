@@ -1,0 +1,39 @@
+"""How a process ended: one vocabulary for logs, status and metrics."""
+
+import signal
+from typing import Literal
+
+from msgspec import Struct
+
+Cause = Literal[
+    "exit",  # by itself
+    "signal",  # from outside, or a fault
+    "exception",  # a handler raised
+    "start_failed",
+    "start_timeout",
+    "watchdog",
+    "max_memory",
+    "recycled",  # max_runs, or max_memory while idle
+    "interrupted",  # a run ignored a cancel, or the node lost its lease
+    "stopped",  # on request
+]
+
+
+class Exit(Struct, kw_only=True):
+    cause: Cause
+    message: str
+    at: str | None = None  # RFC 3339, by the node's clock
+    pid: int | None = None
+    code: int | None = None
+    signal: str | None = None
+    uptime_s: float = 0
+    run: str | None = None  # the one that was charged
+    traceback: str | None = None
+    output: str = ""  # its last lines
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,31 @@
+"""The states of a process and of a run, and the steps between them."""
+
+from typing import Literal, TypeVar
+
+ProcessState = Literal["starting", "running", "backoff", "stopping", "stopped", "failed"]
+RunStatus = Literal["waiting", "running", "done", "failed", "cancelled"]
+
+PROCESS: dict[ProcessState, set[ProcessState]] = {
+    "stopped": {"starting", "backoff", "failed"},
+    "starting": {"running", "backoff", "stopping", "stopped", "failed"},
+    "running": {"starting", "backoff", "stopping", "stopped", "failed"},
+    "backoff": {"starting", "stopping", "stopped", "failed"},
+    "stopping": {"stopped"},
+    "failed": {"starting", "backoff", "stopping", "stopped"},
+}
+
+RUN: dict[RunStatus, set[RunStatus]] = {
+    "waiting": {"running", "failed", "cancelled"},
+    "running": {"waiting", "done", "failed", "cancelled"},
+    "done": set(),
+    "failed": set(),
+    "cancelled": set(),
+}
+
+State = TypeVar("State", ProcessState, RunStatus)
+
+
+def step(table: dict[State, set[State]], old: State, new: State) -> State:
+    if new != old and new not in table[old]:
+        raise RuntimeError(f"nothing goes from {old} to {new}")
+    return new

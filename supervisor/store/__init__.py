@@ -1,0 +1,1 @@
+"""The store: one port, and its adapters for SQLite and PostgreSQL."""

@@ -1,0 +1,191 @@
+"""What the session logic needs of a database.
+
+Calls block, and may come from any thread. Each runs inside the transaction of the current context
+if there is one, and else on its own. Most take many things at once, so that the number of
+statements follows the number of commits and not the number of sessions.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from ..core.clocks import StoreTime
+from ..core.records import Backlog, Batch, Checkpoint, Extent, Node, Part, Refusal, Run, Session
+
+
+class StoreError(Exception):
+    """The database failed. If that was during a commit, the commit may yet have happened."""
+
+
+class Work(NamedTuple):
+    """A run that has not ended, with what it takes to attempt it."""
+
+    run: Run
+    message: bytes
+    checkpoint: Checkpoint | None
+
+
+class Hint(NamedTuple):
+    """Where another node should look. Hints can be lost."""
+
+    keys: Collection[str] | None  # sessions that changed; None: any may have
+    workers: Collection[str]  # those with sessions to claim
+
+
+class Sessions(Protocol):
+    def get(self, keys: Collection[str]) -> list[Session]: ...
+
+    def lock(self, keys: Collection[str]) -> list[Session]:
+        """Locks them, making any that are new. Leaves out those that others have locked."""
+
+    def lock_claimable(self, worker: str, limit: int) -> list[Session]:
+        """Locks those that have waited longest for an owner."""
+
+    def save(self, sessions: Sequence[Session]) -> None: ...
+
+    def states(self, keys: Collection[str]) -> dict[str, bytes]: ...
+
+    def save_states(self, states: Mapping[str, bytes]) -> None: ...
+
+    def busy(self, worker: str, limit: int) -> list[Session]:
+        """Some with runs that have not ended."""
+
+    def abandoned(self, now: StoreTime, limit: int) -> list[Session]:
+        """Some whose owner's lease has run out."""
+
+    def sweepable(self, worker: str, before: StoreTime, limit: int) -> list[str]: ...
+
+    def backlogs(self) -> dict[str, Backlog]: ...
+
+    def workers(self) -> list[str]:
+        """Those with anything left for retention to remove."""
+
+
+class Runs(Protocol):
+    def add(self, runs: Sequence[tuple[Run, bytes]]) -> None:
+        """Each with its message."""
+
+    def get(self, ids: Collection[str]) -> list[Run]: ...
+
+    def save(self, runs: Sequence[Run]) -> None: ...
+
+    def with_idempotency(self, keys: Collection[tuple[str, str]]) -> list[Run]:
+        """By session and idempotency key, oldest first."""
+
+    def open(self, sessions: Sequence[Session], limit: int) -> list[Run]:
+        """The first runs of each that have not ended, in order."""
+
+    def work(self, sessions: Sequence[Session], limit: int) -> list[Work]:
+        """As `open`, with messages and checkpoints."""
+
+    def page(self, key: str, from_seq: int, limit: int) -> list[Run]: ...
+
+    def messages(self, ids: Collection[str]) -> dict[str, bytes]: ...
+
+    def checkpoint(self, run: str) -> Checkpoint | None: ...
+
+    def save_checkpoints(self, checkpoints: Sequence[Checkpoint]) -> None: ...
+
+    def deadlines(self, before: StoreTime, limit: int) -> list[Run]:
+        """Those that have not ended and are due by then, soonest first."""
+
+    def remove(self, ids: Collection[str]) -> None:
+        """With their checkpoints."""
+
+
+class Log(Protocol):
+    def append(self, batches: Sequence[Batch]) -> None: ...
+
+    def read(self, cursors: Mapping[str, int], size: int) -> list[Batch]:
+        """For each session, the batch that holds that id and about `size` bytes after it."""
+
+    def at(self, places: Collection[tuple[str, int]]) -> list[Batch]:
+        """The batches that end with these ids."""
+
+    def oldest(self, key: str, limit: int) -> list[Extent]: ...
+
+    def trim(self, key: str, through_id: int) -> None: ...
+
+
+class Artifacts(Protocol):
+    def add(self, parts: Sequence[Part]) -> None: ...
+
+    def read(self, run: str, artifact: str, from_number: int, limit: int) -> list[bytes]: ...
+
+    def remove_some(self, runs: Collection[str], limit: int) -> int:
+        """Removes up to `limit` of their parts, and says how many."""
+
+
+class DeadLetters(Protocol):
+    def note(self, refusals: Sequence[Refusal], keep: int) -> None:
+        """Adds them, and drops all but each worker's last `keep`."""
+
+    def refusals(self, worker: str, limit: int) -> list[Refusal]:
+        """Newest first."""
+
+    def runs(self, worker: str, limit: int) -> list[Run]:
+        """Oldest first."""
+
+    def count(self, worker: str) -> tuple[int, int, int]:
+        """Failed runs, refusals that are kept, and refusals that were dropped."""
+
+    def purge(self, worker: str) -> None: ...
+
+
+class Nodes(Protocol):
+    def announce(self, node: Node) -> None:
+        """Renews the node's lease, and forgets long-gone nodes and its own predecessors."""
+
+    def all(self) -> list[Node]: ...
+
+    def mark(self, node: str, commit: int) -> None:
+        """Numbers the current transaction."""
+
+    def last_mark(self, node: str) -> int:
+        """The number of the node's last commit, waiting for one that is still under way."""
+
+
+class Store(Protocol):
+    @property
+    def sessions(self) -> Sessions: ...
+    @property
+    def runs(self) -> Runs: ...
+    @property
+    def log(self) -> Log: ...
+    @property
+    def artifacts(self) -> Artifacts: ...
+    @property
+    def dead_letters(self) -> DeadLetters: ...
+    @property
+    def nodes(self) -> Nodes: ...
+    @property
+    def shared(self) -> bool:
+        """Whether other nodes may use it too."""
+
+    def transaction(self, connection: Any = None) -> AbstractContextManager[None]:
+        """Commits on success and rolls back on any exception. A nested one is a savepoint.
+
+        Given what `adopt` returned, it is a savepoint in the application's own transaction.
+        """
+
+    def adopt(self, connection: object) -> Any:
+        """Takes an application's connection, on the event loop that it belongs to."""
+
+    def now(self) -> StoreTime: ...
+
+    def instant(self, timestamp: float) -> StoreTime:
+        """When a caller's absolute time comes, by `now`."""
+
+    def secret(self) -> bytes:
+        """Random, and the same for every node."""
+
+    def hint(self, sender: str, hint: Hint) -> None:
+        """Tells the other nodes, once the transaction commits."""
+
+    def listen(self, receiver: str, callback: Callable[[Hint], None]) -> None:
+        """Has other nodes' hints passed to `callback`, on any thread, until `close`."""
+
+    def compact(self) -> bool:
+        """Gives a little free space back to the file system. True if there is more."""
+
+    def close(self) -> None: ...

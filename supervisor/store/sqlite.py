@@ -1,0 +1,206 @@
+"""The store as one SQLite file, which a single node has to itself."""
+
+import re
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..core.clocks import StoreTime
+from ..core.errors import BadRequest, StartError
+from .database import Database, Rows, migrations_after
+from .port import Hint, StoreError
+from .tables import Repositories
+
+_APPLICATION_ID = 0x53564C54
+_COMPACT_PAGES = 256
+_SPARE_PAGES = 64  # free pages that are not worth giving back
+
+
+class SqliteStore(Database, Repositories):
+    """One connection writes and checkpoints; more would risk the WAL in SQLite before 3.51.3."""
+
+    shared = False
+
+    def __init__(self, path: Path, *, fsync: bool = True) -> None:
+        Database.__init__(self)
+        Repositories.__init__(self, self)
+        self._path = path
+        self._writing = threading.Lock()
+        self._readers: list[sqlite3.Connection] = []
+        # Timeouts are stored by this clock, so it must not step when the wall clock does.
+        self._epoch = time.time() - time.monotonic()
+        if sqlite3.sqlite_version_info < (3, 37):
+            raise StartError(f"SQLite 3.37 is needed; this Python has {sqlite3.sqlite_version}")
+        try:
+            self._writer = self._open_writer(fsync)
+        except sqlite3.Error as error:
+            raise StartError(
+                f"can't open {path}: {error}. Check its disk and permissions; if it is damaged, "
+                "restore it from a backup or move it away to start afresh."
+            ) from None
+
+    def adopt(self, connection: object) -> Any:
+        raise BadRequest("bad_connection", "only a PostgreSQL store can join your transaction")
+
+    def now(self) -> StoreTime:
+        return StoreTime(self._epoch + time.monotonic())
+
+    def instant(self, timestamp: float) -> StoreTime:
+        return self.now() + (timestamp - time.time())
+
+    def secret(self) -> bytes:
+        return bytes(self.select("SELECT value FROM secret")[0][0])
+
+    def hint(self, sender: str, hint: Hint) -> None:
+        """There is nobody to tell."""
+
+    def listen(self, receiver: str, callback: Callable[[Hint], None]) -> None:
+        """There is nobody to hear from."""
+
+    def compact(self) -> bool:
+        if self.select("PRAGMA freelist_count")[0][0] <= _SPARE_PAGES:
+            return False
+        with self._writing, self._errors():
+            # The pragma frees a page at each step, and only a script is stepped to its end.
+            self._writer.executescript(f"PRAGMA incremental_vacuum({_COMPACT_PAGES})")
+            more = self._writer.execute("PRAGMA freelist_count").fetchone()[0] > _SPARE_PAGES
+            if not more:
+                self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            return bool(more)
+
+    def close(self) -> None:
+        with self._writing:
+            while self._readers:
+                self._readers.pop().close()
+            self._writer.close()
+
+    def select(self, sql: str, **parameters: Any) -> list[Any]:
+        return self.select_each(sql, ", ".join(parameters), [tuple(parameters.values())])
+
+    def select_each(self, sql: str, names: str, rows: Rows) -> list[Any]:
+        if not rows:
+            return []
+        sql = _compile(sql, names)
+        found: list[Any] = []
+        try:
+            ambient = self._ambient
+            connection = ambient or self._take_reader()
+            try:
+                for row in rows:
+                    found += connection.execute(sql, row)
+            finally:
+                if not ambient:
+                    self._readers.append(connection)
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+        return found
+
+    def write(self, sql: str, **parameters: Any) -> list[Any]:
+        if self._ambient:
+            return self.select(sql, **parameters)
+        with self.transaction():
+            return self.select(sql, **parameters)
+
+    def write_each(self, sql: str, names: str, rows: Rows) -> None:
+        if not rows:
+            return None
+        if not (connection := self._ambient):
+            with self.transaction():
+                return self.write_each(sql, names, rows)
+        try:
+            connection.executemany(_compile(sql, names), rows)
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+
+    @contextmanager
+    def _outermost(self, connection: Any) -> Iterator[sqlite3.Connection]:
+        writer = self._writer
+        with self._writing, self._errors():
+            try:
+                writer.execute("BEGIN IMMEDIATE")
+                yield writer
+                writer.execute("COMMIT")
+            finally:
+                if writer.in_transaction:  # a full disk may or may not have rolled back
+                    writer.execute("ROLLBACK")
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: sqlite3.Error) -> StoreError:
+        return StoreError(f"SQLite: {error}")
+
+    def _take_reader(self) -> sqlite3.Connection:
+        try:
+            return self._readers.pop()
+        except IndexError:
+            reader = self._connect("ro")
+            reader.execute("PRAGMA cache_size = -512")
+            return reader
+
+    def _connect(self, mode: str) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            f"{self._path.as_uri()}?mode={mode}",
+            uri=True,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        connection.create_function("now", 0, lambda: float(self.now()))
+        return connection
+
+    def _open_writer(self, fsync: bool) -> sqlite3.Connection:
+        scripts = migrations_after("sqlite", self._read_version(), str(self._path))
+        writer = self._connect("rwc")
+        try:
+            if not writer.execute("PRAGMA page_count").fetchone()[0]:
+                writer.execute("PRAGMA auto_vacuum = INCREMENTAL")
+            writer.executescript(f"""
+                PRAGMA journal_mode = WAL;
+                PRAGMA synchronous = {"FULL" if fsync else "NORMAL"};
+                PRAGMA fullfsync = {fsync};
+                PRAGMA journal_size_limit = {2**23};
+                PRAGMA secure_delete = FAST;
+                PRAGMA temp_store = MEMORY;
+            """)
+            for version, script in scripts:
+                writer.executescript(f"""
+                    BEGIN IMMEDIATE;
+                    {script}
+                    PRAGMA application_id = {_APPLICATION_ID};
+                    PRAGMA user_version = {version};
+                    COMMIT;
+                """)
+            # The caller holds the state folder's lock, so every earlier node is gone.
+            writer.executescript("BEGIN; DELETE FROM nodes; DELETE FROM marks; COMMIT;")
+        except BaseException:
+            writer.close()
+            raise
+        return writer
+
+    def _read_version(self) -> int:
+        """Without the right to write, so that a file that is not for us stays as it is."""
+        if not self._path.exists():
+            return 0
+        with closing(self._connect("ro")) as reader:
+            [(version, application, tables)] = reader.execute("""
+                SELECT *, (SELECT count(*) FROM sqlite_schema)
+                FROM pragma_user_version, pragma_application_id""")
+        if tables and application != _APPLICATION_ID:
+            raise StartError(f"{self._path} is another program's database; move it away")
+        return int(version)
+
+
+@cache
+def _compile(sql: str, names: str) -> str:
+    numbers = {name: number for number, name in enumerate(names.split(", "), 1)}
+    sql = sql.format(each="", skip_locked="", now="now()")
+    return re.sub(r":(\w+)", lambda found: f"?{numbers[found[1]]}", sql)
