@@ -1,0 +1,223 @@
+"""Read-only views of sessions, runs, artifacts and dead letters, ready to be sent as JSON."""
+
+import base64
+import math
+from collections.abc import AsyncIterator
+from typing import Any
+
+from msgspec import Raw
+
+from supervisord_lite.runtime.values import EMPTY_STATE, decode_json, unpack_state
+
+from ..core.clocks import rfc3339
+from ..core.errors import Expired, NotFound
+from ..core.records import Run, Session
+from .engine import Engine
+from .lease import SKEW_WARNING
+from .reader import unknown_run, unknown_session
+
+View = dict[str, Any]
+
+_PAGE_BYTES = 2**23  # of messages, in one page of runs
+_RESULTS_AT_ONCE = 4
+_PARTS_AT_ONCE = 4
+_BUSY_SHOWN = 1000
+
+
+class Queries:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._store = engine.store
+        self._read = engine.reading
+
+    async def session(self, key: str) -> Session:
+        for session in await self._read(self._store.sessions.get, [key]):
+            if session.exists:
+                return session
+        raise unknown_session(key)
+
+    async def run(self, key: str, run_id: str) -> Run:
+        session = await self.session(key)
+        for run in await self._read(self._store.runs.get, [run_id] if run_id.isalnum() else []):
+            if run.key == key and run.seq >= session.first_seq:
+                return run
+        raise unknown_run(run_id)
+
+    async def describe(self, key: str) -> View:
+        session = await self.session(key)
+        current = await self._read(self._store.runs.open, [session], 1)
+        return {
+            "worker": session.worker,
+            "session": session.name,
+            **self.summary(session),
+            "run": current[0].id if current else None,
+            "first_id": session.first_id,
+            "next_id": session.next_id,
+        }
+
+    def summary(self, session: Session) -> View:
+        pool = self._engine.pools.get(session.worker)
+        turn = pool and pool.turns.get(session.key)
+        runner = turn.runner if turn else None
+        if runner or (session.owner and not turn):
+            state = "running"
+        else:
+            state = "backoff" if turn else "starting" if session.pending else "idle"
+        return {
+            "state": state,
+            "restarts": session.restarts,
+            "handled": session.handled,
+            "mailbox_len": session.waiting,
+            "mailbox_cap": pool and pool.config.mailbox,
+            "backlog_len": self._engine.feeds.backlog(session),
+            "backlog_cap": pool and pool.config.window,
+            "pid": runner and runner.process.pid,
+        }
+
+    async def active(self, worker: str) -> list[Session]:
+        """The worker's busy and recently used sessions."""
+        pool, sessions = self._engine.pools.get(worker), self._store.sessions
+        keys = {*pool.recent, *pool.turns} if pool else set()
+        found = await self._read(lambda: sessions.get(keys) + sessions.busy(worker, _BUSY_SHOWN))
+        return [s for _, s in sorted({s.key: s for s in found}.items()) if s.exists]
+
+    async def state(self, key: str) -> Any:
+        await self.session(key)
+        states = self._store.sessions.states
+        return await self._read(
+            lambda: _jsonable(unpack_state(states([key]).get(key, EMPTY_STATE)))
+        )
+
+    async def describe_run(self, key: str, run_id: str) -> View:
+        for view in await self._read(self._views, [await self.run(key, run_id)]):
+            return view
+        raise unknown_run(run_id)
+
+    async def runs(self, key: str, start: int, limit: int) -> tuple[list[View], int | None]:
+        """A page of them, oldest first, and where the next one starts."""
+        first = max(start, (await self.session(key)).first_seq)
+        runs = await self._read(self._store.runs.page, key, first, limit + 1)
+        views = await self._read(self._views, runs[:limit])
+        following = [run.seq for run in runs if views and run.seq > views[-1]["number"]]
+        return views, min(following, default=None)
+
+    async def current_run(self, key: str) -> Run | None:
+        """The run that is under way, or else the one that will be next."""
+        sessions = await self._read(self._store.sessions.get, [key])
+        return next(iter(await self._read(self._store.runs.open, sessions, 1)), None)
+
+    async def artifact(self, key: str, run: str, name: str) -> tuple[View, AsyncIterator[bytes]]:
+        """What its event said of it, and its bytes."""
+        await self.run(key, run)
+        read = self._store.artifacts.read
+        found = await self._read(read, run, name, 0, 1) if name.isprintable() else []
+        if not found:
+            raise NotFound("unknown_artifact", f"run {run} has no artifact {name!r}")
+        facts = decode_json(found[0])
+
+        async def content() -> AsyncIterator[bytes]:
+            number, left = 1, facts["bytes"]
+            while left:
+                if not (parts := await self._read(read, run, name, number, _PARTS_AT_ONCE)):
+                    raise Expired("expired", "the artifact expired during its download")
+                number, left = number + _PARTS_AT_ONCE, left - sum(map(len, parts))
+                for part in parts:
+                    yield part
+
+        return facts, content()
+
+    async def dead_letters(self, worker: str, limit: int) -> View:
+        def look() -> View:
+            letters = self._store.dead_letters
+            failed, refused, dropped = letters.count(worker)
+            runs = letters.runs(worker, limit)
+            ends = self._store.log.at([(run.key, run.last_id or 0) for run in runs])
+            rows = [
+                _dead_letter(end.key, rfc3339(end.recorded_at), **decode_json(end.data))
+                for end in ends
+            ] + [
+                _dead_letter(refusal.key, rfc3339(refusal.refused_at), refusal.reason)
+                for refusal in letters.refusals(worker, limit)
+            ]
+            return {"failed": failed, "refused": refused, "dropped": dropped, "letters": rows}
+
+        return {"worker": worker, **await self._read(look)}
+
+    async def nodes(self) -> list[View]:
+        now, nodes = await self._read(lambda: (self._store.now(), self._store.nodes.all()))
+        return [
+            {
+                "name": node.name,
+                "this": node.id == self._engine.lease.node,
+                "alive": now < node.expires_at,
+                "serving": node.serving.split(),
+                "skew_s": round(node.skew, 3),
+                "skewed": abs(node.skew) > SKEW_WARNING,
+            }
+            for node in nodes
+        ]
+
+    def _views(self, runs: list[Run]) -> list[View]:
+        """Of as many as fit in a page."""
+        views: list[View] = []
+        size = 0
+        for start in range(0, len(runs), _RESULTS_AT_ONCE):
+            some = runs[start : start + _RESULTS_AT_ONCE]
+            messages = self._store.runs.messages([run.id for run in some])
+            places = [(run.key, run.last_id) for run in some if run.last_id is not None]
+            ends = {batch.run: batch.data for batch in self._store.log.at(places)}
+            views += [
+                self._view(r, messages[r.id], ends.get(r.id)) for r in some if r.id in messages
+            ]
+            size += sum(map(len, (*messages.values(), *ends.values())))
+            if size > _PAGE_BYTES:
+                break
+        return views
+
+    def _view(self, run: Run, message: bytes, end: bytes | None) -> View:
+        node = {"accepted": run.accepted, "started": run.started, "finished": run.finished}
+        store = {"submitted": run.submitted, "claimed": run.claimed, "settled": run.settled}
+        queued = run.claimed - run.submitted if run.claimed and run.submitted else None
+        executed = run.finished - run.started if run.finished and run.started else None
+        return {
+            "run": run.id,
+            "number": run.seq,
+            "status": run.status,
+            "message": Raw(message),
+            "result": Raw(end) if end and run.status == "done" else None,
+            "error": Raw(end) if end and run.status != "done" else None,
+            "attempts": run.attempts,
+            "first_id": run.first_id,
+            "last_id": run.last_id,
+            "events": self._engine.links.events(run.key, run.id),
+            "times": {
+                "node": {name: rfc3339(at) for name, at in node.items()},
+                "store": {name: rfc3339(at) for name, at in store.items()},
+                "queue_s": queued,
+                "execution_s": executed,
+            },
+        }
+
+
+def _dead_letter(
+    key: str, at: str | None, reason: str, message: str | None = None, run: str | None = None
+) -> View:
+    return {
+        "session": key.partition("/")[2],
+        "run": run,
+        "reason": reason,
+        "message": message,
+        "at": at,
+        "retryable": run is not None,
+    }
+
+
+def _jsonable(value: Any) -> Any:
+    """State holds more than JSON can: bytes become base64, and keys and infinities strings."""
+    if isinstance(value, dict):
+        return {str(_jsonable(key)): _jsonable(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_jsonable, value))
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
