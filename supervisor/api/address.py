@@ -1,0 +1,136 @@
+"""The address of a session, and what it needs of the way to its node."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from datetime import datetime
+from itertools import count, repeat
+from typing import Any, Protocol, TypedDict, Unpack
+
+from msgspec import Struct
+
+from supervisord_lite.runtime.signals import TERMINAL
+
+from ..core.errors import BadRequest, MailboxFull
+
+
+class LoggedEvent(Struct, frozen=True):
+    """An event as a session's log holds it. Times are seconds since 1970."""
+
+    id: int
+    name: str
+    data: Any
+    run: str
+    occurred_at: float | None  # by the clock of the node that ran it
+    recorded_at: float  # by the store's
+
+    @property
+    def terminal(self) -> bool:
+        """Whether it is the run's `done`, `failed` or `cancelled`."""
+        return self.name in TERMINAL
+
+
+class Options(TypedDict, total=False):
+    idempotency_key: str  # the same key and message come to the same run
+    timeout: float  # seconds after which the run is failed
+    deadline: datetime  # likewise, with a time zone
+
+
+Pages = AsyncGenerator[list[LoggedEvent], None]
+
+
+class Transport(Protocol):
+    """The way to one session."""
+
+    async def send(self, message: Any, options: Options, *, wait_for_room: bool) -> str: ...
+
+    async def ask(self, message: Any, options: Options) -> Any: ...
+
+    def stream(self, message: Any, options: Options) -> Pages: ...
+
+    def events(self, cursor: int | None, run: str | None, follow: bool) -> Pages: ...
+
+    async def cancel(self, run: str | None) -> bool: ...
+
+    async def state(self) -> Any: ...
+
+    async def delete(self) -> None: ...
+
+
+class Address:
+    """A session, whether or not it exists yet. It holds nothing, so make as many as you like."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    async def tell(self, message: Any = None, **options: Unpack[Options]) -> bool:
+        """Sends a message. False if the mailbox is full."""
+        try:
+            await self._transport.send(message, _checked(options), wait_for_room=False)
+        except MailboxFull:
+            return False
+        return True
+
+    async def send(self, message: Any = None, **options: Unpack[Options]) -> str:
+        """Sends a message, waiting for room in the mailbox. Returns the run's id."""
+        return await self._transport.send(message, _checked(options), wait_for_room=True)
+
+    async def ask(self, message: Any = None, **options: Unpack[Options]) -> Any:
+        """Sends a message and returns the run's result. Raises RunFailed or RunCancelled."""
+        return await self._transport.ask(message, _checked(options))
+
+    def stream(self, message: Any = None, **options: Unpack[Options]) -> AsyncIterator[LoggedEvent]:
+        """Sends a message and gives the run's events, ending with the terminal one."""
+        return _one_by_one(self.stream_pages(message, **options))
+
+    def events(
+        self, after: int | None = None, *, run: str | None = None, follow: bool = False
+    ) -> AsyncIterator[LoggedEvent]:
+        """The events after that id, or all that are kept, until the session is idle.
+
+        `run` limits them to one run, and `follow` goes on for ever.
+        """
+        return _one_by_one(self.event_pages(after, run=run, follow=follow))
+
+    def stream_pages(self, message: Any = None, **options: Unpack[Options]) -> Pages:
+        """As `stream`, in lists of whatever has arrived."""
+        return self._transport.stream(message, _checked(options))
+
+    def event_pages(
+        self, after: int | None = None, *, run: str | None = None, follow: bool = False
+    ) -> Pages:
+        """As `events`, in lists of whatever has arrived."""
+        if after is not None and after < -1:
+            raise BadRequest("bad_cursor", f"{after} is not an event's id")
+        return self._transport.events(None if after is None else after + 1, run, follow)
+
+    async def cancel(self, run: str | None = None) -> bool:
+        """Cancels that run, or the current one. False if there was nothing left to cancel."""
+        return await self._transport.cancel(run)
+
+    async def state(self) -> Any:
+        """The state as of the last commit, as JSON values."""
+        return await self._transport.state()
+
+    async def delete(self) -> None:
+        """Cancels the session's runs and forgets it."""
+        await self._transport.delete()
+
+
+def page_of(first_id: int, name: str, values: list[Any], *shared: Any) -> list[LoggedEvent]:
+    """`shared` is the run and the two times."""
+    return list(map(LoggedEvent, count(first_id), repeat(name), values, *map(repeat, shared)))
+
+
+async def _one_by_one(pages: Pages) -> AsyncIterator[LoggedEvent]:
+    async with aclosing(pages):
+        async for page in pages:
+            for event in page:
+                yield event
+
+
+def _checked(options: Options) -> Options:
+    if options and (unknown := options.keys() - Options.__optional_keys__):
+        raise TypeError(f"unknown option {unknown.pop()!r}")
+    if (deadline := options.get("deadline")) and deadline.tzinfo is None:
+        raise BadRequest("bad_parameter", "a deadline needs a time zone")
+    return options

@@ -1,0 +1,209 @@
+"""A node that runs inside an application."""
+
+import asyncio
+import logging
+import math
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from typing import Any, Self
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .. import status
+from ..assembly import assemble
+from ..config import Config, load
+from ..core.errors import BadRequest, Unavailable
+from ..http.app import session_app
+from ..http.formats import values_of
+from ..http.responses import refusal
+from ..http.sessions import Authorize
+from ..sessions.commands import Letter
+from ..sessions.manager import Sessions, result_of
+from ..sessions.reader import Reader
+from .address import Address, Options, Pages, page_of
+
+log = logging.getLogger("supervisord_lite")
+
+
+class _Outbox(list[Letter]):
+    """The messages of one transaction. Tasks inherit it with their context, and may outlive it."""
+
+    open = True
+
+
+class Supervisor:
+    """Use it with `async with`. It leaves signals, logging and the event loop policy alone."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._node = assemble(config)
+        self._outbox: ContextVar[_Outbox | None] = ContextVar("outbox", default=None)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str] = "supervisord-lite.toml") -> Self:
+        """Raises ConfigError."""
+        return cls(load(path))
+
+    async def __aenter__(self) -> Self:
+        """Raises StartError. Messages are accepted at once, and wait for their worker to load."""
+        if self._node.stopping:
+            self._node = assemble(self._config)
+        await self._node.start()
+        self._watch = asyncio.create_task(self._stop_if_it_gives_up())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._node.should_stop.set()
+        await self._watch
+
+    @property
+    def url(self) -> str | None:
+        """Where the node's own HTTP server listens, unless `listen` is "off"."""
+        return self._node.url
+
+    @property
+    def token(self) -> str | None:
+        return self._node.token
+
+    def session(self, worker: str, name: str) -> Address:
+        return Address(_Local(self, worker, name))
+
+    async def status(self) -> list[dict[str, Any]]:
+        """The rows of `status --json`."""
+        return await status.rows(self._node)
+
+    def asgi(self, *, authorize: Authorize) -> ASGIApp:
+        """The routes under /sessions, to mount in an application. It can be made before the start.
+
+        `authorize(request, worker, session)` says whether a request may use a session.
+        """
+        apps: dict[Sessions, ASGIApp] = {}
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            try:
+                sessions = self._node.sessions
+            except Unavailable as error:
+                return await refusal(error)(scope, receive, send)
+            if sessions not in apps:
+                apps.clear()
+                apps[sessions] = session_app(sessions, authorize)
+            return await apps[sessions](scope, receive, send)
+
+        return app
+
+    @asynccontextmanager
+    async def transaction(self, connection: object = None) -> AsyncIterator[None]:
+        """The messages sent inside are accepted together at its end or, on an exception, never.
+
+        Given a psycopg connection to the store's database, they commit with its transaction.
+        """
+        outer, outbox = self._open_outbox(), _Outbox()
+        if connection is not None:
+            if outer is not None:
+                raise BadRequest(
+                    "bad_connection", "give the connection to the outermost transaction"
+                )
+            self._node.sessions.engine.store.adopt(connection)
+        token = self._outbox.set(outbox)
+        try:
+            yield
+        finally:
+            outbox.open = False
+            self._outbox.reset(token)
+        if outer is not None and outer.open:
+            outer += outbox
+        elif outbox:
+            await self._node.sessions.send_together(outbox, connection)
+
+    def _open_outbox(self) -> _Outbox | None:
+        outbox = self._outbox.get()
+        return outbox if outbox is not None and outbox.open else None
+
+    async def _stop_if_it_gives_up(self) -> None:
+        try:
+            await self._node.should_stop.wait()
+            if self._node.failure:
+                log.error("stopping: %s", self._node.failure)
+        finally:
+            await self._node.stop()
+
+
+class _Local:
+    def __init__(self, supervisor: Supervisor, worker: str, name: str) -> None:
+        self._supervisor = supervisor
+        self._worker = worker
+        self._name = name
+
+    async def send(self, message: Any, options: Options, *, wait_for_room: bool) -> str:
+        letter = self._letter(message, options)
+        if (outbox := self._supervisor._open_outbox()) is not None:
+            outbox.append(letter)
+            return letter.run
+        return (await self._sessions.send(letter, math.inf if wait_for_room else 0)).id
+
+    async def ask(self, message: Any, options: Options) -> Any:
+        self._check_may_wait()
+        end = await self._sessions.ask(self._letter(message, options), math.inf)
+        return result_of(end.name, end.data)
+
+    async def stream(self, message: Any, options: Options) -> Pages:
+        self._check_may_wait()
+        with self._sessions.reader(self._key) as reader:
+            await self._sessions.stream(reader, self._letter(message, options), math.inf)
+            async for page in _pages(reader):
+                yield page
+
+    async def events(self, cursor: int | None, run: str | None, follow: bool) -> Pages:
+        self._check_may_wait()
+        with self._sessions.reader(self._key) as reader:
+            await reader.seek(cursor, run, follow=follow)
+            async for page in _pages(reader):
+                yield page
+
+    async def cancel(self, run: str | None) -> bool:
+        return await self._sessions.cancel(self._key, run) is not None
+
+    async def state(self) -> Any:
+        return await self._sessions.queries.state(self._key)
+
+    async def delete(self) -> None:
+        self._check_may_wait()
+        await self._sessions.delete(self._key)
+
+    @property
+    def _sessions(self) -> Sessions:
+        return self._supervisor._node.sessions
+
+    @property
+    def _key(self) -> str:
+        return self._sessions.key(self._worker, self._name)
+
+    def _letter(self, message: Any, options: Options) -> Letter:
+        deadline = options.get("deadline")
+        return self._sessions.letter(
+            self._key,
+            message,
+            options.get("idempotency_key"),
+            options.get("timeout"),
+            deadline.timestamp() if deadline else None,
+        )
+
+    def _check_may_wait(self) -> None:
+        if self._supervisor._open_outbox() is not None:
+            problem = "nothing runs until the transaction ends; use tell() or send() inside it"
+            raise BadRequest("in_transaction", problem)
+
+
+async def _pages(reader: Reader) -> Pages:
+    while (batches := await reader.next()) is not None:
+        for batch in batches:
+            times = batch.occurred_at, batch.recorded_at
+            page = page_of(batch.first_id, batch.name, values_of(batch), batch.run, *times)
+            if not reader.paced:
+                yield page
+                continue
+            for event in page:  # so that the handler moves on with each one
+                yield [event]
+                reader.taken(event.id + 1)

@@ -1,0 +1,41 @@
+"""Reaches the running supervisor through its state folder."""
+
+import json
+import socket
+from pathlib import Path
+from typing import Any
+
+from supervisord_lite.runtime.kernel import socket_address
+
+from ..config import find_state_dir
+from ..core.errors import Error
+from ..folder import StateFolder
+
+
+def connect(config: Path) -> tuple[socket.socket, StateFolder]:
+    folder, connection = StateFolder(find_state_dir(config)), socket.socket(socket.AF_UNIX)
+    try:
+        with socket_address(folder.socket) as address:
+            connection.connect(address)
+    except OSError as error:
+        connection.close()
+        if isinstance(error, PermissionError):
+            raise Error("forbidden", f"{folder.path} is another user's; run this as them") from None
+        problem = (
+            f"no supervisor is running on {folder.path}; start one with `supervisord-lite run`"
+        )
+        raise Error("no_supervisor", problem) from None
+    return connection, folder
+
+
+def call(config: Path, command: str, **arguments: Any) -> Any:
+    connection, _ = connect(config)
+    try:
+        with connection, connection.makefile("rb") as replies:
+            connection.sendall(json.dumps([command, arguments]).encode() + b"\n")
+            reply = json.load(replies)
+    except (ConnectionError, ValueError):
+        raise Error("no_supervisor", "the supervisor stopped before it answered") from None
+    if "result" not in reply:
+        raise Error(reply["reason"], reply["message"])
+    return reply["result"]

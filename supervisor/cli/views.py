@@ -1,0 +1,183 @@
+"""How `status` and `dead-letters` look in a terminal."""
+
+import contextlib
+import json
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import click
+
+from ..core.errors import Error
+from ..core.units import show_duration, show_size
+from .text import printable
+
+Row = dict[str, Any]
+
+_COLOURS = {"running": "green", "failed": "red", "idle": "bright_black", "stopped": "bright_black"}
+_BARS = "▁▂▃▄▅▆▇█"
+_SPARKLINE = 48
+_SESSIONS_SHOWN = 20
+_EXITS_SHOWN = 5
+_SERIES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "cpu_percent": ("cpu", "{:.0f}%".format),
+    "rss_bytes": ("memory", show_size),
+    "open_files": ("files", "{:.0f}".format),
+    "threads": ("threads", "{:.0f}".format),
+}
+
+
+def show_status(rows: list[Row], as_json: bool) -> None:
+    click.echo(json.dumps(rows) if as_json else _status_text(rows))
+
+
+def watch(fetch: Callable[[], list[Row]], as_json: bool) -> None:
+    from rich.live import Live
+    from rich.text import Text
+
+    rows = fetch()
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        live = None
+        if sys.stdout.isatty() and not as_json:
+            live = stack.enter_context(Live(screen=True, auto_refresh=False))
+        while True:
+            if live:
+                text = _status_text(rows) if rows else "no supervisor is running"
+                live.update(Text.from_ansi(text, no_wrap=True), refresh=True)
+            else:
+                show_status(rows, as_json)
+            time.sleep(1)
+            try:
+                rows = fetch()
+            except Error:
+                rows = []
+
+
+def show_dead_letters(action: str, result: list[Row]) -> None:
+    if action == "retry":
+        for row in result:
+            click.echo(f"{row['session']}: sent again as run {row['run']}")
+        return click.echo(f"retried {len(result)}")
+    failed, refused, dropped = (sum(r[k] for r in result) for k in ("failed", "refused", "dropped"))
+    table = [
+        [
+            _cell(f"{one['worker']}/{row['session']}"),
+            row["run"] or "-",
+            _when(row["at"]),
+            row["reason"],
+            _cell(row["message"] or "")[:200],
+        ]
+        for one in result
+        for row in one["letters"]
+    ]
+    if table and action == "list":
+        click.echo(_columns([["SESSION", "RUN", "AT", "REASON", "MESSAGE"], *table]))
+    older = f", and {dropped} older refusals that were dropped" if dropped else ""
+    verb = "purged " if action == "purge" else ""
+    return click.echo(f"{verb}{failed} failed, {refused} refused{older}")
+
+
+def _status_text(rows: list[Row]) -> str:
+    if not rows:
+        return ""
+    children: dict[str, list[Row]] = defaultdict(list)
+    for row in rows[1:]:
+        children[row["parent"]].append(row)
+    head = ["NAME", "STATE", "PID", "CPU", "MEMORY", "UPTIME", "RESTARTS", "HANDLED", ""]
+    blocks = [_columns([head, *_tree(rows[0], children, "", "")])]
+    if nodes := rows[0].get("nodes"):
+        blocks.append(_columns([["NODE", "STATE", "SKEW", "SERVES", ""], *map(_node, nodes)]))
+    blocks += [_history(row) for row in rows if "exits" in row]
+    return "\n\n".join(blocks)
+
+
+def _tree(row: Row, children: dict[str, list[Row]], stem: str, indent: str) -> Iterator[list[str]]:
+    name = row.get("node") or row["path"].removeprefix(row["parent"]).lstrip("/") or row["path"]
+    measured = row.get("rss_bytes") is not None
+    yield [
+        stem + _cell(name),
+        click.style(row["state"], fg=_COLOURS.get(row["state"], "yellow")),
+        str(row.get("pid") or ""),
+        f"{row['cpu_percent']:.1f}%" if measured else "",
+        show_size(row["rss_bytes"]) if measured else "",
+        show_duration(row["uptime_s"]) if measured else "",
+        str(row["restarts"]),
+        str(row["handled"]),
+        _cell(_remark(row)),
+    ]
+    below = [child for child in children[row["path"]] if child["kind"] != "session"]
+    sessions = [child for child in children[row["path"]] if child["kind"] == "session"]
+    below += sorted(sessions, key=lambda session: session["state"] == "idle")[:_SESSIONS_SHOWN]
+    hidden = len(sessions) - _SESSIONS_SHOWN
+    for child in below:
+        branch, trunk = ("└─ ", "   ") if child is below[-1] and hidden <= 0 else ("├─ ", "│  ")
+        yield from _tree(child, children, indent + branch, indent + trunk)
+    if hidden > 0:
+        yield [f"{indent}└─ {hidden} more sessions"]
+
+
+def _remark(row: Row) -> str:
+    if row.get("note"):
+        return str(row["note"])
+    if row["kind"] == "session":
+        mailbox = f"mailbox {row['mailbox_len']}/{row['mailbox_cap']}"
+        return mailbox + (f", backlog {row['backlog_len']}" if row["backlog_len"] else "")
+    if row.get("last_exit") and row["restarts"]:
+        return f"last exit: {row['last_exit']['message']}"
+    return str(row.get("url") or row.get("strategy") or "")
+
+
+def _node(node: Row) -> list[str]:
+    warning = "warning: its clock disagrees with the store's" if node["skewed"] else ""
+    return [
+        _cell(node["name"]) + (" (this)" if node["this"] else ""),
+        "alive" if node["alive"] else "gone",
+        f"{node['skew_s']:+.3f}s",
+        " ".join(node["serving"]),
+        click.style(warning, fg="yellow"),
+    ]
+
+
+def _history(row: Row) -> str:
+    lines, samples = [click.style(row["path"], bold=True)], row["samples"]
+    if samples["at"]:
+        lines[0] += f", over {show_duration(max(samples['at'][-1] - samples['at'][0], 0))}"
+        for field, (label, show) in _SERIES.items():
+            values = samples[field]
+            figures = f"last {show(values[-1])}, peak {show(max(values))}"
+            lines.append(f"  {label:<8}{_sparkline(values)}  {figures}")
+    for exit in row["exits"][-_EXITS_SHOWN:]:
+        run = f", in run {exit['run']}" if exit["run"] else ""
+        lines.append(f"  {_when(exit['at'])}  {exit['cause']}: {_cell(exit['message'])}{run}")
+        if exit["cause"] not in ("stopped", "recycled"):
+            detail = printable(exit["traceback"] or exit["output"]).splitlines()[-20:]
+            lines += [click.style(f"      {line}", dim=True) for line in detail]
+    return "\n".join(lines)
+
+
+def _sparkline(values: Sequence[float]) -> str:
+    step = -(-len(values) // _SPARKLINE)
+    peaks = [max(values[start : start + step]) for start in range(0, len(values), step)]
+    return "".join(_BARS[round(peak / (max(peaks) or 1) * (len(_BARS) - 1))] for peak in peaks)
+
+
+def _columns(table: list[list[str]]) -> str:
+    """Not rich's Table, which takes longer to import than all the rest of `status` takes."""
+    lengths = [[len(click.unstyle(cell)) for cell in line] for line in table]
+    widths = [max(line[i] for line in lengths if i < len(line)) for i in range(len(table[0]))]
+    return "\n".join(
+        "  ".join(
+            cell + " " * (w - n) for cell, n, w in zip(line, ns, widths, strict=False)
+        ).rstrip()
+        for line, ns in zip(table, lengths, strict=True)
+    )
+
+
+def _cell(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def _when(at: str) -> str:
+    return at[:19].replace("T", " ") + "Z"

@@ -1,0 +1,105 @@
+"""The control socket: one line of JSON in and one out. Only the state folder's owner reaches it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from msgspec import DecodeError, json
+
+from . import status
+from .core.errors import Error, NotFound, Unavailable
+from .node import Node
+
+_LETTERS_SHOWN = 1000
+
+
+@contextlib.asynccontextmanager
+async def serve(node: Node) -> AsyncIterator[None]:
+    calls: set[asyncio.Task[None]] = set()
+
+    def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        calls.add(call := asyncio.create_task(_answer(node, reader, writer)))
+        call.add_done_callback(calls.discard)
+
+    with node.folder.listening(node.folder.socket) as listener:
+        server = await asyncio.start_unix_server(connected, sock=listener.dup())
+        try:
+            yield
+        finally:
+            server.close()
+            for call in calls:
+                call.cancel()
+            await asyncio.gather(*calls, return_exceptions=True)
+
+
+async def _answer(node: Node, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with contextlib.closing(writer), contextlib.suppress(ConnectionError, DecodeError):
+        name, arguments = json.decode(await reader.readline(), type=tuple[str, dict[str, Any]])
+        try:
+            reply = {"result": await _COMMANDS[name](node, **arguments)}
+        except Error as error:
+            reply = {"reason": error.reason, "message": error.message}
+        if not writer.is_closing():
+            writer.write(json.encode(reply))
+            await writer.drain()
+
+
+def _check_running(node: Node) -> None:
+    if node.stopping:
+        raise Unavailable("stopping", "this node is stopping")
+
+
+async def _start(node: Node, name: str) -> None:
+    _check_running(node)
+    await node.tree.start_and_wait(name)
+
+
+async def _stop(node: Node, name: str, now: bool) -> None:
+    await node.tree.stop_for_good(node.tree.named(name), now=now)
+
+
+async def _restart(node: Node, name: str, now: bool) -> None:
+    async with node.commands:
+        _check_running(node)
+        await node.tree.restart(name, now=now)
+
+
+async def _log_files(node: Node, name: str) -> list[str]:
+    return [str(node.folder.log(service)) for service in node.tree.named(name)]
+
+
+async def _dashboard(node: Node) -> str:
+    if node.sign_in_link is None:
+        raise NotFound("no_http", "this node does not listen for HTTP; set supervisor.listen")
+    return node.sign_in_link()
+
+
+async def _dead_letters(node: Node, action: str, worker: str | None, run: str | None) -> Any:
+    if not node.config.workers:
+        return []
+    sessions = node.sessions
+    if worker is not None:
+        sessions.key(worker, "any")
+    workers = list(node.config.workers) if worker is None else [worker]
+    if action == "retry":
+        revived = [run for one in workers for run in await sessions.retry_dead_letters(one, run)]
+        if run and not revived:
+            raise NotFound("unknown_run", f"run {run} is not a dead letter")
+        return [{"session": found.key, "run": found.id} for found in revived]
+    listed = [await sessions.queries.dead_letters(one, _LETTERS_SHOWN) for one in workers]
+    for one in workers if action == "purge" else ():
+        await sessions.purge_dead_letters(one)
+    return listed
+
+
+_COMMANDS: dict[str, Callable[..., Awaitable[Any]]] = {
+    "status": status.rows,
+    "start": _start,
+    "stop": _stop,
+    "restart": _restart,
+    "reload": Node.reload,
+    "log_files": _log_files,
+    "dashboard": _dashboard,
+    "dead_letters": _dead_letters,
+}

@@ -1,0 +1,90 @@
+"""The state folder: what is where in it, and the lock that gives it to one node."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from supervisord_lite.runtime.kernel import socket_address
+
+from .core.errors import StartError
+
+
+class StateFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.database = path / "store.db"
+        self.socket = path / "control.sock"
+        self.http_socket = path / "http.sock"
+        self.token = path / "token"
+
+    def log(self, service: str) -> Path:
+        return self.path / "logs" / f"{service}.log"
+
+    def history(self, service: str) -> Path:
+        return self.path / "history" / service
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[str]:
+        """Gives a name that is the same each time this folder is locked."""
+        try:
+            for folder in (self.path, self.log("x").parent, self.history("x").parent):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.path.chmod(0o700)
+            lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise self.unusable(error) from None
+        try:
+            self._take(lock)
+            found = os.fstat(lock)
+            yield f"{found.st_dev}:{found.st_ino}"
+        finally:
+            os.close(lock)
+
+    @contextlib.contextmanager
+    def listening(self, path: Path) -> Iterator[socket.socket]:
+        """Only the holder of the lock may call this, as it replaces whatever is there."""
+        with socket.socket(socket.AF_UNIX) as listener:
+            try:
+                path.unlink(missing_ok=True)
+                with socket_address(path) as address:
+                    listener.bind(address)
+            except OSError as error:
+                raise self.unusable(error) from None
+            try:
+                yield listener
+            finally:
+                path.unlink(missing_ok=True)
+
+    def own_token(self) -> str:
+        try:
+            if not (self.token.exists() and self.token.read_text().strip()):
+                self.token.touch(mode=0o600)
+                self.token.write_text(secrets.token_urlsafe(32))
+            return self.token.read_text().strip()
+        except OSError as error:
+            raise self.unusable(error) from None
+
+    def unusable(self, error: OSError) -> StartError:
+        return StartError(
+            f"can't use {error.filename or self.path}: {error.strerror}. "
+            "Mend that, or set supervisor.state_dir to a folder that this user can write to."
+        )
+
+    def _take(self, lock: int) -> None:
+        """The kernel frees the lock when its holder dies, so a crash leaves nothing to clear."""
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            holder = os.read(lock, 20).decode(errors="replace").strip()
+            raise StartError(
+                f"another supervisor (pid {holder or 'unknown'}) is running on {self.path}. "
+                "Stop it, or give this one another state_dir. To serve from several processes, "
+                "as with `uvicorn --workers 2`, run one supervisor and reach it with a Client, or "
+                "give each its own state_dir and all one PostgreSQL store."
+            ) from None
+        with contextlib.suppress(OSError):  # on a full disk, the store has the better message
+            os.write(lock, b"%-19d\n" % os.getpid())

@@ -1,0 +1,1 @@
+"""HTTP: thin adapters over the sessions, and a view of the node."""

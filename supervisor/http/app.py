@@ -1,0 +1,91 @@
+"""Puts the routes together into ASGI applications."""
+
+from collections.abc import Awaitable, Callable
+
+from starlette.applications import Starlette
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from .. import status
+from ..core.errors import Unavailable
+from ..node import Node
+from ..sessions.manager import Sessions
+from .access import Access, Screen
+from .requests import flag, parameter
+from .responses import HANDLERS, answer
+from .sessions import Authorize, SessionRoutes
+
+_DEAD_LETTERS_SHOWN = 50
+
+
+def session_app(sessions: Sessions, authorize: Authorize) -> ASGIApp:
+    return Screen(_starlette(SessionRoutes(sessions, authorize).routes()))
+
+
+def node_app(node: Node, access: Access) -> ASGIApp:
+    sessions, settings = SessionRoutes(node.sessions, access.authorize), node.config.settings
+    app: ASGIApp = _starlette([*sessions.routes(), *_NodeRoutes(node, access).routes()])
+    if settings.allowed_origins:
+        app = CORSMiddleware(
+            app,
+            allow_origins=settings.allowed_origins,
+            allow_methods=("GET", "POST", "DELETE"),
+            allow_headers=("*",),
+            expose_headers=("Retry-After", "X-Run-Id", "Content-Location", "Content-Disposition"),
+        )
+    return Screen(app, settings)
+
+
+def _starlette(routes: list[Route]) -> Starlette:
+    app = Starlette(routes=routes, exception_handlers=HANDLERS)
+    app.router.redirect_slashes = False
+    return app
+
+
+class _NodeRoutes:
+    def __init__(self, node: Node, access: Access) -> None:
+        self._node = node
+        self._access = access
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/healthz", self._health),
+            Route("/readyz", self._readiness),
+            self._private("/debug/actors", self._actors),
+            self._private("/debug/dead-letters", self._dead_letters),
+        ]
+
+    def _private(self, path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> Route:
+        async def checked(request: Request) -> Response:
+            self._access.check(request)
+            return await endpoint(request)
+
+        return Route(path, checked)
+
+    async def _health(self, request: Request) -> Response:
+        return answer({"status": "ok"})
+
+    async def _readiness(self, request: Request) -> Response:
+        node, engine = self._node, self._node.sessions.engine
+        if node.stopping:
+            raise Unavailable("stopping", "this node is stopping")
+        if engine.committer.failure or not engine.lease.held:
+            raise Unavailable("store_unavailable", "this node can't write to its store")
+        for name, service in node.tree.services.items():
+            expected = service.wanted or service.config.autostart
+            if service.kind == "worker" and expected and not service.ready:
+                raise Unavailable("not_ready", f"no process of {name} is ready")
+        return answer({"status": "ready"})
+
+    async def _actors(self, request: Request) -> Response:
+        rows = await status.rows(self._node, history=bool(parameter(request, "history", flag)))
+        for exit in (exit for row in rows for exit in row.get("exits", ())):
+            del exit["output"]
+        return answer(rows)
+
+    async def _dead_letters(self, request: Request) -> Response:
+        look = self._node.sessions.queries.dead_letters
+        return answer([await look(name, _DEAD_LETTERS_SHOWN) for name in self._node.config.workers])

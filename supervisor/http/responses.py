@@ -1,0 +1,176 @@
+"""JSON answers, errors, and streams that end when their client hangs up."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+from msgspec import json
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ..core import errors
+from ..core.records import Batch
+from ..sessions.feeds import STALLED_AFTER
+from ..sessions.reader import Reader
+from .formats import Format, error_body
+
+_KEEP_ALIVE = 15.0
+_SHARED_BYTES = 2**22
+_STATUS = {
+    errors.TooLarge: 413,
+    errors.BadRequest: 400,
+    errors.Unauthorized: 401,
+    errors.Forbidden: 403,
+    errors.NotFound: 404,
+    errors.Conflict: 409,
+    errors.RunCancelled: 409,
+    errors.Expired: 410,
+    errors.MailboxFull: 429,
+    errors.Unavailable: 503,
+}
+_STATUS_OF_REASON = {"fail": 422, "request_timeout": 408}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+
+T = TypeVar("T")
+
+
+def answer(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json.encode(value), status, headers, "application/json")
+
+
+def refusal(error: errors.Error) -> Response:
+    status = _STATUS_OF_REASON.get(error.reason) or _STATUS.get(type(error), 500)
+    if isinstance(error, errors.RunFailed):
+        body = {"run": error.run, "error": {"reason": error.reason, "message": error.message}}
+        return answer(body, status)
+    return Response(error_body(error), status, _HEADERS.get(status), "application/json")
+
+
+async def on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, errors.Error):
+        return refusal(error)
+    if isinstance(error, HTTPException):
+        reason = {404: "unknown_route", 405: "method_not_allowed"}.get(error.status_code, "refused")
+        body = error_body(errors.Error(reason, str(error.detail)))
+        return Response(body, error.status_code, error.headers, "application/json")
+    return Response(status_code=499)  # nobody is there to read it
+
+
+HANDLERS: dict[Any, Any] = dict.fromkeys((errors.Error, HTTPException, ClientDisconnect), on_error)
+
+
+async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
+    """Raises ClientDisconnect if the client leaves first. The body must have been read."""
+    async with asyncio.timeout(None) as scope:
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            scope.reschedule(0)
+
+        watcher = asyncio.create_task(watch())
+        try:
+            return await work
+        except asyncio.CancelledError:
+            if scope.expired():
+                raise ClientDisconnect from None
+            raise
+        finally:
+            watcher.cancel()
+
+
+class Renderings:
+    """The newest batches as they were written out, for all readers of a stream to share."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[object, str, int, int], bytes] = {}
+        self._size = 0
+
+    def of(self, batch: Batch, render: Callable[[Batch], bytes]) -> bytes:
+        key = render, batch.run, batch.first_id, batch.last_id
+        if (text := self._kept.get(key)) is None:
+            if self._size > _SHARED_BYTES:
+                self._kept, self._size = {}, 0
+            text = self._kept[key] = render(batch)
+            self._size += len(text) + 200
+        return text
+
+
+class EventStream(Response):
+    """Takes over a reader that is open and in position, and closes it."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        format: Format,
+        renderings: Renderings | None = None,
+        headers: Mapping[str, str] | None = None,
+        opening: bytes = b"",
+    ) -> None:
+        self.status_code = 200
+        self.background = None
+        self.init_headers(
+            {
+                "Content-Type": format.content_type,
+                "Cache-Control": "no-store, no-transform",
+                "X-Accel-Buffering": "no",
+                "X-Content-Type-Options": "nosniff",
+                **(headers or {}),
+            }
+        )
+        self._reader = reader
+        self._format = format
+        self._renderings = renderings
+        self._opening = opening
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE, self._tick)
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            last = (
+                b""
+                if scope["method"] == "HEAD"
+                else await while_connected(receive, self._pump(send))
+            )
+            await send({"type": "http.response.body", "body": last})
+        except (ClientDisconnect, OSError):  # the latter is also a paced reader's timeout
+            pass
+        finally:
+            self._timer.cancel()
+            self._reader.close()
+
+    async def _pump(self, send: Send) -> bytes:
+        """Returns the last bytes of the stream."""
+        reader, format = self._reader, self._format
+        body = self._opening
+        try:
+            while True:
+                message = {"type": "http.response.body", "body": body, "more_body": True}
+                if body and reader.paced:
+                    async with asyncio.timeout(STALLED_AFTER):
+                        await send(message)
+                elif body:
+                    await send(message)
+                if (batches := await reader.next()) is None:
+                    return b""
+                body = self._render(batches) if batches else format.keep_alive
+                if reader.finished:
+                    return body
+        except errors.Error as error:
+            return format.cut_short(error)
+
+    def _render(self, batches: list[Batch]) -> bytes:
+        render, shared = self._format.render, self._renderings
+        if shared and self._reader.has_company:
+            return b"".join([shared.of(batch, render) for batch in batches])
+        return b"".join(map(render, batches))
+
+    def _tick(self) -> None:
+        self._reader.nudge()
+        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE, self._tick)

@@ -1,0 +1,178 @@
+"""The routes under /sessions."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import quote
+
+from msgspec import Raw
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+from supervisord_lite.runtime.signals import DONE
+
+from ..core.errors import BadRequest, Forbidden
+from ..core.units import duration
+from ..sessions.commands import Letter
+from ..sessions.links import session_path
+from ..sessions.manager import Sessions, result_of
+from . import requests
+from .formats import FORMATS, Format
+from .requests import Bodies, flag, parameter, whole_number
+from .responses import EventStream, Renderings, answer, while_connected
+
+#: Says whether a request may use a worker's session. It may be async, and may raise.
+Authorize = Callable[[Request, str, str], bool | Awaitable[bool]]
+Endpoint = Callable[[Request, str], Awaitable[Response]]
+
+_RUNS_A_PAGE = 100
+_MOST_RUNS_A_PAGE = 1000
+
+
+class SessionRoutes:
+    def __init__(self, sessions: Sessions, authorize: Authorize) -> None:
+        self.sessions = sessions
+        self.bodies = Bodies(sessions.engine.limits)
+        self._authorize = authorize
+        self._links = sessions.engine.links
+        self._renderings = Renderings()
+
+    def routes(self) -> list[Route]:
+        table: list[tuple[str, str, Endpoint]] = [
+            ("POST", "", self._send),
+            ("GET", "/events", self._events),
+            ("GET", "", self._describe),
+            ("DELETE", "", self._delete),
+            ("POST", "/cancel", self._cancel),
+            ("GET", "/state", self._state),
+            ("GET", "/runs", self._runs),
+            ("GET", "/runs/{run}", self._run),
+            ("GET", "/runs/{run}/artifacts/{artifact}", self._artifact),
+        ]
+        return [
+            Route("/sessions/{worker}/{session}" + path, self._guarded(endpoint), methods=[method])
+            for method, path, endpoint in table
+        ]
+
+    async def admit(self, request: Request, worker: str, session: str) -> str:
+        """The session's key, if the request may use it."""
+        allowed = self._authorize(request, worker, session)
+        if not (await allowed if inspect.isawaitable(allowed) else allowed):
+            raise Forbidden("forbidden", "this request may not use that session")
+        return self.sessions.key(worker, session)
+
+    def letter(self, request: Request, key: str, message: Any) -> Letter:
+        return self.sessions.letter(
+            key,
+            message,
+            request.headers.get("idempotency-key"),
+            parameter(request, "timeout", duration),
+            parameter(request, "deadline", requests.timestamp),
+        )
+
+    def _guarded(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
+        signable = endpoint in (self._events, self._artifact)
+
+        async def guarded(request: Request) -> Response:
+            worker, session = request.path_params["worker"], request.path_params["session"]
+            if signable and self._is_signed(request, f"{worker}/{session}"):
+                return await endpoint(request, self.sessions.key(worker, session))
+            return await endpoint(request, await self.admit(request, worker, session))
+
+        return guarded
+
+    def _is_signed(self, request: Request, key: str) -> bool:
+        run = request.path_params.get("run") or request.query_params.get("run")
+        return bool(run and self._links.allows(key, run, request.query_params.get("sig", "")))
+
+    async def _send(self, request: Request, key: str) -> Response:
+        patience, wait = requests.patience(request), parameter(request, "wait", flag)
+        accept = request.headers.get("accept", "")
+        with self.bodies.of(request) as body:
+            letter = self.letter(request, key, await body.json())
+            if "text/event-stream" in accept or FORMATS["ndjson"].content_type in accept:
+                return await self._send_and_stream(request, letter, patience)
+            if not wait:
+                sending = self.sessions.send(letter, patience)
+                run = await (while_connected(request.receive, sending) if patience else sending)
+                url = _mount(request) + self._links.events(key, run.id)
+                return answer({"run": run.id, "events": url}, 202)
+            asking = self.sessions.ask(letter, patience, on_accepted=body.release)
+            end = await while_connected(request.receive, asking)
+        result = Raw(end.data) if end.name == DONE else result_of(end.name, end.data)
+        return answer({"run": end.run, "result": result})
+
+    async def _send_and_stream(self, request: Request, letter: Letter, patience: float) -> Response:
+        format, cursor = _format(request), requests.cursor(request)
+        with self.sessions.reader(letter.key) as reader:
+            sending = self.sessions.stream(reader, letter, patience, cursor)
+            run = await (while_connected(request.receive, sending) if patience else sending)
+            if reader.finished:
+                return Response(status_code=204)
+            url = _mount(request) + self._links.events(letter.key, run.id)
+            headers = {"X-Run-Id": run.id, "Content-Location": url}
+            return EventStream(reader.keep_open(), format, self._renderings, headers)
+
+    async def _events(self, request: Request, key: str) -> Response:
+        format, cursor = _format(request), requests.cursor(request)
+        run, follow = request.query_params.get("run"), parameter(request, "follow", flag)
+        with self.sessions.reader(key) as reader:
+            await reader.seek(cursor, run, follow=bool(follow))
+            if reader.finished:
+                return Response(status_code=204)
+            return EventStream(reader.keep_open(), format, self._renderings)
+
+    async def _describe(self, request: Request, key: str) -> Response:
+        return answer(await self.sessions.queries.describe(key))
+
+    async def _delete(self, request: Request, key: str) -> Response:
+        await self.sessions.delete(key)
+        return Response(status_code=204)
+
+    async def _cancel(self, request: Request, key: str) -> Response:
+        run = await self.sessions.cancel(key, request.query_params.get("run"))
+        return answer({"run": run and run.id, "cancelled": run is not None})
+
+    async def _state(self, request: Request, key: str) -> Response:
+        return answer(await self.sessions.queries.state(key))
+
+    async def _runs(self, request: Request, key: str) -> Response:
+        limit = parameter(request, "limit", whole_number)
+        if limit is not None and not 1 <= limit <= _MOST_RUNS_A_PAGE:
+            raise BadRequest("bad_parameter", f"limit: it must be 1 to {_MOST_RUNS_A_PAGE}")
+        start, limit = parameter(request, "from", whole_number) or 0, limit or _RUNS_A_PAGE
+        runs, following = await self.sessions.queries.runs(key, start, limit)
+        url = f"{_mount(request)}{session_path(key)}/runs?from={following}&limit={limit}"
+        return answer({"runs": [_mounted(request, run) for run in runs], "next": following and url})
+
+    async def _run(self, request: Request, key: str) -> Response:
+        run = await self.sessions.queries.describe_run(key, request.path_params["run"])
+        return answer(_mounted(request, run))
+
+    async def _artifact(self, request: Request, key: str) -> Response:
+        run, name = request.path_params["run"], request.path_params["artifact"]
+        facts, content = await self.sessions.queries.artifact(key, run, name)
+        headers = {
+            "Content-Length": str(facts["bytes"]),
+            "Content-Disposition": f"attachment; filename*=UTF-8''{quote(facts['name'], safe='')}",
+            "ETag": f'"{facts["sha256"]}"',
+            "X-Content-Type-Options": "nosniff",
+        }
+        return StreamingResponse(content, headers=headers, media_type="application/octet-stream")
+
+
+def _format(request: Request) -> Format:
+    wants_ndjson = FORMATS["ndjson"].content_type in request.headers.get("accept", "")
+    name = request.query_params.get("format", "ndjson" if wants_ndjson else "json")
+    if name not in FORMATS:
+        raise BadRequest("bad_parameter", f"format: {name!r} is not one of {', '.join(FORMATS)}")
+    return FORMATS[name]
+
+
+def _mount(request: Request) -> str:
+    return quote(request.scope.get("root_path", ""))
+
+
+def _mounted(request: Request, run: dict[str, Any]) -> dict[str, Any]:
+    return run | {"events": _mount(request) + run["events"]}

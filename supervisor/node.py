@@ -1,0 +1,196 @@
+"""One running supervisor: puts its parts together, and takes them apart in the reverse order."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import TYPE_CHECKING, Any
+
+from .config import Config, Worker, load
+from .core.errors import ConfigError, StartError, Unavailable
+from .folder import StateFolder
+from .processes import sampler
+from .processes.lineage import Lineage
+from .processes.service import Host, Service
+from .processes.tree import Tree
+
+if TYPE_CHECKING:
+    from .processes.forkserver import Forkserver
+    from .sessions.manager import Sessions
+    from .store.port import Store
+
+log = logging.getLogger("supervisord_lite")
+
+#: Serves a node to the outside, for as long as its context lasts.
+Frontend = Callable[["Node"], AbstractAsyncContextManager[str | None]]
+
+
+class Node:
+    """A node with programs alone never imports the session machinery or a web server."""
+
+    def __init__(self, config: Config, control: Frontend, http: Frontend) -> None:
+        self.is_init = False  # it is PID 1, so giving up is left to whatever runs the container
+        self.sign_in_link: Callable[[], str] | None = None
+        self.config = config
+        self.folder = StateFolder(config.state_dir)
+        self.started_at = time.monotonic()
+        self.url: str | None = None
+        self.token: str | None = None
+        self.failure: str | None = None  # why it wants to stop by itself
+        self.should_stop = asyncio.Event()
+        self.stopping = False
+        self.commands = asyncio.Lock()  # one start, restart or reload at a time
+        self._control = control
+        self._http = http
+        self._listening = False
+        self._sessions: Sessions | None = None
+        self._forkserver: Forkserver | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._frontends = AsyncExitStack()
+        self._resources = AsyncExitStack()
+        self._tree: Tree | None = None
+
+    @property
+    def tree(self) -> Tree:
+        if self._tree is None:
+            raise Unavailable("not_running", "the supervisor is not running; use `async with`")
+        return self._tree
+
+    @property
+    def sessions(self) -> "Sessions":
+        if self._sessions is None:
+            raise Unavailable("not_running", "the supervisor has no worker, or is not running")
+        return self._sessions
+
+    async def start(self) -> None:
+        """Returns once the node accepts messages. Its processes may still be starting."""
+        try:
+            identity = self._resources.enter_context(self.folder.locked())
+            settings = self.config.settings
+            self._lineage = Lineage(identity, leased=settings.store is not None)
+            await self._lineage.clear_remains()
+            self._spawn(self._lineage.guard())
+            if settings.token is not False:
+                self.token = self.folder.own_token() if settings.token is True else settings.token
+            await self._prepare_sessions(self.config)
+            self._tree = Tree(self.config, self._lineage, self._make_worker, self._fail)
+            self._tree.groups.last_resort = "exit" if self.is_init else "fail"
+            await self._frontends.enter_async_context(self._control(self))
+            await self._listen()
+            self.tree.start([n for n, service in self.config.services.items() if service.autostart])
+            self._spawn(sampler.record_usage(self.tree))
+            self._spawn(sampler.enforce_memory(self.tree, self._lineage))
+        except BaseException:
+            await self.stop(now=True)
+            raise
+
+    async def stop(self, *, now: bool = False) -> None:
+        """Refuses new work, gives runs `stop.timeout`, and leaves the rest for the next start."""
+        self.stopping = True
+        try:
+            if self._sessions:
+                self._sessions.engine.refuse_new_work()
+            await self.stop_processes(now=now)
+        finally:
+            await self.stop_processes(now=True)  # even if that was cancelled
+            async with self._resources, self._frontends:
+                self._resources.push_async_callback(self._end_tasks)
+                if self._sessions:
+                    await self._sessions.engine.stop()
+                if self._tree:
+                    await asyncio.gather(*(s.history.save() for s in self.tree.services.values()))
+
+    async def stop_processes(self, *, now: bool) -> None:
+        if self._tree:
+            await self._tree.close(now=now)
+
+    async def reload(self) -> dict[str, list[str]]:
+        """Applies what has changed in the file. A bad file changes nothing."""
+        async with self.commands:
+            config = load(self.config.path)
+            for key in config.settings.__struct_fields__:
+                if getattr(config.settings, key) != getattr(self.config.settings, key):
+                    problem = "this can't change in a reload; restart the supervisor"
+                    raise ConfigError(f"{config.path}: supervisor.{key}: {problem}")
+            removed = await self.tree.remove_missing(config)
+            if self.stopping:
+                raise Unavailable("stopping", "this node is stopping")
+            await self._prepare_sessions(config)
+            self.config = config
+            try:
+                return await self.tree.reload(config, removed)
+            finally:
+                await self._listen()
+
+    async def _prepare_sessions(self, config: Config) -> None:
+        if self._sessions:
+            self._sessions.engine.configure(config.workers)
+        elif config.workers or config.listen:
+            from .processes.forkserver import Forkserver
+
+            # First, so that it starts up while this process is importing the rest.
+            self._forkserver = Forkserver(["supervisord_lite.runtime.worker"])
+            self._resources.callback(self._forkserver.close)
+            if any(worker.processes for worker in config.workers.values()):
+                self._forkserver.warm_up()
+
+            from .sessions.engine import Engine
+            from .sessions.manager import Sessions
+
+            store = await asyncio.to_thread(self._open_store)
+            self._resources.callback(store.close)
+            engine = Engine(store, config.settings)
+            self._resources.callback(engine.reading.close)
+            engine.lease.on_deadline = self._lineage.kill_workers_at
+            engine.configure(config.workers)
+            await engine.start(self._spawn)
+            self._sessions = Sessions(engine)
+
+    async def _listen(self) -> None:
+        if self._sessions and not self._listening:
+            self.url = await self._frontends.enter_async_context(self._http(self))
+            self._listening = True
+
+    def _open_store(self) -> "Store":
+        settings = self.config.settings
+        fsync = settings.sync == "disk"
+        if settings.store is None:
+            from .store.sqlite import SqliteStore
+
+            return SqliteStore(self.folder.database, fsync=fsync)
+        try:
+            from .store.postgres import PostgresStore
+        except ImportError as error:
+            fix = "install supervisord-lite with its `postgres` extra"
+            raise StartError(f"a PostgreSQL store needs psycopg ({error}); {fix}") from None
+        return PostgresStore(
+            settings.store, settings.schema, patience=settings.lease / 2, fsync=fsync
+        )
+
+    def _make_worker(self, name: str, config: Worker, host: Host) -> Service:
+        from .processes.worker_service import WorkerService
+
+        assert self._forkserver
+        return WorkerService(name, config, host, self.sessions.engine, self._forkserver)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """A node that has lost one of these stops, and the next start recovers as after a kill."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                log.critical("internal error", exc_info=error)
+                self._fail(f"internal error: {error!r}")
+
+        self._tasks.append(task := asyncio.create_task(work))
+        task.add_done_callback(ended)
+        return task
+
+    def _fail(self, why: str) -> None:
+        self.failure = self.failure or why
+        self.should_stop.set()
+
+    async def _end_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)

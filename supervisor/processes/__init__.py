@@ -1,0 +1,1 @@
+"""Starting, watching and stopping OS processes: one mechanism for workers and programs."""

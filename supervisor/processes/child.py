@@ -1,0 +1,164 @@
+"""One OS process and its descendants, from the launch until all of them are gone."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import time
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+from ..config.schema import Service
+from ..core.clocks import NodeTime, rfc3339
+from ..core.exits import Cause, Exit, signal_name
+from ..core.units import show_duration
+from .gauges import Gauge
+from .lineage import Lineage
+from .output import Capture, LogFile
+from .waiting import process_end
+
+log = logging.getLogger("supervisord_lite")
+
+
+class Keeper(Protocol):
+    """Who a child tells of its life."""
+
+    def child_ready(self, child: "Child") -> None: ...
+
+    def child_dismissed(self, child: "Child") -> None: ...
+
+    def child_ended(self, child: "Child", exit: Exit) -> None: ...
+
+
+class Child(ABC):
+    def __init__(
+        self, keeper: Keeper, config: Service, label: str, file: LogFile, lineage: Lineage, tag: int
+    ) -> None:
+        self.pid = 0
+        self.tag = tag
+        self.label = label
+        self.gauge: Gauge | None = None
+        self.started_at = time.monotonic()
+        self.ready_at: float | None = None
+        self.exit: Exit | None = None
+        self.excused = False  # its end is not charged to its own budget
+        self.settled = asyncio.Event()  # it is ready, or it has ended
+        self.ended = asyncio.Event()
+        self._keeper = keeper
+        self._start_timeout = config.start_timeout
+        self._file = file
+        self._lineage = lineage
+        self._alive = False
+        self._doomed = False
+        self._verdict: Exit | None = None  # why it is being ended
+        self._timers: list[asyncio.TimerHandle | asyncio.Task[None]] = []
+        self._life = asyncio.create_task(self._live())
+
+    @abstractmethod
+    def stop(self, patience: float | None) -> None:
+        """Asks it to end, and kills it and its descendants after `patience` seconds."""
+
+    @abstractmethod
+    def outgrew(self, message: str) -> None:
+        """It is past its memory limit."""
+
+    @abstractmethod
+    async def _launch(self, output: int) -> int:
+        """Starts the process, and returns its pid. Raises OSError with a message for the user."""
+
+    @abstractmethod
+    async def _reap(self) -> int | None:
+        """The exit status, negative for a signal, or None if it is unknown."""
+
+    @abstractmethod
+    def _clean_up(self, exit: Exit) -> None:
+        """Called once nothing of it is alive, even if the launch failed."""
+
+    def _hear(self, lines: bytes) -> None:  # noqa: B027
+        """Called with its output."""
+
+    @property
+    def handled(self) -> int:
+        return 0
+
+    def kill(self, cause: Cause, message: str, traceback: str | None = None) -> None:
+        self._sentence(cause, message, traceback)
+        self._doomed = True
+        self._signal(signal.SIGKILL)
+
+    def _sentence(self, cause: Cause, message: str, traceback: str | None = None) -> None:
+        self._verdict = self._verdict or Exit(cause=cause, message=message, traceback=traceback)
+
+    def _signal(self, number: int) -> None:
+        if self._alive:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(self.pid, number)
+
+    def _kill_after(self, seconds: float, cause: Cause, message: str) -> asyncio.TimerHandle:
+        timer = asyncio.get_running_loop().call_later(seconds, self.kill, cause, message)
+        self._timers.append(timer)
+        return timer
+
+    def _become_ready(self) -> None:
+        if self.ready_at is None and self._verdict is None:
+            if self._start_timer:
+                self._start_timer.cancel()
+            self.ready_at = time.monotonic()
+            self.settled.set()
+            self._keeper.child_ready(self)
+
+    async def _live(self) -> None:
+        self._start_timer = None
+        if (timeout := self._start_timeout) is not None:
+            late = f"it was not ready within start_timeout, {show_duration(timeout)}"
+            self._start_timer = self._kill_after(timeout, "start_timeout", late)
+        status, capture = None, None
+        try:
+            reading, writing = os.pipe()
+            capture = Capture(reading, self.label, self._file, self._hear)
+            try:
+                self.pid = await self._launch(writing)
+            finally:
+                os.close(writing)
+        except OSError as error:
+            self._sentence("start_failed", str(error))
+        else:
+            status = await self._run()
+        left_behind = await self._lineage.extinguish(self.tag)
+        if left_behind and status == 0 and self._verdict is None:
+            log.warning(
+                "%s left processes behind, now killed; keep it in the foreground", self.label
+            )
+        for timer in self._timers:
+            timer.cancel()
+        self._end(status, capture.close() if capture else "")
+
+    async def _run(self) -> int | None:
+        self._alive, self.gauge = True, Gauge(self.pid)
+        if self._doomed:
+            self._signal(signal.SIGKILL)
+        await process_end(self.pid)
+        self._alive, self.gauge = False, None
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        return await self._reap()
+
+    def _end(self, status: int | None, last_words: str) -> None:
+        killer = signal_name(-status) if status is not None and status < 0 else None
+        if self._verdict:
+            exit = self._verdict
+        elif killer:
+            exit = Exit(cause="signal", message=f"it was killed by {killer}")
+        else:
+            exit = Exit(cause="exit", message=f"it exited with status {status}")
+            if status is None:
+                exit.message = "it ended, and its status was lost with the forkserver"
+        exit.at, exit.pid = rfc3339(NodeTime(time.time())), self.pid or None
+        exit.signal, exit.code = killer, None if killer else status
+        exit.uptime_s, exit.output = round(time.monotonic() - self.started_at, 3), last_words
+        self._clean_up(exit)
+        self.exit = exit
+        self.settled.set()
+        self.ended.set()
+        self._keeper.child_ended(self, exit)

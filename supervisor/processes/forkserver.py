@@ -1,0 +1,116 @@
+"""multiprocessing's forkserver, made fit for a supervisor.
+
+`Process.start` would block the event loop, import the application's `__main__` in every child,
+share one server with the application, and report a server's death as its children's exit.
+"""
+
+import asyncio
+import contextlib
+import io
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing import context, forkserver, popen_forkserver, reduction
+from typing import Any
+
+from .waiting import readable
+
+_ANSWER = 10.0  # seconds, which include starting the server on a loaded machine
+_QUICK_ANSWER = 2.0
+
+
+class Launch:
+    """Stands in for multiprocessing's Popen, which gathers descriptors while it pickles."""
+
+    DupFd = popen_forkserver._DupFd
+
+    def __init__(self, target: Callable[..., None], args: tuple[Any, ...]) -> None:
+        self.fds: list[int] = []
+        process = multiprocessing.Process(target=target, args=args, daemon=False)
+        self.payload = io.BytesIO()
+        context.set_spawning_popen(self)  # type: ignore[arg-type]
+        try:
+            reduction.dump({"sys_path": sys.path}, self.payload)
+            reduction.dump(process, self.payload)
+        finally:
+            context.set_spawning_popen(None)
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self.fds.append(fd)
+        return len(self.fds) - 1
+
+
+class Forked:
+    def __init__(self, pid: int, status: int, parenthood: int) -> None:
+        self.pid = pid
+        self._status = status
+        self._parenthood = parenthood  # multiprocessing.parent_process() watches its other end
+
+    async def reap(self) -> int | None:
+        """Call it once the process has ended. None if the server is gone or frozen."""
+        try:
+            return await _read_number(self._status, 0.25)
+        finally:
+            os.close(self._status)
+            os.close(self._parenthood)
+
+
+class Forkserver:
+    def __init__(self, preload: list[str]) -> None:
+        self._server: Any = forkserver.ForkServer()
+        self._server.set_forkserver_preload(preload)
+        self._proven: int | None = None  # the pid of a server that has answered
+
+    def warm_up(self) -> None:
+        self._server.ensure_running()
+
+    async def fork(self, launch: Launch) -> Forked:
+        for _ in range(3):
+            with contextlib.suppress(ConnectionError, FileNotFoundError):
+                if forked := await self._try_fork(launch):
+                    return forked
+                continue
+            self.close()
+            # A cleaner of /tmp may have removed the folder with the server's socket.
+            multiprocessing.current_process()._config.pop("tempdir", None)  # type: ignore[attr-defined]
+        raise OSError("the forkserver does not answer")
+
+    def close(self) -> None:
+        if (pid := self._server._forkserver_pid) is not None:
+            os.kill(pid, signal.SIGKILL)
+            with contextlib.suppress(FileNotFoundError):
+                self._server._stop()
+            self._server._forkserver_pid = None
+
+    async def _try_fork(self, launch: Launch) -> Forked | None:
+        status, parenthood = self._server.connect_to_new_process(launch.fds)
+        server, pid = self._server._forkserver_pid, None
+        try:
+            pid = await _read_number(status, _QUICK_ANSWER if server == self._proven else _ANSWER)
+            if pid is None:
+                if server == self._server._forkserver_pid:
+                    self.close()
+                return None
+            self._proven = server
+            # Only now, so that a child that was given up on never gets as far as the handler.
+            with (
+                contextlib.suppress(BrokenPipeError),
+                open(parenthood, "wb", closefd=False) as pipe,
+            ):
+                pipe.write(launch.payload.getbuffer())
+            return Forked(pid, status, parenthood)
+        finally:
+            if pid is None:
+                os.close(status)
+                os.close(parenthood)
+
+
+async def _read_number(fd: int, timeout: float) -> int | None:
+    try:
+        async with asyncio.timeout(timeout):
+            await readable(fd)
+        return int(forkserver.read_signed(fd))
+    except (TimeoutError, EOFError):
+        return None

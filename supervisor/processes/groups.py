@@ -1,0 +1,156 @@
+"""What happens above a single replica: group strategies, escalation and spent budgets."""
+
+import asyncio
+import logging
+import random
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
+from ..core.lifecycles import ProcessState
+from ..core.restarts import Budget, Restart, restarted_with
+from ..core.units import show_duration
+from .replica import Replica
+from .service import Service
+
+if TYPE_CHECKING:
+    from .tree import Tree
+
+log = logging.getLogger("supervisord_lite")
+
+
+class Groups:
+    """A group spends its budget when it has to act: to restart siblings, or an exhausted member."""
+
+    def __init__(self, tree: "Tree", give_up: Callable[[str], None]) -> None:
+        self.last_resort = "fail"  # where `on_exhausted` is not given
+        self.restarts: Counter[str] = Counter()
+        self.failed: set[str] = set()
+        self._tree = tree
+        self._give_up = give_up
+        self._budgets: dict[str, Budget] = defaultdict(Budget)
+        self._acted_at: dict[str, float] = {}
+        self._cycles: dict[asyncio.Task[None], set[str]] = {}  # with the services each restarts
+
+    def takes_over(self, service: Service, replica: Replica, delay: float) -> bool:
+        group = self._tree.config.group_of(service.name)
+        if self._is_cycling(service):
+            replica.hold("backoff", "its group is restarting")
+        elif group and len(self._affected(group, service.name)) > 1:
+            replica.hold("backoff", "its group is restarting")
+            self._restart(group, service.name, delay, fresh=False)
+        else:
+            return False
+        return True
+
+    def exhausted(self, service: Service, replica: Replica, why: str) -> bool:
+        policy: Restart = service.config.restart
+        if isinstance(policy.on_exhausted, float):
+            replica.budget = Budget()
+            replica.start_after(policy.on_exhausted, why)
+            return True
+        group = self._tree.config.group_of(service.name)
+        if group and policy.on_exhausted != "exit":
+            replica.hold("backoff", why)
+            return self._is_cycling(service) or self._restart(group, service.name, 0, fresh=True)
+        replica.hold("failed", why)
+        self._exit_if_told(service.name, policy)
+        return False
+
+    def forgive(self, name: str) -> None:
+        """Someone has started it by hand."""
+        config = self._tree.config
+        started = set(config.services_in(name))
+        for group in config.groups:
+            if not started.isdisjoint(config.services_in(group)):
+                self.failed.discard(group)
+                self._budgets.pop(group, None)
+
+    def close(self) -> None:
+        for task in self._cycles:
+            task.cancel()
+
+    def _affected(self, group: str, member: str) -> list[str]:
+        config = self._tree.config
+        members = restarted_with(
+            config.groups[group].strategy, config.groups[group].members, member
+        )
+        return [name for one in members for name in config.services_in(one)]
+
+    def _is_cycling(self, service: Service) -> bool:
+        return any(service.name in names for names in self._cycles.values())
+
+    def _restart(self, group: str, member: str, delay: float, *, fresh: bool) -> bool:
+        policy, now = self._tree.config.groups[group].restart, time.monotonic()
+        if now - self._acted_at.get(group, now) >= policy.backoff.reset_after:
+            self._budgets[group].end_streak()
+        self._acted_at[group] = now
+        own_delay = self._budgets[group].charge(policy, now, random.random())
+        if own_delay is None or not policy.merits(failed=True):
+            return self._group_exhausted(group, policy)
+        log.warning("group %s is restarting because of %s", group, member)
+        self.restarts[group] += 1
+        if fresh:
+            self._renew_budgets(member)
+        self._cycle(self._affected(group, member), max(delay, own_delay))
+        return True
+
+    def _group_exhausted(self, group: str, policy: Restart) -> bool:
+        log.error("group %s has spent its restart budget", group)
+        config = self._tree.config
+        if isinstance(policy.on_exhausted, float):
+            self._renew_budgets(group)
+            self._cycle(config.services_in(group), policy.on_exhausted)
+            return True
+        if (parent := config.group_of(group)) and policy.on_exhausted != "exit":
+            return self._restart(parent, group, 0, fresh=True)
+        self.failed.add(group)
+        self._cycle(config.services_in(group), None)
+        self._exit_if_told(group, policy)
+        return False
+
+    def _renew_budgets(self, name: str) -> None:
+        config = self._tree.config
+        if name in config.groups:
+            self._budgets.pop(name, None)
+            for member in config.groups[name].members:
+                self._renew_budgets(member)
+        else:
+            for replica in self._tree.services[name].replicas:
+                replica.budget = Budget()
+
+    def _exit_if_told(self, name: str, policy: Restart) -> None:
+        if (policy.on_exhausted or self.last_resort) == "exit":
+            self._give_up(f"{name} has spent its restart budget")
+
+    def _cycle(self, names: Collection[str], delay: float | None) -> None:
+        """Stops them, and starts them after the delay, or never. It absorbs cycles that overlap."""
+        affected = set(names)
+        for task, others in list(self._cycles.items()):
+            if not affected.isdisjoint(others):
+                task.cancel()
+                affected |= self._cycles.pop(task)
+        task = asyncio.create_task(self._stop_then_start(affected, delay))
+        self._cycles[task] = affected
+
+    async def _stop_then_start(self, names: set[str], delay: float | None) -> None:
+        tree = self._tree
+        await tree.stop(names & tree.services.keys())
+        state: ProcessState = "failed" if delay is None else "backoff"
+        note = (
+            "its group has failed" if delay is None else f"its group waits {show_duration(delay)}"
+        )
+        for name in self._wanted(names):
+            for replica in tree.services[name].replicas:
+                if replica.state == "stopped":
+                    replica.hold(state, note)
+        await asyncio.sleep(delay or 0)
+        self._cycles.pop(asyncio.current_task())  # type: ignore[arg-type]
+        if delay is not None:
+            tree.start(self._wanted(names), fresh=False)
+
+    def _wanted(self, names: set[str]) -> list[str]:
+        return [
+            name for name, found in self._tree.services.items() if name in names and found.wanted
+        ]

@@ -1,0 +1,29 @@
+"""Asks a program's port or URL whether it is up."""
+
+import asyncio
+
+from ..config import Ready
+
+
+async def probe(ready: Ready, timeout: float) -> bool:
+    try:
+        async with asyncio.timeout(timeout):
+            if ready.http is not None:
+                return await asyncio.to_thread(_answers, ready.http, timeout)
+            _, writer = await asyncio.open_connection("localhost", ready.port)
+            writer.close()
+            return True
+    except OSError:
+        return False
+
+
+def _answers(url: str, timeout: float) -> bool:
+    import http.client  # few configurations need these
+    import urllib.request
+
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(url, timeout=timeout):
+            return True
+    except (http.client.HTTPException, ValueError):
+        return False

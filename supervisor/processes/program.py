@@ -1,0 +1,152 @@
+"""A child that is an ordinary command."""
+
+import asyncio
+import os
+import pwd
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from supervisord_lite.runtime import kernel
+
+from ..config import Program, Ready
+from ..core.exits import Exit
+from ..core.units import show_duration
+from .child import Child, Keeper
+from .lineage import Lineage
+from .notify import NotifySocket
+from .output import LogFile
+from .probes import probe
+
+_LONGEST_PAUSE = 0.1  # between probes of a program that is not ready
+
+
+class ProgramChild(Child):
+    def __init__(
+        self,
+        keeper: Keeper,
+        config: Program,
+        label: str,
+        file: LogFile,
+        lineage: Lineage,
+        directory: Path,
+        env: dict[str, str],
+    ) -> None:
+        self._config = config
+        self._ready = config.ready if isinstance(config.ready, Ready) else Ready()
+        self._probed = self._ready.port is not None or self._ready.http is not None
+        self._directory = directory
+        self._env = env
+        self._notify: NotifySocket | None = None
+        self._heard_at = 0.0
+        super().__init__(keeper, config, label, file, lineage, lineage.new_tag(worker=False))
+
+    def stop(self, patience: float | None) -> None:
+        if self._verdict is None:
+            self._sentence("stopped", "it was stopped")
+            self._ask_to_end()
+        if not self._alive or patience == 0:
+            self.kill("stopped", "")
+
+    def outgrew(self, message: str) -> None:
+        if self._verdict is None:
+            self._sentence("max_memory", message)
+            self._ask_to_end()
+
+    def _ask_to_end(self) -> None:
+        self._signal(self._config.stop.signal)
+        self._signal(signal.SIGCONT)
+        self._kill_after(self._config.stop.timeout, "stopped", "")
+
+    async def _launch(self, output: int) -> int:
+        config = self._config
+        if not self._directory.is_dir():
+            raise OSError(f"its directory, {self._directory}, does not exist")
+        # Python would keep its last words, and the line that says it is ready, in a buffer.
+        env = {"PYTHONUNBUFFERED": "1", **os.environ, **self._env}
+        identity = _become(config.user, env) if config.user else {}
+        if config.ready == "notify" or config.watchdog:
+            self._notify = NotifySocket({0, os.geteuid(), identity.get("user", 0)}, self._notified)
+            env["NOTIFY_SOCKET"] = self._notify.address
+        if config.watchdog:
+            env["WATCHDOG_USEC"] = str(int(config.watchdog * 1e6))
+        # The child inherits the tag. Setting it after the fork would rule out vfork.
+        own_tag = kernel.set_tag(self.tag)
+        try:
+            self._process = subprocess.Popen(
+                config.command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=self._directory,
+                env=env | config.env,
+                start_new_session=True,
+                **identity,
+            )
+        except OSError as error:
+            who = f" as {config.user}" if config.user else ""
+            raise OSError(f"can't run {config.command[0]!r}{who}: {error.strerror}") from None
+        finally:
+            kernel.set_tag(own_tag)
+        self._timers.append(asyncio.create_task(self._watch()))
+        return self._process.pid
+
+    async def _reap(self) -> int | None:
+        return self._process.wait()
+
+    def _clean_up(self, exit: Exit) -> None:
+        if self._notify:
+            self._notify.close()
+
+    async def _watch(self) -> None:
+        await self._wait_until_ready()
+        if not (watchdog := self._config.watchdog):
+            return
+        self._heard_at = time.monotonic()
+        while time.monotonic() - self._heard_at <= watchdog:
+            slept_at = time.monotonic()
+            await asyncio.sleep(watchdog / 4)
+            held_up = time.monotonic() - slept_at > watchdog / 2  # we were, that is
+            if held_up or (self._probed and await probe(self._ready, watchdog / 2)):
+                self._heard_at = time.monotonic()
+        self.kill("watchdog", f"it gave no sign of life for {show_duration(watchdog)}")
+
+    async def _wait_until_ready(self) -> None:
+        if self._config.ready in ("notify", "exit") or self._ready.log is not None:
+            await self.settled.wait()
+            return
+        pause = 0.002
+        while self._probed and not await probe(self._ready, timeout=5):
+            await asyncio.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
+        if self._ready.after:
+            await asyncio.sleep(self._ready.after)
+        self._become_ready()
+
+    def _hear(self, lines: bytes) -> None:
+        if not self._probed and self._config.ready != "notify":
+            self._heard_at = time.monotonic()
+        pattern = self._ready.log if self.ready_at is None else None
+        if pattern is not None and re.search(pattern, lines.decode(errors="replace"), re.MULTILINE):
+            self._become_ready()
+
+    def _notified(self, line: bytes) -> None:
+        if line == b"READY=1" and self._config.ready == "notify":
+            self._become_ready()
+        elif line == b"WATCHDOG=1":
+            self._heard_at = time.monotonic()
+
+
+def _become(user: str, env: dict[str, str]) -> dict[str, Any]:
+    """Popen's arguments for running as a user, whose home and name go into `env`."""
+    try:
+        entry = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+    except KeyError:
+        raise OSError(f"there is no user {user!r}") from None
+    env.update(HOME=entry.pw_dir, USER=entry.pw_name, LOGNAME=entry.pw_name)
+    if entry.pw_uid == os.geteuid():
+        return {}
+    groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
+    return {"user": entry.pw_uid, "group": entry.pw_gid, "extra_groups": groups}

@@ -1,0 +1,121 @@
+"""Keeps one process of a service running, under the restart policy."""
+
+import asyncio
+import logging
+import random
+import time
+from typing import TYPE_CHECKING
+
+from ..core.exits import Exit
+from ..core.lifecycles import PROCESS, ProcessState, step
+from ..core.restarts import Budget
+from ..core.units import show_duration
+from .child import Child
+
+if TYPE_CHECKING:
+    from .service import Service
+
+log = logging.getLogger("supervisord_lite")
+
+
+class Replica:
+    def __init__(self, service: "Service", seat: str) -> None:
+        self.seat = seat  # such as "processes/0" or "spares/1"
+        self.state: ProcessState = "stopped"
+        self.note: str | None = None  # why it is not running
+        self.child: Child | None = None
+        self.completed = False  # its last process ended well, by itself
+        self.budget = Budget()
+        self._service = service
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def blocked(self) -> bool:
+        """Whether it waits for other services."""
+        return self.state == "starting" and self.child is None
+
+    def start(self) -> None:
+        self.completed = False
+        self._become("starting")
+
+    def launch(self) -> None:
+        self.note, self.child = None, self._service.launch(self)
+
+    def stop(self, patience: float | None) -> None:
+        self.completed = False
+        if self.child:
+            self.child.stop(patience)
+        self._become("stopping" if self.child else "stopped")
+
+    def hold(self, state: ProcessState, note: str | None) -> None:
+        """Stays without a process, until it is started."""
+        self._become(state, note)
+
+    def start_after(self, delay: float, note: str) -> None:
+        if not delay:
+            return self.start()
+        self._become("backoff", f"{note}; next try in {show_duration(delay)}")
+        self._timer = asyncio.get_running_loop().call_later(delay, self.start)
+        return None
+
+    def take_over(self, child: Child) -> Child | None:
+        """Swaps a ready process in, and returns the one it had."""
+        old, self.child = self.child, child
+        self.budget = Budget()
+        self.state = "starting"
+        self._become("running")
+        return old
+
+    def child_ready(self, child: Child) -> None:
+        if child is self.child and self.state == "starting":
+            self._become("running")
+
+    def child_dismissed(self, child: Child) -> None:
+        if child is self.child and self.state == "running":
+            self.child = None
+            child.stop(None)
+            self.start()
+
+    def child_ended(self, child: Child, exit: Exit) -> None:
+        service = self._service
+        service.record_exit(self, child, exit)
+        if child is not self.child:
+            return None
+        self.child = None
+        if self.state == "stopping":
+            return self._become("stopped")
+        seat = service.history.seat(self.seat)
+        if child.excused:
+            restarting = exit.cause != "recycled"
+            self.start()
+        else:
+            restarting = self._apply_policy(child, exit)
+        if restarting:
+            seat.restarts += 1
+            service.history.causes[exit.cause] += 1
+        return None
+
+    def _apply_policy(self, child: Child, exit: Exit) -> bool:
+        """Says whether there will be a restart."""
+        service, now = self._service, time.monotonic()
+        policy, failed = service.config.restart, service.is_failure(exit)
+        self.completed = not failed
+        if not policy.merits(failed):
+            self._become("failed" if failed else "stopped", exit.message)
+            return False
+        if child.ready_at is not None and now - child.ready_at >= policy.backoff.reset_after:
+            self.budget.end_streak()
+        delay = self.budget.charge(policy, now, random.random())
+        if delay is None:
+            log.error("%s has spent its restart budget", child.label)
+            return service.supervision.exhausted(service, self, exit.message)
+        if not service.supervision.takes_over(service, self, delay):
+            self.start_after(delay, exit.message)
+        return True
+
+    def _become(self, state: ProcessState, note: str | None = None) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        self.state, self.note = step(PROCESS, self.state, state), note
+        self._service.changed()

@@ -1,0 +1,43 @@
+"""Records every process's resource use over time, and enforces `max_memory`."""
+
+import asyncio
+import time
+
+from ..core.units import show_size
+from .gauges import total_rss
+from .lineage import Lineage
+from .tree import Tree
+
+_SHORTEST_PAUSE = 2.0
+_CPU_SHARE = 0.0005  # with many processes, sampling slows down to stay within this
+_MEMORY_PAUSE = 0.25
+_SAVE_EVERY = 300.0
+
+
+async def record_usage(tree: Tree) -> None:
+    pause, saved_at = _SHORTEST_PAUSE / 4, time.monotonic()
+    while True:
+        await asyncio.sleep(pause)
+        began = time.thread_time()
+        for service in tree.services.values():
+            for replica in service.replicas:
+                if replica.child and replica.child.gauge and (usage := replica.child.gauge.read()):
+                    service.history.seat(replica.seat).sample(usage)
+        pause = max((time.thread_time() - began) / _CPU_SHARE, _SHORTEST_PAUSE)
+        if time.monotonic() - saved_at > _SAVE_EVERY:
+            saved_at = time.monotonic()
+            for service in tree.services.values():
+                service.history.save_soon()
+
+
+async def enforce_memory(tree: Tree, lineage: Lineage) -> None:
+    """A process answers for its descendants too."""
+    while True:
+        limited = [service for service in tree.services.values() if service.config.max_memory]
+        members = lineage.members() if limited else {}
+        for service in limited:
+            limit = service.config.max_memory
+            for child in [child for child in service.children if child.gauge]:
+                if (used := total_rss(members.get(child.tag) or [child.pid])) > limit:
+                    child.outgrew(f"it used {show_size(used)}, past max_memory, {show_size(limit)}")
+        await asyncio.sleep(_MEMORY_PAUSE if limited else _SHORTEST_PAUSE)

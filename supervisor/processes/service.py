@@ -1,0 +1,243 @@
+"""A worker or a program: its replicas, and what can be done to them together."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from ..config import Config, Program, Worker
+from ..core.errors import Error
+from ..core.exits import Exit
+from ..core.lifecycles import ProcessState
+from ..core.restarts import Budget
+from ..folder import StateFolder
+from .child import Child
+from .history import History
+from .lineage import Lineage
+from .output import LogFile
+from .program import ProgramChild
+from .replica import Replica
+
+log = logging.getLogger("supervisord_lite")
+
+_LIVELIEST_FIRST: tuple[ProcessState, ...] = (
+    "running",
+    "starting",
+    "backoff",
+    "stopping",
+    "failed",
+    "stopped",
+)
+
+
+class Supervision(Protocol):
+    """What a service asks of the tree above it."""
+
+    def blocker(self, service: "Service") -> str | None:
+        """The name of a service that this one has to wait for."""
+
+    def changed(self, service: "Service") -> None: ...
+
+    def takes_over(self, service: "Service", replica: Replica, delay: float) -> bool:
+        """Whether a group will do this restart, along with others."""
+
+    def exhausted(self, service: "Service", replica: Replica, why: str) -> bool:
+        """Deals with a spent budget. Says whether the replica will be restarted."""
+
+
+@dataclass
+class Host:
+    """What all services of a node share."""
+
+    config: Config
+    lineage: Lineage
+    supervision: Supervision
+
+
+class Service(ABC):
+    kind: ClassVar[str]
+    #: Keys that a running process has taken in. A change to any other needs no new process.
+    launch_keys: ClassVar[tuple[str, ...]]
+
+    def __init__(self, name: str, config: Worker | Program, host: Host) -> None:
+        self.name = name
+        self.config: Any = config
+        self.wanted = False  # it was started, and nobody has stopped it since
+        self.replicas: list[Replica] = []
+        self.children: set[Child] = set()  # also those that are on their way in or out
+        self.supervision = host.supervision
+        folder = StateFolder(host.config.state_dir)
+        self.history = History(folder.history(name))
+        self._file = LogFile(folder.log(name), host.config.settings.logs)
+        self._host = host
+        self._change = asyncio.Event()
+        self._fill_seats()
+
+    @abstractmethod
+    def is_failure(self, exit: Exit) -> bool: ...
+
+    @abstractmethod
+    def _new_child(self, replica: Replica, label: str) -> Child: ...
+
+    @abstractmethod
+    async def _renew(self, replica: Replica, patience: float | None) -> None:
+        """Gives a running replica a fresh process. Raises Error if that does not get ready."""
+
+    @property
+    def seats(self) -> list[str]:
+        return [f"processes/{number}" for number in range(self.config.processes)]
+
+    @property
+    def state(self) -> ProcessState:
+        states = {replica.state for replica in self.replicas}
+        empty: ProcessState = "running" if self.wanted else "stopped"
+        return next((state for state in _LIVELIEST_FIRST if state in states), empty)
+
+    @property
+    def ready(self) -> bool:
+        """Whether those that depend on it may start."""
+        return self.state == "running"
+
+    @property
+    def restarts(self) -> int:
+        return self.history.causes.total()
+
+    def start(self, *, fresh: bool) -> None:
+        """Starts the replicas that have no process, with new budgets if `fresh`."""
+        self.wanted = True
+        for replica in self.replicas:
+            if replica.child is None:
+                replica.budget = Budget() if fresh else replica.budget
+                replica.start()
+        self.changed()
+
+    async def stop(self, *, now: bool = False) -> None:
+        patience = 0 if now else self.config.stop.timeout
+        for replica in self.replicas:
+            replica.stop(patience)
+        for child in self.children - {replica.child for replica in self.replicas}:
+            child.stop(patience)
+        await self._until(lambda: not self.children)
+
+    async def restart(self, *, now: bool = False) -> None:
+        """One replica at a time. It stops at the first whose new process does not get ready."""
+        for replica in list(self.replicas):
+            if not self.wanted:
+                break
+            if replica.state == "running":
+                await self._renew(replica, 0 if now else None)
+            else:
+                await self._stop_and_start(replica, 0 if now else self.config.stop.timeout)
+
+    async def reconfigure(self, config: Worker | Program) -> None:
+        old, self.config = self.config, config
+        if self.wanted and any(getattr(old, k) != getattr(config, k) for k in self.launch_keys):
+            try:
+                await self.restart()
+            except Error:
+                self.config = old
+                raise
+        for replica in [r for r in self.replicas if r.seat not in self.seats]:
+            self.replicas.remove(replica)
+            replica.stop(None)
+        for replica in self._fill_seats():
+            if self.wanted:
+                replica.start()
+        self.changed()
+
+    async def wait_until_started(self, replicas: list[Replica] | None = None) -> None:
+        """Raises Error if a process can't start now, or ends before it is ready."""
+        for replica in replicas or list(self.replicas):
+            if child := replica.child:
+                await child.settled.wait()
+                if child.exit and child.ready_at is None and not replica.completed:
+                    raise Error("start_failed", f"{self.name} did not start: {child.exit.message}")
+            elif not replica.completed:
+                raise Error("start_failed", f"{self.name} did not start: {replica.note}")
+
+    def launch(self, replica: Replica) -> Child:
+        alone = self.kind == "program" and self.config.processes == 1
+        label = self.name if alone else f"{self.name}/{replica.seat.removeprefix('processes/')}"
+        self.children.add(child := self._new_child(replica, label))
+        return child
+
+    def record_exit(self, replica: Replica, child: Child, exit: Exit) -> None:
+        self.children.discard(child)
+        seat = self.history.seat(replica.seat)
+        seat.handled += child.handled
+        seat.exits.append(exit)
+        self.history.save_soon()
+        planned = exit.cause in ("stopped", "recycled") or not self.is_failure(exit)
+        trace = f"\n{exit.traceback.rstrip()}" if exit.traceback and not exit.run else ""
+        level = logging.INFO if planned else logging.WARNING
+        log.log(level, "%s (pid %s) ended: %s%s", child.label, exit.pid, exit.message, trace)
+        self._announce()
+
+    def changed(self) -> None:
+        self.unblock()
+        self._announce()
+        self.supervision.changed(self)
+
+    def unblock(self) -> None:
+        if blocked := [replica for replica in self.replicas if replica.blocked]:
+            blocker = self.supervision.blocker(self)
+            for replica in blocked:
+                if blocker:
+                    replica.note = f"it is waiting for {blocker}"
+                else:
+                    replica.launch()
+            self._announce()
+
+    async def _stop_and_start(self, replica: Replica, patience: float | None) -> None:
+        replica.stop(patience)
+        await self._until(lambda: replica.state != "stopping")
+        if self.wanted:
+            replica.budget = Budget()
+            replica.start()
+            await self.wait_until_started([replica])
+
+    def _fill_seats(self) -> list[Replica]:
+        taken = {replica.seat for replica in self.replicas}
+        new = [Replica(self, seat) for seat in self.seats if seat not in taken]
+        self.replicas += new
+        return new
+
+    def _announce(self) -> None:
+        self._change.set()
+        self._change = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._change.wait()
+
+
+class ProgramService(Service):
+    kind = "program"
+    launch_keys = ("command", "directory", "user", "env", "ready", "watchdog", "stop")
+    config: Program
+
+    @property
+    def ready(self) -> bool:
+        if self.config.ready == "exit":
+            return self.wanted and all(replica.completed for replica in self.replicas)
+        return super().ready
+
+    def is_failure(self, exit: Exit) -> bool:
+        return exit.cause != "exit" or exit.code not in self.config.ok_exit_codes
+
+    def _new_child(self, replica: Replica, label: str) -> Child:
+        config, lineage = self.config, self._host.lineage
+        directory = self._host.config.resolve(config.directory)
+        env = identity(self.name, replica.seat)
+        return ProgramChild(replica, config, label, self._file, lineage, directory, env)
+
+    async def _renew(self, replica: Replica, patience: float | None) -> None:
+        # The old process goes first, because it may hold a port or a lock that the new one needs.
+        await self._stop_and_start(replica, patience)
+
+
+def identity(service: str, seat: str) -> dict[str, str]:
+    """The variables that tell a process who it is."""
+    return {"SUPERVISORD_LITE_NAME": service, "SUPERVISORD_LITE_INDEX": seat.partition("/")[2]}

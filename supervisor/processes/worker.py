@@ -1,0 +1,174 @@
+"""A child that runs a handler, and the channels to it."""
+
+import asyncio
+import contextlib
+import os
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+
+from supervisord_lite.runtime import kernel, wire, worker
+from supervisord_lite.runtime.channels import JobQueue
+
+from ..config import Worker
+from ..core.exits import Cause, Exit
+from ..sessions.pool import Pool
+from ..sessions.runner import Runner
+from .child import Child, Keeper
+from .forkserver import Forkserver, Launch
+from .lineage import Lineage
+from .output import LogFile
+
+_PIPE = 2**18
+_LAST_WORDS = 0.1  # seconds for a hung process to print its stacks
+_QUITTING = 2.0  # seconds for an idle process to end by itself
+
+
+class WorkerChild(Child):
+    def __init__(
+        self,
+        keeper: Keeper,
+        config: Worker,
+        label: str,
+        file: LogFile,
+        lineage: Lineage,
+        setup: wire.Setup,
+        pool: Pool,
+        forkserver: Forkserver,
+    ) -> None:
+        self.runner: Runner | None = None
+        self._setup = setup
+        self._pool = pool
+        self._forkserver = forkserver
+        self._capacity = (config.concurrency or worker.DEFAULT_TASKS) + 1
+        self._jobs: JobQueue | None = None
+        self._ends: list[Connection] = []
+        self._decoder = wire.Decoder()
+        self._encoder = wire.Encoder()
+        self._unsent = b""  # control frames
+        self._dismissal: str | None = None
+        self._loop = asyncio.get_running_loop()
+        super().__init__(keeper, config, label, file, lineage, lineage.new_tag(worker=True))
+
+    @property
+    def handled(self) -> int:
+        return self.runner.handled if self.runner else 0
+
+    def stop(self, patience: float | None) -> None:
+        if self.runner is None or patience == 0:
+            return self.kill("stopped", "it was stopped")
+        self.runner.close()
+        self._timers.append(asyncio.create_task(self._quit_when_idle(self.runner)))
+        if patience is not None:
+            self._kill_after(patience, "stopped", "it was stopped before its runs had ended")
+        return None
+
+    def outgrew(self, message: str) -> None:
+        idle = self.runner is not None and self.runner.handled and not self.runner.turns
+        self.kill("recycled" if idle else "max_memory", message)
+
+    def dismiss(self, why: str) -> None:
+        self._dismissal = why
+        self._keeper.child_dismissed(self)
+
+    def kill(self, cause: Cause, message: str, traceback: str | None = None) -> None:
+        if self.runner:
+            self.runner.close()
+        if cause in ("watchdog", "start_timeout") and self._verdict is None:
+            self._sentence(cause, message)
+            self._signal(worker.DUMP_STACKS)
+            self._kill_after(_LAST_WORDS, cause, message)
+        else:
+            super().kill(cause, message, traceback)
+
+    def submit(self, job: wire.Job | wire.Quit) -> None:
+        if self._jobs:
+            self._jobs.put_nowait(wire.encode(job))
+
+    def control(self, frame: wire.Control) -> None:
+        waiting, self._unsent = self._unsent, self._unsent + self._encoder.frame(frame)
+        if self._ends and not waiting:
+            self._send_control()
+
+    def listen(self, listening: bool) -> None:
+        if self._ends and listening:
+            self._loop.add_reader(self._reports, self._read)
+        elif self._ends:
+            self._loop.remove_reader(self._reports)
+
+    async def _launch(self, output: int) -> int:
+        with contextlib.ExitStack() as theirs:
+            reports, their_reports = Pipe(duplex=False)
+            their_control, control = Pipe(duplex=False)
+            their_lifeline, lifeline = Pipe(duplex=False)
+            self._ends = [reports, control, lifeline]
+            self._reports, self._control = reports.fileno(), control.fileno()
+            their_output = Connection(os.dup(output), readable=False)
+            pipes = worker.Pipes(their_reports, their_control, their_output, their_lifeline)
+            for pipe in pipes:
+                theirs.callback(pipe.close)
+            self._jobs = JobQueue(self._capacity)
+            theirs.callback(self._jobs.leave_reading_to_the_child)
+            launch = Launch(worker.main, (self._setup, self.tag, self._jobs, pipes))
+            self._forked = await self._forkserver.fork(launch)
+        kernel.widen_pipe(self._reports, _PIPE)
+        os.set_blocking(self._reports, False)
+        os.set_blocking(self._control, False)
+        self.listen(True)
+        return self._forked.pid
+
+    async def _reap(self) -> int | None:
+        # All that it wrote counts. A descendant may hold the pipe, so don't wait for its end.
+        self._read(_PIPE * 8)
+        return await self._forked.reap()
+
+    def _clean_up(self, exit: Exit) -> None:
+        if self._ends:
+            self._loop.remove_reader(self._reports)
+            self._loop.remove_writer(self._control)
+        while self._ends:
+            self._ends.pop().close()
+        if self._jobs:
+            self._jobs.close()
+            self._jobs = None
+        if self.runner:
+            self.excused = self.runner.died(exit)
+
+    def _read(self, size: int = _PIPE) -> None:
+        try:
+            data = os.read(self._reports, size)
+        except BlockingIOError:
+            return
+        if not data:
+            self.listen(False)
+            if self.runner:
+                self.runner.close()  # it is dying, and a new run would be blamed
+        elif self.runner:
+            self.runner.receive(self._decoder.feed(data))
+        else:
+            for frame in self._decoder.feed(data):
+                if isinstance(frame, wire.LoadFailed):
+                    self._sentence("start_failed", f"can't load: {frame.summary}", frame.traceback)
+                    self._kill_after(_QUITTING, "start_failed", "")
+                elif isinstance(frame, wire.Ready) and self._alive:
+                    self.runner = self._pool.add(self, frame.concurrency)
+                    self._become_ready()
+
+    def _send_control(self) -> None:
+        try:
+            self._unsent = self._unsent[os.write(self._control, self._unsent) :]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:
+            self._unsent = b""
+        if self._unsent:
+            self._loop.add_writer(self._control, self._send_control)
+        else:
+            self._loop.remove_writer(self._control)
+
+    async def _quit_when_idle(self, runner: Runner) -> None:
+        await runner.idle.wait()
+        if self._verdict is None:
+            cause: Cause = "recycled" if self._dismissal else "stopped"
+            self._sentence(cause, self._dismissal or "it was stopped")
+            self.submit(wire.Quit())
+            self._kill_after(_QUITTING, cause, "")

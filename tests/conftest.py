@@ -1,0 +1,54 @@
+import contextlib
+import itertools
+
+import pytest
+from hypothesis import settings
+
+from harness import Node, need
+from harness.postgres import Postgres, find_binaries
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+_SIGNS_OF_A_BUG = (
+    "internal error",
+    "Exception in callback",
+    "never retrieved",
+    "Exception in ASGI",
+)
+
+
+@pytest.fixture
+def make_node(tmp_path):
+    """Makes a Node that is not started yet. It is killed after the test, and its log checked."""
+    nodes, numbers = [], itertools.count()
+
+    def make(config, folder=None, **options):
+        nodes.append(Node(folder or tmp_path / f"node{next(numbers)}", config, **options))
+        return nodes[-1]
+
+    yield make
+    for node in nodes:
+        node.close()
+        print(f"--- {node.folder}\n{node.log[-6000:]}")
+    for node in nodes:
+        assert not [sign for sign in _SIGNS_OF_A_BUG if sign in node.log], node.log[-6000:]
+
+
+@pytest.fixture
+def launch(make_node):
+    """Makes a Node and starts it."""
+    return lambda config, ready=True, **options: make_node(config, **options).start(ready)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """Shared between tests, so never stop it: make a Postgres of your own for that."""
+    with contextlib.closing(Postgres(need(find_binaries(), "PostgreSQL's initdb"))) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def either_store(request):
+    """Settings for a node, once for each store."""
+    return request.getfixturevalue("postgres").settings() if request.param == "postgres" else {}

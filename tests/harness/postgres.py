@@ -1,0 +1,59 @@
+"""A throw-away PostgreSQL on a loopback port."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+from .support import free_port
+
+
+def find_binaries():
+    found = shutil.which("initdb") or max(
+        Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None
+    )
+    return found and Path(found).resolve().parent
+
+
+class Postgres:
+    def __init__(self, binaries, *options):
+        self.port = free_port()
+        self.url = f"postgresql://tester@127.0.0.1:{self.port}/postgres"
+        self.folder = Path(tempfile.mkdtemp(prefix="postgres-"))
+        self._binaries = binaries
+        self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+        self._options = [f"-h 127.0.0.1 -p {self.port} -k ''", *options]
+        if self._user:
+            shutil.chown(self.folder, self._user)
+        self._run("initdb", "-U", "tester", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
+        self.start()
+
+    def settings(self):
+        """For a node's [supervisor] table: a fresh schema, which nodes with these share."""
+        return {"store": self.url, "schema": f"test_{uuid.uuid4().hex}"}
+
+    def start(self):
+        self._run("pg_ctl", "start", "-w", "-l", "log", "-o", " ".join(self._options))
+
+    def stop(self, mode="immediate"):
+        self._run("pg_ctl", "stop", "-w", "-m", mode)
+
+    @property
+    def pid(self):
+        return int((self.folder / "data" / "postmaster.pid").read_text().split()[0])
+
+    def close(self):
+        if (self.folder / "data" / "postmaster.pid").exists():
+            self.stop()
+        shutil.rmtree(self.folder)
+
+    def _run(self, program, *args):
+        subprocess.run(
+            [self._binaries / program, "-D", "data", *args],
+            cwd=self.folder,
+            user=self._user,
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
