@@ -52,6 +52,8 @@ class Node:
     Modules in tests/handlers can be imported. `files` are written beside the configuration.
     """
 
+    handlers = ENV["PYTHONPATH"]
+
     def __init__(self, folder, config, *, settings=None, files=None, env=None, wrapper=()):
         self.folder = folder
         self.env = env or {}
