@@ -1,6 +1,7 @@
 """The address of a session, and what it needs of the way to its node."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+import re
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import datetime
 from itertools import count, repeat
@@ -8,9 +9,14 @@ from typing import Any, Protocol, TypedDict, Unpack
 
 from msgspec import Struct
 
-from supervisord_lite.runtime.signals import TERMINAL
+from supervisord_lite.runtime.signals import TERMINAL, Violation
+from supervisord_lite.runtime.values import Codec
 
 from ..core.errors import BadRequest, MailboxFull
+
+UNLIMITED = 2**62
+CODEC = Codec(nesting=400, session_name=UNLIMITED)  # the node knows its own limits
+_FITS_A_HEADER = re.compile(r"[!-~]([ -~]*[!-~])?")
 
 
 class LoggedEvent(Struct, frozen=True):
@@ -35,6 +41,7 @@ class Options(TypedDict, total=False):
     deadline: datetime  # likewise, with a time zone
 
 
+Events = AsyncGenerator[LoggedEvent, None]
 Pages = AsyncGenerator[list[LoggedEvent], None]
 
 
@@ -78,13 +85,16 @@ class Address:
         """Sends a message and returns the run's result. Raises RunFailed or RunCancelled."""
         return await self._transport.ask(message, _checked(options))
 
-    def stream(self, message: Any = None, **options: Unpack[Options]) -> AsyncIterator[LoggedEvent]:
-        """Sends a message and gives the run's events, ending with the terminal one."""
+    def stream(self, message: Any = None, **options: Unpack[Options]) -> Events:
+        """Sends a message and gives the run's events, ending with the terminal one.
+
+        Like any generator, it does nothing until it is iterated.
+        """
         return _one_by_one(self.stream_pages(message, **options))
 
     def events(
         self, after: int | None = None, *, run: str | None = None, follow: bool = False
-    ) -> AsyncIterator[LoggedEvent]:
+    ) -> Events:
         """The events after that id, or all that are kept, until the session is idle.
 
         `run` limits them to one run, and `follow` goes on for ever.
@@ -116,12 +126,20 @@ class Address:
         await self._transport.delete()
 
 
+def checked_name(name: str) -> str:
+    try:
+        CODEC.check_session_name(name)
+    except Violation as error:
+        raise BadRequest(error.reason, str(error)) from None
+    return name
+
+
 def page_of(first_id: int, name: str, values: list[Any], *shared: Any) -> list[LoggedEvent]:
     """`shared` is the run and the two times."""
     return list(map(LoggedEvent, count(first_id), repeat(name), values, *map(repeat, shared)))
 
 
-async def _one_by_one(pages: Pages) -> AsyncIterator[LoggedEvent]:
+async def _one_by_one(pages: Pages) -> Events:
     async with aclosing(pages):
         async for page in pages:
             for event in page:
@@ -133,4 +151,8 @@ def _checked(options: Options) -> Options:
         raise TypeError(f"unknown option {unknown.pop()!r}")
     if (deadline := options.get("deadline")) and deadline.tzinfo is None:
         raise BadRequest("bad_parameter", "a deadline needs a time zone")
+    key = options.get("idempotency_key")
+    if key is not None and not _FITS_A_HEADER.fullmatch(key):
+        problem = "an idempotency key is printable ASCII, with no space at either end"
+        raise BadRequest("bad_idempotency_key", problem)
     return options

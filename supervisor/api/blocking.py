@@ -52,7 +52,9 @@ class Client:
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
+        await self._loop.shutdown_asyncgens()
         await self._client.aclose()
+        await self._loop.shutdown_default_executor()
 
 
 class BlockingAddress:

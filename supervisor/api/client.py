@@ -5,17 +5,20 @@ import random
 import secrets
 import time
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import Any, Self
+from urllib.parse import quote
+from weakref import WeakValueDictionary
 
 import httpx
 import msgspec
 
-from supervisord_lite.runtime.signals import Violation
-from supervisord_lite.runtime.values import Codec, decode_json
+from supervisord_lite.runtime.signals import CANCELLED, DONE, Violation
+from supervisord_lite.runtime.values import decode_json
 
 from ..core import errors
 from ..sessions.links import session_path
-from .address import Address, LoggedEvent, Options, Pages, page_of
+from .address import CODEC, UNLIMITED, Address, LoggedEvent, Options, Pages, checked_name, page_of
 
 _ERRORS: dict[int, type[errors.Error]] = {
     401: errors.Unauthorized,
@@ -25,11 +28,13 @@ _ERRORS: dict[int, type[errors.Error]] = {
     410: errors.Expired,
     413: errors.TooLarge,
     429: errors.MailboxFull,
+    **dict.fromkeys((502, 503, 504), errors.Unavailable),
 }
 _SILENCE = 45.0  # seconds; a stream has a keep-alive every 15
 _BLOCK = "1d"
-_UNLIMITED = 2**62
-_CODEC = Codec(nesting=400, session_name=_UNLIMITED)  # the node knows its own limits
+_NDJSON = {"Accept": "application/x-ndjson"}
+
+_Lanes = WeakValueDictionary[tuple[str, bool], asyncio.Lock]
 
 
 class AsyncClient:
@@ -44,6 +49,7 @@ class AsyncClient:
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
         self._patience = patience
+        self._lanes = _Lanes()
         self._http = httpx.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {token.strip()}"} if token else None,
@@ -62,35 +68,34 @@ class AsyncClient:
         await self._http.aclose()
 
     def session(self, worker: str, name: str) -> Address:
-        try:
-            _CODEC.check_session_name(name)
-        except Violation as error:
-            raise errors.BadRequest(error.reason, str(error)) from None
-        return Address(_Remote(self._http, session_path(f"{worker}/{name}"), self._patience))
+        path = session_path(f"{quote(worker, safe='')}/{checked_name(name)}")
+        return Address(_Remote(self._http, path, self._patience, self._lanes))
 
 
 class _Retries:
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
-        self.reset()
+    """The pauses between the tries of one request. `may_block`: it may have to wait for room."""
 
-    def reset(self) -> None:
+    def __init__(self, patience: float, *, may_block: bool = False) -> None:
+        self._patience = patience
+        self._may_block = may_block
         self._failing_since: float | None = None
         self._pause = 0.01
 
     async def after(self, error: Exception) -> None:
         """Waits for the next try, or raises."""
+        if self._may_block and isinstance(error, httpx.ReadTimeout):
+            self._failing_since = None
+            return
         now = time.monotonic()
-        if isinstance(error, httpx.ReadTimeout):
-            return self.reset()  # a long run is no failure, and asking again is harmless
         self._failing_since = self._failing_since or now
+        out_of_patience = now - self._failing_since >= self._patience
         if isinstance(error, errors.Error):
-            if error.reason == "worker_failed" or now - self._failing_since >= self._patience:
+            if out_of_patience or error.reason == "worker_failed":
                 raise error
-        elif now - self._failing_since >= self._patience:
+        elif out_of_patience:
             raise errors.Unavailable("unreachable", f"can't reach the node: {error!r}") from error
         self._pause = min(self._pause * 2, 0.5)
-        return await asyncio.sleep(self._pause * random.uniform(0.5, 1))
+        await asyncio.sleep(self._pause * random.uniform(0.5, 1))
 
 
 _PASSING = (
@@ -104,31 +109,39 @@ _PASSING = (
 class _Remote:
     """Each message has an idempotency key, so any request can be made again."""
 
-    def __init__(self, http: httpx.AsyncClient, path: str, patience: float) -> None:
+    def __init__(self, http: httpx.AsyncClient, path: str, patience: float, lanes: _Lanes) -> None:
         self._http = http
         self._path = path
         self._patience = patience
+        self._lanes = lanes
 
     async def send(self, message: Any, options: Options, *, wait_for_room: bool) -> str:
-        extra = {"block": _BLOCK} if wait_for_room else {}
-        return str((await self._call("POST", "", **_posting(message, options, extra)))["run"])
+        response = await self._post(message, options, wait_for_room=wait_for_room, streamed=False)
+        return str(decode_json(response.content)["run"])
 
     async def ask(self, message: Any, options: Options) -> Any:
-        posting = _posting(message, options, {"block": _BLOCK, "wait": "1"})
-        return (await self._call("POST", "", **posting))["result"]
+        # Not ?wait=1, which can't say when the message was accepted and the next one may go.
+        async for page in self.stream(message, options):
+            end = page[-1]
+        if end.name == DONE:
+            return end.data
+        kind = errors.RunCancelled if end.name == CANCELLED else errors.RunFailed
+        raise kind(end.data["reason"], end.data["message"], end.run)
 
-    def stream(self, message: Any, options: Options) -> Pages:
-        return self._pages(_posting(message, options, {"block": _BLOCK}), None, {})
+    async def stream(self, message: Any, options: Options) -> Pages:
+        response = await self._post(message, options, wait_for_room=True, streamed=True)
+        run = response.headers["X-Run-Id"]
+        async with aclosing(self._pages(response, None, run, follow=False)) as pages:
+            async for page in pages:
+                yield page
 
     def events(self, cursor: int | None, run: str | None, follow: bool) -> Pages:
-        return self._pages(
-            None, cursor, {"follow": str(int(follow))} | ({"run": run} if run else {})
-        )
+        return self._pages(None, cursor, run, follow=follow)
 
     async def cancel(self, run: str | None) -> bool:
         # By its id, so that a repeated request can't cancel the run after it.
         run = run or (await self._call("GET", ""))["run"]
-        return bool(run and (await self._call("POST", "/cancel", params={"run": run}))["cancelled"])
+        return bool(run and (await self._call("POST", "/cancel", run=run))["cancelled"])
 
     async def state(self) -> Any:
         return await self._call("GET", "/state")
@@ -136,41 +149,66 @@ class _Remote:
     async def delete(self) -> None:
         await self._call("DELETE", "")
 
-    async def _call(self, method: str, path: str, **request: Any) -> Any:
-        retries = _Retries(self._patience)
+    async def _call(self, method: str, path: str, **params: str) -> Any:
+        request = self._http.build_request(method, self._path + path, params=params)
+        response = await self._insist(request, _Retries(self._patience), streamed=False)
+        return decode_json(response.content or b"null")
+
+    async def _post(
+        self, message: Any, options: Options, *, wait_for_room: bool, streamed: bool
+    ) -> httpx.Response:
+        """Returns once the message is accepted."""
+        request = self._http.build_request(
+            "POST",
+            self._path,
+            content=_encoded(message),
+            params=_time_limits(options) | ({"block": _BLOCK} if wait_for_room else {}),
+            headers=_NDJSON if streamed else None,
+        )
+        request.headers["Idempotency-Key"] = options.get("idempotency_key") or secrets.token_hex(16)
+        retries = _Retries(self._patience, may_block=wait_for_room)
+        # Requests on separate connections overtake one another, so a session's go one at a time.
+        # Those that won't wait for room have a lane of their own, as they do inside the node.
+        async with self._lanes.setdefault((self._path, wait_for_room), asyncio.Lock()):
+            return await self._insist(request, retries, streamed=streamed)
+
+    async def _insist(
+        self, request: httpx.Request, retries: _Retries, *, streamed: bool
+    ) -> httpx.Response:
         while True:
             try:
-                response = await self._http.request(method, self._path + path, **request)
-                _check(response)
-                return decode_json(response.content or b"null")
+                response = await self._http.send(request, stream=streamed)
+                if response.is_success:
+                    return response
+                await response.aread()
+                raise _error_in(response)
             except _PASSING as error:
                 await retries.after(error)
 
     async def _pages(
-        self, posting: dict[str, Any] | None, cursor: int | None, params: dict[str, str]
+        self, response: httpx.Response | None, cursor: int | None, run: str | None, *, follow: bool
     ) -> Pages:
-        retries = _Retries(self._patience)
+        """Reads the response, if there is one, and then as many more as it takes."""
         while True:
-            request = posting or {
-                "params": params | ({} if cursor is None else {"from": str(cursor)})
-            }
-            request["headers"] = {**request.get("headers", {}), "Accept": "application/x-ndjson"}
-            method, path = ("POST", self._path) if posting else ("GET", f"{self._path}/events")
+            ended = False
+            if response is None:
+                wanted = {"from": cursor, "run": run, "follow": follow}
+                params = {name: value for name, value in wanted.items() if value is not None}
+                url = f"{self._path}/events"
+                request = self._http.build_request("GET", url, params=params, headers=_NDJSON)
+                response = await self._insist(request, _Retries(self._patience), streamed=True)
             try:
-                async with self._http.stream(method, path, **request) as response:
-                    if not response.is_success:
-                        await response.aread()
-                        _check(response)
-                    retries.reset()
-                    if posting:
-                        posting, params = None, {"run": response.headers["X-Run-Id"]}
+                async with aclosing(response):
                     async for record in _records(response):
                         page = _page(record)
-                        cursor = page[-1].id + 1
+                        cursor, ended = page[-1].id + 1, page[-1].terminal and not follow
                         yield page
-                return
+                if ended or response.status_code == 204:
+                    return
+                raise errors.Unavailable("cut_short", "the stream ended early")  # by a proxy, say
             except _PASSING as error:
-                await retries.after(error)
+                response = None
+                await _Retries(self._patience).after(error)
 
 
 async def _records(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:
@@ -192,32 +230,27 @@ def _page(record: dict[str, Any]) -> list[LoggedEvent]:
     return page_of(record["id"], record["event"], record["data"], record["run"], *times)
 
 
-def _posting(message: Any, options: Options, params: dict[str, str]) -> dict[str, Any]:
+def _encoded(message: Any) -> bytes:
     try:
-        content = _CODEC.json(message, "the message", _UNLIMITED)
+        return CODEC.json(message, "the message", UNLIMITED)
     except Violation as error:
         raise errors.BadRequest(error.reason, str(error)) from None
+
+
+def _time_limits(options: Options) -> dict[str, str]:
+    params = {}
     if (timeout := options.get("timeout")) is not None:
         params["timeout"] = f"{timeout:f}"
     if deadline := options.get("deadline"):
         params["deadline"] = deadline.isoformat()
-    key = options.get("idempotency_key") or secrets.token_hex(16)
-    return {"content": content, "params": params, "headers": {"Idempotency-Key": key.encode()}}
+    return params
 
 
-def _check(response: httpx.Response) -> None:
-    if response.is_success:
-        return
+def _error_in(response: httpx.Response) -> errors.Error:
     status = response.status_code
     try:
-        body = decode_json(response.content)
-        reason, message = body["error"]["reason"], body["error"]["message"]
-    except (msgspec.DecodeError, LookupError, TypeError):  # a proxy's page, say
-        body, reason, message = {}, "http_error", f"HTTP {status} {response.reason_phrase}"
-    if "run" in body:
-        raise (errors.RunCancelled if status == 409 else errors.RunFailed)(
-            reason, message, body["run"]
-        )
-    if status in (502, 503, 504):
-        raise errors.Unavailable(reason, message)
-    raise _ERRORS.get(status, errors.BadRequest if status < 500 else errors.Error)(reason, message)
+        error = decode_json(response.content)["error"]
+        reason, message = error["reason"], error["message"]
+    except (ValueError, msgspec.DecodeError, LookupError, TypeError):  # a proxy's page, say
+        reason, message = "http_error", f"HTTP {status} {response.reason_phrase}"
+    return _ERRORS.get(status, errors.BadRequest if status < 500 else errors.Error)(reason, message)

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .. import status
 from ..assembly import assemble
 from ..config import Config, load
-from ..core.errors import BadRequest, Unavailable
+from ..core.errors import BadRequest, StartError, Unavailable
 from ..http.app import session_app
 from ..http.formats import values_of
 from ..http.responses import refusal
@@ -22,7 +22,7 @@ from ..http.sessions import Authorize
 from ..sessions.commands import Letter
 from ..sessions.manager import Sessions, result_of
 from ..sessions.reader import Reader
-from .address import Address, Options, Pages, page_of
+from .address import Address, Options, Pages, checked_name, page_of
 
 log = logging.getLogger("supervisord_lite")
 
@@ -39,6 +39,7 @@ class Supervisor:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._node = assemble(config)
+        self._entered = False
         self._outbox: ContextVar[_Outbox | None] = ContextVar("outbox", default=None)
 
     @classmethod
@@ -48,15 +49,25 @@ class Supervisor:
 
     async def __aenter__(self) -> Self:
         """Raises StartError. Messages are accepted at once, and wait for their worker to load."""
+        if self._entered:  # a failed second start would take the first one down with it
+            raise StartError("this Supervisor is running already; enter it once, and share it")
         if self._node.stopping:
             self._node = assemble(self._config)
-        await self._node.start()
+        self._entered = True
+        try:
+            await self._node.start()
+        except BaseException:
+            self._entered = False
+            raise
         self._watch = asyncio.create_task(self._stop_if_it_gives_up())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._node.should_stop.set()
-        await self._watch
+        try:
+            await self._watch
+        finally:
+            self._entered = False
 
     @property
     def url(self) -> str | None:
@@ -67,8 +78,12 @@ class Supervisor:
     def token(self) -> str | None:
         return self._node.token
 
+    def dashboard_link(self) -> str | None:
+        """A new link that signs a browser in, unless `listen` is "off"."""
+        return self._node.sign_in_link() if self._node.sign_in_link else None
+
     def session(self, worker: str, name: str) -> Address:
-        return Address(_Local(self, worker, name))
+        return Address(_Local(self, worker, checked_name(name)))
 
     async def status(self) -> list[dict[str, Any]]:
         """The rows of `status --json`."""

@@ -1,5 +1,6 @@
 """Puts the routes together into ASGI applications."""
 
+import os
 from collections.abc import Awaitable, Callable
 
 from starlette.applications import Starlette
@@ -13,10 +14,14 @@ from .. import status
 from ..core.errors import Unavailable
 from ..node import Node
 from ..sessions.manager import Sessions
+from . import dashboard
 from .access import Access, Screen
+from .ai_sdk import AiSdk
+from .openai import OpenAI
 from .requests import flag, parameter
 from .responses import HANDLERS, answer
 from .sessions import Authorize, SessionRoutes
+from .tallies import Tallies
 
 _DEAD_LETTERS_SHOWN = 50
 
@@ -27,7 +32,16 @@ def session_app(sessions: Sessions, authorize: Authorize) -> ASGIApp:
 
 def node_app(node: Node, access: Access) -> ASGIApp:
     sessions, settings = SessionRoutes(node.sessions, access.authorize), node.config.settings
-    app: ASGIApp = _starlette([*sessions.routes(), *_NodeRoutes(node, access).routes()])
+    identity = os.fsencode(f"{settings.node}:{node.config.state_dir}")
+    app: ASGIApp = _starlette(
+        [
+            *sessions.routes(),
+            *OpenAI(sessions, access, identity).routes(),
+            *AiSdk(sessions, access).routes(),
+            *_NodeRoutes(node, access).routes(),
+            *dashboard.routes(access),
+        ]
+    )
     if settings.allowed_origins:
         app = CORSMiddleware(
             app,
@@ -49,11 +63,13 @@ class _NodeRoutes:
     def __init__(self, node: Node, access: Access) -> None:
         self._node = node
         self._access = access
+        self._tallies = Tallies(node.sessions.engine)
 
     def routes(self) -> list[Route]:
         return [
             Route("/healthz", self._health),
             Route("/readyz", self._readiness),
+            self._private("/metrics", self._metrics),
             self._private("/debug/actors", self._actors),
             self._private("/debug/dead-letters", self._dead_letters),
         ]
@@ -79,6 +95,11 @@ class _NodeRoutes:
             if service.kind == "worker" and expected and not service.ready:
                 raise Unavailable("not_ready", f"no process of {name} is ready")
         return answer({"status": "ready"})
+
+    async def _metrics(self, request: Request) -> Response:
+        from .metrics import scrape  # a node that is never scraped does without prometheus-client
+
+        return await scrape(self._node, self._tallies, request.headers.get("accept", ""))
 
     async def _actors(self, request: Request) -> Response:
         rows = await status.rows(self._node, history=bool(parameter(request, "history", flag)))

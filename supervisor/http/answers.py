@@ -1,0 +1,108 @@
+"""Reads a run as one answer in text, which is all that the chat formats know of."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from msgspec import json, structs
+
+from supervisord_lite.runtime.signals import CANCELLED, DONE, REWIND, TERMINAL, TOKEN
+from supervisord_lite.runtime.values import decode_json
+
+from ..core.errors import Conflict, Error, RunCancelled, RunFailed
+from ..core.records import Batch
+from .formats import Format, lines_of, sse
+from .responses import refusal
+
+END = b"data: [DONE]\n\n"
+
+
+class Answer(ABC):
+    """Writes one run for one client. `voided` is what rewinds are known to have taken back."""
+
+    def __init__(self, voided: Sequence[range] = ()) -> None:
+        self._voided = voided
+        self._last_shown = -1
+        self._spoke = False
+
+    @abstractmethod
+    def text(self, strings: bytes) -> bytes:
+        """Is given JSON strings, one to a line."""
+
+    @abstractmethod
+    def finish(self) -> bytes: ...
+
+    @abstractmethod
+    def fail(self, error: Error) -> bytes: ...
+
+    def aside(self, batch: Batch) -> bytes:
+        """Events of any other name."""
+        return b""
+
+    @property
+    def format(self) -> Format:
+        return sse(self.render, self.fail)
+
+    def render(self, batch: Batch) -> bytes:
+        """Raises Conflict if a rewind takes back something that was written."""
+        for void in self._voided:
+            # No batch spans a rewind, so it is always the tail that goes.
+            if batch.first_id in void:
+                return b""
+            if batch.last_id in void:
+                batch = _before(batch, void.start)
+        if batch.name == REWIND:
+            if any(void.start <= self._last_shown for void in voided_by([batch])):
+                problem = "the worker crashed and began its answer again, so what was sent is void"
+                raise Conflict("rewound", problem)
+            return b""
+        if batch.name in TERMINAL:
+            return self._end(batch)
+        self._spoke |= batch.name == TOKEN
+        written = self.text(_strings(batch)) if batch.name == TOKEN else self.aside(batch)
+        if written:
+            self._last_shown = batch.last_id
+        return written
+
+    def _end(self, batch: Batch) -> bytes:
+        if batch.name == DONE:
+            replied = not self._spoke and batch.data != b"null"
+            return (self.text(_strings(batch)) if replied else b"") + self.finish()
+        end = decode_json(batch.data)
+        kind = RunCancelled if batch.name == CANCELLED else RunFailed
+        return self.fail(kind(end["reason"], end["message"], batch.run))
+
+
+def voided_by(batches: Iterable[Batch]) -> list[range]:
+    """The ids that the rewinds among these take back, with their own."""
+    return [
+        range(decode_json(line)["from"], batch.last_id + 1)
+        for batch in batches
+        if batch.name == REWIND
+        for line in batch.data.split(b"\n")
+    ]
+
+
+def each_line(lines: bytes, head: bytes, tail: bytes) -> bytes:
+    return b"".join((head, lines.replace(b"\n", tail + head), tail))
+
+
+def status_and_headers(error: Error) -> tuple[int, dict[str, str]]:
+    """Those of the usual refusal, for a body in another shape."""
+    usual = refusal(error)
+    headers = {k: v for k, v in usual.headers.items() if not k.startswith("content-")}
+    return usual.status_code, headers
+
+
+def _strings(batch: Batch) -> bytes:
+    """A value that is not a string is shown as its JSON."""
+    lines = lines_of(batch)
+    if lines.startswith(b'"') and lines.count(b'\n"') == batch.last_id - batch.first_id:
+        return lines
+    return b"\n".join(
+        line if line.startswith(b'"') else json.encode(line.decode()) for line in lines.split(b"\n")
+    )
+
+
+def _before(batch: Batch, end: int) -> Batch:
+    lines = batch.data.split(b"\n")[: end - batch.first_id]
+    return structs.replace(batch, last_id=end - 1, data=b"\n".join(lines))
