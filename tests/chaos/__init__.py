@@ -1,0 +1,1 @@
+"""Puts real supervisors under traffic and faults, and checks the promises against what was seen."""

@@ -1,0 +1,75 @@
+"""HTTP to whichever node answers. It uses http.client, which leaves the most CPU to the nodes."""
+
+import contextlib
+import http.client
+import json
+import time
+from urllib.parse import urlencode
+
+from harness.node import TOKEN
+
+from .history import Event
+
+PATIENCE = 60  # seconds for which anything is tried
+
+
+class Surprise(Exception):
+    """An answer that no fault explains, or none at all."""
+
+
+class Calls:
+    def __init__(self, addresses, random, silence=3):
+        self.doubts = 0  # requests so far that may or may not have taken effect
+        self._addresses = addresses
+        self._random = random
+        self._silence = silence
+
+    def until_done(self, attempt, what):
+        """Calls `attempt` again, through faults, until it returns something other than None."""
+        give_up_at = time.monotonic() + PATIENCE
+        while time.monotonic() < give_up_at:
+            try:
+                if (outcome := attempt()) is not None:
+                    return outcome
+            except (OSError, http.client.HTTPException) as error:
+                self.doubts += not isinstance(error, ConnectionRefusedError)
+                time.sleep(self._random.uniform(0.02, 0.1))
+        raise Surprise(f"{what} got nowhere in {PATIENCE} s")
+
+    @contextlib.contextmanager
+    def open(self, method, path, expected, message=None, headers=None, **params):
+        """One request to /sessions/PATH."""
+        address = self._random.choice(self._addresses)
+        query = urlencode({name: value for name, value in params.items() if value is not None})
+        headers = {"Authorization": f"Bearer {TOKEN}", **(headers or {})}
+        with contextlib.closing(http.client.HTTPConnection(address, timeout=self._silence)) as link:
+            body = message and json.dumps(message).encode()
+            link.request(method, f"/sessions/{path}?{query}", body, headers)
+            with link.getresponse() as response:
+                if response.status == 503:
+                    raise http.client.HTTPException("unavailable")
+                if response.status not in expected:
+                    answer = f"{response.status} {response.read()}"
+                    raise Surprise(f"{method} {path}?{query} {headers}: {answer}")
+                yield response
+
+    def json(self, method, path, expected=(200,), *args, **params):
+        """The status and the body."""
+
+        def attempt():
+            with self.open(method, path, expected, *args, **params) as response:
+                return response.status, json.load(response)
+
+        return self.until_done(attempt, f"{method} {path}")
+
+
+def events_of(response):
+    """Drops an event that was cut short, as the SSE standard says."""
+    fields = {}
+    for line in response:
+        if line != b"\n":
+            name, _, value = line.decode().partition(": ")
+            fields[name] = value.removesuffix("\n")
+        elif "data" in fields:
+            yield Event(int(fields["id"]), fields["event"], json.loads(fields["data"]))
+            fields = {}

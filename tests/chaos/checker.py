@@ -1,0 +1,265 @@
+"""Holds a history to the promises. It has no I/O, and knows nothing of the product's insides.
+
+Promise 7 has no rule of its own: the nodes' wall clocks are hours apart while the others are held.
+"""
+
+import math
+from collections import Counter, defaultdict
+from itertools import pairwise
+from typing import NamedTuple
+
+from .history import MAILBOX, MAX_RESTARTS
+from .inside.actors import fold
+
+TERMINAL = ("done", "failed", "cancelled")
+POISON = ("exit", "raise")
+
+_RULES = []
+
+
+class Violation(NamedTuple):
+    promise: int | None
+    rule: str
+    detail: str
+
+    def __str__(self):
+        promise = f"promise {self.promise}, " if self.promise else ""
+        return f"{promise}{self.rule.replace('_', ' ')}: {self.detail}"
+
+
+def check(history):
+    return [
+        Violation(promise, rule.__name__, detail)
+        for promise, rule in _RULES
+        for detail in rule(history)
+    ]
+
+
+def promise(number):
+    """Registers a rule, which yields a line for each breach."""
+    return lambda rule: _RULES.append((number, rule))
+
+
+@promise(1)
+def attempts_never_overlap(history):
+    current, displaced = {}, set()
+    for pulse in history.pulses:
+        last = current.get(pulse.session, pulse)
+        if pulse.attempt != last.attempt:
+            if pulse.attempt in displaced:
+                yield f"{pulse} came after {last}"
+            displaced.add(last.attempt)
+        current[pulse.session] = pulse
+
+
+@promise(1)
+def messages_are_queued_in_the_order_acknowledged(history):
+    sends = {send.message["tag"]: send for send in history.sends}
+    for name, session in history.sessions.items():
+        latest = -math.inf
+        for run in session.runs:
+            if send := sends.get(run.message["tag"]):
+                if send.acknowledged is not None and send.acknowledged < latest:
+                    yield f"{name}: {run.id} is behind a message sent after its acknowledgement"
+                latest = max(latest, send.began)
+
+
+@promise(1)
+def runs_take_their_turns(history):
+    for name, session in history.sessions.items():
+        # A waiting run can be cancelled or time out while another streams.
+        ran = [run for run in session.runs if run.status == "done" or len(run.events) > 1]
+        for earlier, later in pairwise(run for run in ran if run.events):
+            if earlier.events[-1].id > later.events[0].id:
+                yield f"{name}: {later.id} logged an event before {earlier.id} had ended"
+
+
+@promise(2)
+def acknowledged_messages_are_kept(history):
+    tags = {run.message["tag"] for _, run in _runs(history)}
+    for send in history.sends:
+        if send.acknowledged is not None and send.message["tag"] not in tags:
+            yield f"{send.session}: {send.message['tag']} was acknowledged and is gone"
+
+
+@promise(2)
+def acknowledged_cancels_hold(history):
+    for name, run in _runs(history):
+        if run.id in history.cancels_acknowledged and reason_of(run) not in (
+            "cancelled",
+            "deadline",
+        ):
+            yield f"{name}: {run.id} was cancelled and yet is {run.status}"
+
+
+@promise(2)
+def what_was_shown_is_kept(history):
+    logs = {name: {e.id: e for e in session.log} for name, session in history.sessions.items()}
+    for reading in history.readings:
+        log = logs.get(reading.session, {})
+        for event in reading.events:
+            if event != log.get(event.id):
+                yield f"{reading.session}: a reader got {event}; the log has {log.get(event.id)}"
+                break
+    endings = {run.message["tag"]: run.events[-1].data for _, run in _runs(history) if run.events}
+    for send in history.sends:
+        if send.result not in (None, kept := endings.get(send.message["tag"])):
+            yield f"{send.session}: a caller got {send.result}; the log has {kept}"
+
+
+@promise(3)
+def readers_see_no_gap_and_no_repeat(history):
+    runs = {run.id: run for _, run in _runs(history)}
+    for name, session in history.sessions.items():
+        if [event.id for event in session.log] != list(range(len(session.log))):
+            yield f"{name}: the log's ids don't count from 0"
+    for reading in history.readings:
+        got = [event.id for event in reading.events]
+        if reading.run is None:
+            due = list(range(reading.start, reading.start + len(got)))
+        elif reading.run in runs:
+            due = [event.id for event in runs[reading.run].events]
+            due = due if reading.finished else due[: len(got)]
+        else:
+            continue
+        if got != due:
+            yield f"{reading.session}: a reader got ids {got} in place of {due}"
+
+
+@promise(3)
+def each_step_is_logged_once(history):
+    for name, run in _runs(history):
+        got, steps = [token[:2] for token in _output(run)], run.message.get("steps", 0)
+        due = [[run.message["tag"], step] for step in range(steps)]
+        if got != (due if run.status == "done" else due[: len(got)]):
+            yield f"{name}: {run.id}, {run.message}, logged {got}"
+
+
+@promise(3)
+def state_changes_apply_once(history):
+    for name, session in history.sessions.items():
+        possible = {0}
+        for run in session.runs:
+            possible = {after for before in possible for after in _checksums(before, run)}
+            if reason_of(run) == "done":
+                if (result := run.events[-1].data) not in possible:
+                    yield f"{name}: {run.id} returned {result}, not one of {possible}"
+                    break
+                possible = {result}
+        else:
+            if session.checksum not in possible:
+                yield f"{name}: the state is {session.checksum}, not one of {possible}"
+
+
+@promise(3)
+def each_message_is_accepted_once(history):
+    stored = defaultdict(list)
+    for name, run in _runs(history):
+        stored[name, run.message["tag"]].append(run.id)
+    for send in history.sends:
+        runs = stored.pop((send.session, send.message["tag"]), [])
+        if len(send.runs.union(runs)) > (0 if send.refused else 1):
+            yield f"{send} is stored as {runs}"
+    forwarded = Counter(letter for _, run in _runs(history) for letter in _forwarded(run))
+    for letter in stored.keys() | forwarded.keys():
+        if (count := len(stored.get(letter, ()))) != forwarded[letter]:
+            yield f"{letter} was committed {forwarded[letter]} times and accepted {count} times"
+
+
+@promise(4)
+def each_run_ends_once(history):
+    for name, run in _runs(history):
+        names = [event.name for event in run.events]
+        if not [n for n in names if n in TERMINAL] == names[-1:] == [run.status]:
+            yield f"{name}: {run.id} is {run.status}, with events {names}"
+
+
+@promise(4)
+def each_ending_has_a_cause(history):
+    for name, run in _runs(history):
+        kind = run.message["kind"]
+        explained = {
+            None: True,  # for the rule above
+            "done": kind not in (*POISON, "refuse"),
+            "cancelled": run.id in history.cancels_asked,
+            "deadline": "timeout" in run.message,
+            "mailbox_full": "forward" in run.message,
+            "fail": kind == "refuse",
+            "max_restarts": True,  # for the rule below
+        }
+        if not explained.get(reason_of(run)):
+            yield f"{name}: {run.id}, {run.message}, ended with {run.events[-1]}"
+
+
+@promise(5)
+def runs_pay_only_for_their_own_crashes(history):
+    victims, busy = Counter(), defaultdict(dict)
+    for pulse in history.pulses:
+        if pulse.sign == "step":
+            busy[pulse.pid][pulse.attempt] = pulse.run
+        else:
+            busy[pulse.pid].pop(pulse.attempt, None)
+        if pulse.sign == "poison":
+            victims.update(busy.pop(pulse.pid).values())
+    for name, run in _runs(history):
+        if reason_of(run) == "max_restarts" and run.attempts - victims[run.id] <= MAX_RESTARTS:
+            others = f"{victims[run.id]} of them ended by another's poison"
+            yield f"{name}: {run.id} was given up after {run.attempts} attempts, {others}"
+
+
+@promise(5)
+def mailboxes_are_bounded(history):
+    for name, depth in history.depths:
+        if depth > MAILBOX + 1:  # a run that was interrupted waits again
+            yield f"{name}: {depth} messages were waiting"
+
+
+@promise(6)
+def nothing_outlives_its_supervisor(history):
+    yield from history.survivors
+
+
+@promise(None)
+def nothing_unexpected_happens(history):
+    yield from history.surprises
+
+
+def _runs(history):
+    return ((name, run) for name, session in history.sessions.items() for run in session.runs)
+
+
+def reason_of(run):
+    if not run.events or (last := run.events[-1]).name not in TERMINAL:
+        return None
+    return "done" if last.name == "done" else last.data["reason"]
+
+
+def _output(run):
+    """The data that a client is left with, once it has obeyed the rewinds."""
+    standing = []
+    for event in run.events:
+        if event.name == "rewind":
+            standing = [kept for kept in standing if kept.id < event.data["from"]]
+        elif event.name not in TERMINAL:
+            standing.append(event)
+    return [event.data for event in standing]
+
+
+def _checksums(checksum, run):
+    """The states that a run with these events can have left."""
+    kind, output, before = run.message["kind"], _output(run), checksum
+    if kind in ("pages", "checkpoints"):
+        for token in output:
+            before, checksum = checksum, fold(checksum, token)
+        output = []
+    if run.status == "done":
+        return {fold(checksum, [run.message["tag"], *output])}
+    return {before, checksum} if kind == "checkpoints" else {checksum}
+
+
+def _forwarded(run):
+    """The session and tag of each message that the run's commits sent."""
+    steps = [token[1] for token in _output(run)] if run.message["kind"] == "pages" else []
+    if target := run.message.get("forward"):
+        for step in steps + ["end"] * (run.status == "done"):
+            yield target, f"{run.message['tag']}:{step}"

@@ -1,0 +1,191 @@
+"""Clients that send, stream, hang up, come back and cancel, and write down what they see."""
+
+import contextlib
+import itertools
+import threading
+import time
+from random import Random
+
+from .calls import Calls, Surprise, events_of
+from .checker import TERMINAL
+from .history import MAILBOX, Reading, Send
+
+_WORKERS = ("solo", "threads", "tasks")
+_CLIENTS = 12
+_SESSIONS = 3  # of each worker at a time, so that clients share them
+_GENERATION = 300  # messages after which the clients move on to new sessions
+_KINDS = {
+    "count": 10,
+    "replay": 15,
+    "resume": 25,
+    "rewind": 15,
+    "pages": 15,
+    "checkpoints": 15,
+    "refuse": 2,
+    "raise": 1,
+    "exit": 2,
+}
+_HANG_UP = 0.1  # the chance, after each event
+
+
+@contextlib.contextmanager
+def traffic(addresses, history, seed):
+    """On the way out, each client finishes what it has begun."""
+    enough = threading.Event()
+    clients = [Client(f"{seed}.{number}", addresses, history, enough) for number in range(_CLIENTS)]
+    for client in clients:
+        client.start()
+    try:
+        yield
+    finally:
+        enough.set()
+    for client in clients:
+        client.join()
+
+
+class Client(threading.Thread):
+    def __init__(self, name, addresses, history, enough):
+        super().__init__(name=name, daemon=True)
+        self._random = Random(name)
+        self._calls = Calls(addresses, self._random)
+        self._history = history
+        self._enough = enough
+        self._serials = itertools.count()
+        self._cursors = {}  # the next id, in each session that it has followed
+
+    def run(self):
+        habits = {self._stream: 10, self._ask: 3, self._tell: 2, self._follow: 3}
+        while not self._enough.wait(self._random.uniform(0, 0.02)):
+            try:
+                self._pick(habits)(self._session(self._random.choice(_WORKERS)))
+            except Exception as error:
+                known = isinstance(error, Surprise)
+                self._history.surprises.append(str(error) if known else f"a client: {error!r}")
+
+    def _stream(self, session):
+        """Sends and reads in one request. It comes back by repeating that, or by the run's id."""
+        send, reading = self._compose(session), Reading(session, run="")
+        cancel_at = self._random.randrange(50)  # mostly never
+        doubts = self._calls.doubts
+
+        def attempt():
+            headers = {"Accept": "text/event-stream", **_resuming(reading)}
+            if reading.run and self._chance(0.7):
+                request = self._calls.open(
+                    "GET", f"{session}/events", (200, 204), None, headers, run=reading.run
+                )
+            else:
+                expected = (200, 204) if reading.run else (200, 429)
+                request = self._calls.open(*_post(send, expected, headers), **_timeout(send))
+            with request as response:
+                if response.status == 429:
+                    send.refused = self._calls.doubts == doubts
+                    return False
+                if run := response.getheader("X-Run-Id"):
+                    reading.run = _acknowledge(send, run)
+                for event in self._some_events(response, reading):
+                    if len(reading.events) == cancel_at and event.name not in TERMINAL:
+                        self._cancel(session, reading.run)
+            ended = reading.events and reading.events[-1].name in TERMINAL
+            reading.finished = bool(ended) or response.status == 204
+            return reading.finished or None
+
+        self._history.readings.append(reading)
+        self._calls.until_done(attempt, f"the stream of {send}")
+
+    def _ask(self, session):
+        send = self._compose(session)
+        status, body = self._submit(send, (200, 409, 422, 429, 500), wait=1, block="1s")
+        if status == 200:
+            send.result = body["result"]
+        elif status != 429:
+            if body["error"]["reason"] in ("internal", "idempotency_conflict"):
+                raise Surprise(f"{send}: {status} {body}")
+            send.acknowledged = time.monotonic()
+
+    def _tell(self, session):
+        """Sends a few without waiting, and now and then more than the mailbox holds."""
+        for _ in range(MAILBOX + 3 if self._chance(0.1) else 2):
+            status, body = self._submit(self._compose(session, kind="count"), (202, 429))
+        if status == 202 and self._chance(0.3):
+            self._cancel(session, body["run"])
+        status, body = self._calls.json("GET", session, (200, 404))
+        if status == 200:
+            self._history.depths.append((session, body["mailbox_len"]))
+
+    def _follow(self, session):
+        """Reads a session on from where this client left it, for a few connections."""
+        reading = Reading(session, start=self._cursors.get(session, 0))
+        self._history.readings.append(reading)
+
+        def attempt():
+            expected = (200, 204) if reading.start or reading.events else (200, 204, 404)
+            headers, path = _resuming(reading), f"{session}/events"
+            with self._calls.open("GET", path, expected, None, headers) as response:
+                for _ in self._some_events(response, reading):
+                    pass
+            return response.status != 200 or self._chance(0.3) or None
+
+        self._calls.until_done(attempt, f"following {session}")
+        self._cursors[session] = reading.start + len(reading.events)
+
+    def _some_events(self, response, reading):
+        for event in events_of(response) if response.status == 200 else ():
+            reading.events.append(event)
+            yield event
+            if self._chance(_HANG_UP):
+                return
+
+    def _submit(self, send, expected, **params):
+        doubts = self._calls.doubts
+        status, body = self._calls.json(*_post(send, expected), **_timeout(send), **params)
+        send.refused = status == 429 and self._calls.doubts == doubts
+        if "run" in body:
+            _acknowledge(send, body["run"])
+        return status, body
+
+    def _cancel(self, session, run):
+        self._history.cancels_asked.add(run)
+        if self._calls.json("POST", f"{session}/cancel", run=run)[1]["cancelled"]:
+            self._history.cancels_acknowledged.add(run)
+
+    def _compose(self, session, kind=None):
+        kind = kind or self._pick(_KINDS)
+        steps = {"count": 0, "exit": 1, "raise": 1}.get(kind, self._random.randint(2, 12))
+        message = {"tag": f"{self.name}.{next(self._serials)}", "kind": kind, "steps": steps}
+        if self._chance(0.2):
+            message["forward"] = self._session("tally")
+        if self._chance(0.05):
+            message["timeout"] = f"{self._random.randint(10, 400)}ms"
+        self._history.sends.append(send := Send(session, message, time.monotonic()))
+        return send
+
+    def _session(self, worker):
+        generation = len(self._history.sends) // _GENERATION
+        return f"{worker}/{generation}-{self._random.randrange(_SESSIONS)}"
+
+    def _pick(self, weights):
+        return self._random.choices(list(weights), list(weights.values()))[0]
+
+    def _chance(self, probability):
+        return self._random.random() < probability
+
+
+def _post(send, expected, headers=None):
+    headers = {"Idempotency-Key": send.message["tag"], **(headers or {})}
+    return "POST", send.session, expected, send.message, headers
+
+
+def _timeout(send):
+    return {"timeout": send.message.get("timeout")}
+
+
+def _resuming(reading):
+    last = reading.events[-1].id if reading.events else reading.start - 1
+    return {"Last-Event-ID": str(last)} if last >= 0 else {}
+
+
+def _acknowledge(send, run):
+    send.acknowledged = send.acknowledged or time.monotonic()
+    send.runs.add(run)
+    return run

@@ -1,0 +1,210 @@
+"""The faults, and the seeded schedule that deals them out."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections import Counter
+from random import Random
+
+import psutil
+import psycopg
+
+from harness import wait_for
+
+from .stage import LEASE
+
+#: How often each comes, relative to the others.
+ONE_NODE = {
+    "kill_worker": 45,
+    "kill_worker_at_any_stage": 5,
+    "freeze_worker": 35,
+    "kill_forkserver": 1.5,
+    "freeze_forkserver": 3,
+    "kill_supervisor": 2.5,
+    "stop_supervisor": 0.3,
+    "freeze_supervisor": 4,
+    "reload": 4,
+}
+CLUSTER = ONE_NODE | {
+    "kill_supervisor": 5,
+    "stop_supervisor": 1,
+    "freeze_supervisor_past_lease": 4,
+    "crash_postgres": 1,
+    "kill_postgres_backend": 1,
+    "freeze_postgres": 3,
+    "freeze_postgres_past_lease": 1,
+}
+ENDS_A_SUPERVISOR = ("kill_supervisor", "stop_supervisor")
+
+
+class Faults:
+    """A fault counts once it has landed. Freezes last while later faults come."""
+
+    def __init__(self, stage, seed):
+        self.landed = Counter()
+        self._stage = stage
+        self._seed = seed
+        self._random = Random(seed)
+        self._frozen = {}  # the timer that will wake each pid
+
+    def deal(self, weights, count):
+        """Yields after each. Every kind comes at least once, if the count allows."""
+        # The kinds have a generator to themselves, so that they depend on the seed alone.
+        schedule = Random(f"{self._seed} {self.landed.total()}")
+        kinds = [*weights, *schedule.choices(list(weights), list(weights.values()), k=count)]
+        kinds = schedule.sample(kinds[:count], count)
+        gap = 0.1 if self._stage.postgres else 0.03
+        for kind in kinds:
+            time.sleep(schedule.uniform(0, gap))
+            wait_for(lambda kind=kind: self._try(kind), timeout=60, what=f"a chance to {kind}")
+            self.landed[kind] += 1
+            yield kind
+        self.wait_for_thaw()
+
+    def wait_for_thaw(self):
+        while self._frozen:
+            self._frozen.popitem()[1].join()
+
+    def kill_worker(self):
+        if worker := self._busy_worker():
+            self._stage.pulses.forget(worker.pid)
+            worker.kill()
+        return worker
+
+    def kill_worker_at_any_stage(self):
+        """It may be loading, idle or on its way out."""
+        if (server := self._forkserver()) and (workers := server.children()):
+            self._random.choice(workers).kill()
+            return True
+        return self.kill_worker()  # the forkserver is new, and has no children yet
+
+    def freeze_worker(self):
+        return (worker := self._busy_worker()) and self._freeze([worker], self._moment())
+
+    def kill_forkserver(self):
+        if server := self._forkserver():
+            server.kill()
+        return server
+
+    def freeze_forkserver(self):
+        return (server := self._forkserver()) and self._freeze([server], self._moment())
+
+    def kill_supervisor(self):
+        return self._restart(signal.SIGKILL)
+
+    def stop_supervisor(self):
+        return self._restart(signal.SIGTERM)
+
+    def freeze_supervisor(self):
+        return self._freeze_supervisor(self._moment())
+
+    def freeze_supervisor_past_lease(self):
+        return self._freeze_supervisor(self._past_lease())
+
+    def reload(self):
+        if worker := self._busy_worker():
+            node = self._stage.node_of(worker)
+            if node:
+                self._stage.reconfigure(node, self._random.choice(("solo", "threads", "tasks")))
+                node.process.send_signal(signal.SIGHUP)
+            return node
+        return None
+
+    def crash_postgres(self):
+        """With no checkpoint, so that it recovers from its log."""
+        if busy := self._busy_worker() and self._store_is_up():
+            self._stage.postgres.stop("immediate")
+            self._stage.postgres.start()
+        return busy
+
+    def kill_postgres_backend(self):
+        """PostgreSQL answers that by dropping every connection and recovering."""
+        if self._busy_worker() and self._store_is_up():
+            backends = [p for p in self._postgres_processes() if "tester" in " ".join(p.cmdline())]
+            if backends:
+                self._random.choice(backends).kill()
+                wait_for(lambda: not any(p.is_running() for p in backends), what="their end")
+                return True
+        return False
+
+    def freeze_postgres(self):
+        return self._busy_worker() and self._freeze(self._postgres_processes(), self._moment())
+
+    def freeze_postgres_past_lease(self):
+        return self._busy_worker() and self._freeze(self._postgres_processes(), self._past_lease())
+
+    def _try(self, kind):
+        for node in self._stage.nodes:
+            assert node.process.poll() is None, f"a supervisor ended by itself:\n{node.log[-3000:]}"
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return getattr(self, kind)()
+        return False
+
+    def _busy_worker(self):
+        pulses = self._stage.pulses
+        pids = [pid for pid in pulses.busy() if not self._is_frozen(pid)]
+        for pid in self._random.sample(pids, len(pids)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if self._stage.node_of(worker := psutil.Process(pid)):
+                    return worker
+            pulses.forget(pid)
+        return None
+
+    def _busy_node(self):
+        node = (worker := self._busy_worker()) and self._stage.node_of(worker)
+        return node if node and not self._is_frozen(node.process.pid) else None
+
+    def _forkserver(self):
+        """After one is killed, there is no other until a worker needs replacing."""
+        if node := self._busy_node():
+            for child in psutil.Process(node.process.pid).children():
+                if "forkserver" in " ".join(child.cmdline()):
+                    return child
+            self.kill_worker()
+        return None
+
+    def _restart(self, number):
+        if node := self._busy_node():
+            self._stage.stop(node, number)
+            wait_for(self._store_is_up, what="PostgreSQL")
+            self._stage.start(node)
+        return node
+
+    def _freeze_supervisor(self, seconds):
+        node = self._busy_node()
+        return node and self._freeze([psutil.Process(node.process.pid)], seconds)
+
+    def _freeze(self, processes, seconds):
+        if self._is_frozen(leader := processes[0].pid):
+            return False
+        _signal_all(processes, signal.SIGSTOP)
+        self._frozen[leader] = threading.Timer(seconds, _signal_all, [processes, signal.SIGCONT])
+        self._frozen[leader].start()
+        return True
+
+    def _is_frozen(self, pid):
+        return pid in self._frozen and self._frozen[pid].is_alive()
+
+    def _postgres_processes(self):
+        postmaster = psutil.Process(self._stage.postgres.pid)
+        return [postmaster, *postmaster.children()]
+
+    def _store_is_up(self):
+        if not (postgres := self._stage.postgres):
+            return True
+        with contextlib.suppress(psycopg.OperationalError):
+            return not self._is_frozen(postgres.pid) and not psycopg.connect(postgres.url).close()
+        return False
+
+    def _moment(self):
+        return self._random.uniform(0.005, 0.15)
+
+    def _past_lease(self):
+        return LEASE * self._random.uniform(1.1, 1.8)
+
+
+def _signal_all(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)

@@ -1,0 +1,1 @@
+"""What runs inside the nodes, which have this folder on their PYTHONPATH."""

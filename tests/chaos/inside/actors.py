@@ -1,0 +1,137 @@
+"""The handlers. Each script can run as a plain generator or as an async one.
+
+Every commit folds what the handler believes it has shown into a checksum in the state. So one event
+or one change too many or too few, anywhere in a session's past, spoils every later result.
+"""
+
+import asyncio
+import contextlib
+import functools
+import os
+import time
+import zlib
+
+from supervisord_lite.runtime import Event, Fail
+
+STEP = 0.02  # seconds
+
+
+def fold(checksum, entry):
+    return zlib.crc32(repr(entry).encode(), checksum)
+
+
+def plain(ctx, message):
+    with _attempt(ctx) as pulse:
+        shown = []
+        for item in _script(ctx, message, shown, pulse):
+            yield item
+            time.sleep(STEP)
+            pulse("step")
+        return _conclude(ctx, message, shown)
+
+
+async def asynchronous(ctx, message):
+    with _attempt(ctx) as pulse:
+        shown = []
+        for item in _script(ctx, message, shown, pulse):
+            yield item
+            await asyncio.sleep(STEP)
+            pulse("step")
+        ctx.result = _conclude(ctx, message, shown)
+
+
+def tally(ctx, message):
+    with _attempt(ctx):
+        return _conclude(ctx, message, [])
+
+
+def _script(ctx, message, shown, pulse):
+    kind = message["kind"]
+    yield from _SCRIPTS.get(kind, _replay)(ctx, message, shown)
+    if kind in ("exit", "raise", "refuse"):
+        _apply(ctx, "this must be rolled back")
+        if kind == "exit":
+            pulse("poison")
+            os._exit(1)
+        raise Fail("refused") if kind == "refuse" else RuntimeError("poison")
+
+
+def _replay(ctx, message, shown):
+    for step in range(message["steps"]):
+        shown.append([message["tag"], step, 0])
+        yield shown[-1]
+
+
+def _resume(ctx, message, shown):
+    shown += ctx.resume()
+    for step in range(len(shown), message["steps"]):
+        shown.append([message["tag"], step, _noise()])
+        yield shown[-1]
+
+
+def _rewind(ctx, message, shown):
+    ctx.rewind()
+    for step in range(message["steps"]):
+        shown.append([message["tag"], step, _noise()])
+        yield shown[-1]
+
+
+def _pages(ctx, message, shown):
+    """Each event commits with a change to the state and with a message."""
+    for step in range(ctx.progress or 0, message["steps"]):
+        page = [message["tag"], step, _noise()]
+        _apply(ctx, page)
+        _forward(ctx, message, step)
+        yield Event(page, name="page", checkpoint=step + 1)
+
+
+def _checkpoints(ctx, message, shown):
+    """A crash can come between an event and its checkpoint, so the event is replayed."""
+    for step in range(ctx.progress or 0, message["steps"]):
+        token = [message["tag"], step, 0]
+        yield token
+        _apply(ctx, token)
+        ctx.checkpoint(step + 1)
+
+
+_SCRIPTS = {"resume": _resume, "rewind": _rewind, "pages": _pages, "checkpoints": _checkpoints}
+
+
+def _conclude(ctx, message, shown):
+    _forward(ctx, message, "end")
+    return _apply(ctx, [message["tag"], *shown])
+
+
+def _apply(ctx, entry):
+    ctx.state["checksum"] = fold(ctx.state.get("checksum", 0), entry)
+    return ctx.state["checksum"]
+
+
+def _forward(ctx, message, step):
+    if target := message.get("forward"):
+        ctx.send(*target.split("/"), {"tag": f"{message['tag']}:{step}", "kind": "tally"})
+
+
+def _noise():
+    return int.from_bytes(os.urandom(3))
+
+
+@contextlib.contextmanager
+def _attempt(ctx):
+    """Appends signs of life to a file that all nodes share, which orders them with no clock."""
+    session = f"{os.environ['SUPERVISORD_LITE_NAME']}/{ctx.session}"
+    who = f"{session} {ctx.run} {os.urandom(4).hex()} {os.getpid()}"
+
+    def pulse(sign):
+        os.write(_pulses(), f"{who} {sign}\n".encode())
+
+    pulse("step")
+    try:
+        yield pulse
+    finally:
+        pulse("end")
+
+
+@functools.cache
+def _pulses():
+    return os.open(os.environ["CHAOS_PULSES"], os.O_WRONLY | os.O_APPEND)

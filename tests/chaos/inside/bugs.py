@@ -1,0 +1,94 @@
+"""Bugs to plant in the product, to show that the harness notices them."""
+
+import functools
+import importlib
+import os
+import sys
+
+
+def _in_the_supervisor(plant):
+    return plant if sys.orig_argv[-1] == "run" else lambda: None
+
+
+def _replace(path):
+    """Replaces "module:name.name". The new function gets the old one as its first argument."""
+    module, _, names = path.partition(":")
+    *owners, name = names.split(".")
+    owner = functools.reduce(getattr, owners, importlib.import_module(f"supervisord_lite.{module}"))
+    old = getattr(owner, name)
+    return lambda new: setattr(owner, name, lambda *args, **named: new(old, *args, **named))
+
+
+@_in_the_supervisor
+def acknowledge_before_commit():
+    """A message is written a moment after its 202, so that only a crash can lose it."""
+    import asyncio
+    import math
+    import types
+
+    writes = []
+
+    @_replace("supervisor.sessions.manager:Sessions.send")
+    async def _(send, sessions, letter, *_):
+        async def write():
+            await asyncio.sleep(0.5)
+            await send(sessions, letter, math.inf)
+
+        writes.append(asyncio.create_task(write()))
+        return types.SimpleNamespace(id=letter.run)
+
+
+@_in_the_supervisor
+def skip_the_fence():
+    """A node that wakes after its lease has run out goes on writing, and the store lets it."""
+
+    @_replace("supervisor.sessions.pool:Pool.fence")
+    def _(fence, pool):
+        pass
+
+    @_replace("supervisor.sessions.ledger:Ledger._progress")
+    def _(progress, ledger, session, command):
+        command.position = session.position
+        progress(ledger, session, command)
+
+    @_replace("supervisor.sessions.ledger:Ledger._apply_owners")
+    def _(apply, ledger, session, command):
+        if type(command).__name__ == "Progress":
+            return ledger._progress(session, command)
+        return apply(ledger, session, command)
+
+
+@_in_the_supervisor
+def reconnect_one_off():
+    """A client that comes back with Last-Event-ID misses an event."""
+
+    @_replace("supervisor.http.requests:cursor")
+    def _(cursor, request):
+        found = cursor(request)
+        return found + 1 if "last-event-id" in request.headers else found
+
+
+def resume_one_off():
+    """ctx.resume() forgets the last event."""
+
+    @_replace("runtime.journal:Journal.resume")
+    def _(resume, journal, name):
+        return resume(journal, name)[:-1]
+
+
+@_in_the_supervisor
+def leak_a_descriptor():
+    """One for each process that ends."""
+
+    @_replace("supervisor.sessions.runner:Runner.died")
+    def _(died, runner, exit):
+        os.dup(0)
+        return died(runner, exit)
+
+
+def spare_daemons():
+    """Descendants that left their process group are not looked for."""
+
+    @_replace("runtime.kernel:kill_tagged")
+    def _(kill_tagged, tags):
+        return 0

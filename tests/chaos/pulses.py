@@ -1,0 +1,34 @@
+"""Follows the file in which handlers leave their signs of life."""
+
+from .history import Pulse
+
+
+class Pulses:
+    def __init__(self, path, history):
+        path.touch()
+        self.path = path
+        self._history = history
+        self._offset = 0
+        self._latest = {}  # of each session with an attempt under way
+
+    def catch_up(self):
+        with self.path.open("rb") as file:
+            file.seek(self._offset)
+            text = file.read()
+        text = text[: text.rfind(b"\n") + 1]
+        self._offset += len(text)
+        for line in text.decode().splitlines():
+            session, run, attempt, pid, sign = line.split()
+            pulse = Pulse(session, run, attempt, int(pid), sign)
+            if pulse != self._latest.pop(session, None):
+                self._history.pulses.append(pulse)
+            if sign == "step":
+                self._latest[session] = pulse
+
+    def busy(self):
+        """The pids that were inside a handler when last heard of."""
+        self.catch_up()
+        return sorted({pulse.pid for pulse in self._latest.values()})
+
+    def forget(self, pid):
+        self._latest = {name: last for name, last in self._latest.items() if last.pid != pid}

@@ -1,0 +1,69 @@
+"""Short runs of the harness: the product passes, and each planted bug is caught."""
+
+import pytest
+
+from chaos.faults import CLUSTER, ONE_NODE
+from chaos.trial import run_trial
+from harness import need
+from harness.postgres import find_binaries
+
+
+@pytest.fixture
+def trial(tmp_path):
+    def run(count, cluster=False, **options):
+        if cluster:
+            need(find_binaries(), "PostgreSQL's initdb")
+        print(report := run_trial(tmp_path, count, seed=1, cluster=cluster, **options))
+        return report
+
+    return run
+
+
+def broken(report):
+    return {violation.rule for violation in report.violations}
+
+
+def test_one_node_keeps_the_promises_through_every_kind_of_fault(trial):
+    report = trial(100)
+    assert report.faults.keys() == ONE_NODE.keys()
+    assert (report.violations, report.grown) == ([], [])
+
+
+def test_a_cluster_keeps_the_promises_through_every_kind_of_fault(trial):
+    report = trial(40, cluster=True)
+    assert report.faults.keys() == CLUSTER.keys()
+    assert (report.violations, report.grown) == ([], [])
+
+
+def test_acknowledging_before_the_commit_is_caught(trial):
+    report = trial(
+        10, weights={"kill_supervisor": 1, "kill_worker": 1}, bug="acknowledge_before_commit"
+    )
+    assert "acknowledged_messages_are_kept" in broken(report)
+
+
+def test_skipping_the_fence_is_caught(trial):
+    report = trial(
+        4, cluster=True, weights={"freeze_supervisor_past_lease": 1}, bug="skip_the_fence"
+    )
+    assert "each_step_is_logged_once" in broken(report)
+
+
+def test_reconnecting_one_event_off_is_caught(trial):
+    report = trial(20, weights={"kill_worker": 1}, bug="reconnect_one_off")
+    assert "readers_see_no_gap_and_no_repeat" in broken(report)
+
+
+def test_resuming_one_event_off_is_caught(trial):
+    report = trial(60, weights={"kill_worker": 1}, bug="resume_one_off")
+    assert broken(report) == {"each_step_is_logged_once", "state_changes_apply_once"}
+
+
+def test_a_daemon_that_outlives_its_supervisor_is_caught(trial):
+    report = trial(2, weights={"kill_worker": 1}, bug="spare_daemons")
+    assert broken(report) == {"nothing_outlives_its_supervisor"}
+
+
+def test_a_leak_is_caught(trial):
+    report = trial(20, weights={"kill_worker": 1}, bug="leak_a_descriptor")
+    assert "descriptors" in report.grown

@@ -1,0 +1,94 @@
+"""One run of the harness, from the first start to the verdict."""
+
+import contextlib
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from harness.postgres import Postgres, find_binaries
+
+from .audit import audit, drain
+from .census import Census, growth, take_census
+from .checker import Violation, check, reason_of
+from .clients import traffic
+from .faults import CLUSTER, ENDS_A_SUPERVISOR, ONE_NODE, Faults
+from .history import History
+from .stage import Stage
+
+_STORM, _WARM_UP = 0.4, 0.1  # parts of the faults
+
+
+@dataclass
+class Report:
+    faults: Counter
+    seconds: float
+    history: History
+    violations: list[Violation]
+    measured: int  # faults between the two censuses
+    start: Census
+    end: Census
+    grown: list[str]
+
+    @property
+    def passed(self):
+        return not self.violations and not self.grown
+
+    def __str__(self):
+        history, total = self.history, self.faults.total()
+        runs = [run for session in history.sessions.values() for run in session.runs]
+        endings = Counter(map(reason_of, runs))
+        lines = [
+            f"{total:,} faults in {self.seconds:.0f} s ({total / self.seconds:.1f} a second)",
+            *(f"  {n:>7,}  {kind.replace('_', ' ')}" for kind, n in self.faults.most_common()),
+            f"{len(runs):,} runs: " + ", ".join(f"{n:,} {how}" for how, n in endings.most_common()),
+            f"{sum(run.attempts > 1 for run in runs):,} runs took more than one attempt",
+            f"{sum(len(run.events) for run in runs):,} events logged, "
+            f"{sum(len(reading.events) for reading in history.readings):,} read during the faults",
+            f"before and after the last {self.measured:,} faults, with no supervisor restarted:",
+            *(
+                f"  {name:<12}{before:>9,}{after:>9,}"
+                + " KiB" * (name == "memory")
+                + "  NOT FLAT" * (name in self.grown)
+                for name, before, after in zip(Census._fields, self.start, self.end, strict=True)
+            ),
+            f"{len(self.violations):,} violations",
+            *(f"  {violation}"[:500] for violation in self.violations[:30]),
+        ]
+        return "\n".join(lines)
+
+
+def run_trial(folder, count, *, seed, cluster=False, weights=None, bug=None, on_fault=None):
+    """A storm of every fault comes first. As a new supervisor would hide a leak, the rest spares
+    their lives: a warm-up, a census, half of all the faults, and a census again.
+    """
+    weights = weights or (CLUSTER if cluster else ONE_NODE)
+    sparing = {kind: n for kind, n in weights.items() if kind not in ENDS_A_SUPERVISOR}
+    storm, warm_up = round(count * _STORM), round(count * _WARM_UP)
+    measured = count - storm - warm_up
+    history, began = History(), time.monotonic()
+    with contextlib.ExitStack() as stack:
+        postgres = None
+        if cluster:
+            postgres = stack.enter_context(contextlib.closing(Postgres(find_binaries())))
+        stage = stack.enter_context(contextlib.closing(Stage(folder, history, seed, postgres, bug)))
+        faults = Faults(stage, seed)
+        stack.callback(faults.wait_for_thaw)
+
+        def endure(*stretches):
+            with traffic(stage.addresses, history, f"{seed}.{faults.landed.total()}"):
+                for stretch in stretches:
+                    for _ in faults.deal(*stretch):
+                        if on_fault:
+                            on_fault(faults.landed.total())
+            drain(stage.addresses, history)
+            return take_census(stage)
+
+        for node in stage.nodes:
+            stage.start(node)
+        start = endure((weights, storm), (sparing, warm_up))
+        end = endure((sparing, measured))
+        audit(stage.addresses, history)
+        stage.pulses.catch_up()
+    grown = growth(start, end, len(stage.nodes))
+    seconds = time.monotonic() - began
+    return Report(faults.landed, seconds, history, check(history), measured, start, end, grown)
