@@ -9,6 +9,7 @@ from ..store.port import StoreError
 from .commands import Accept
 from .engine import Engine
 from .ledger import DEFERRED, Ledger
+from .threads import in_own_thread
 
 _PATIENCE = 5.0
 
@@ -22,6 +23,13 @@ async def accept_within(engine: Engine, connection: object, command: Accept) -> 
     store, loan = engine.store, engine.store.adopt(connection)
 
     def accept() -> list[Run | Error]:
+        # New sessions' rows are committed first, empty. Making one takes a lock that other new
+        # sessions share, and the application may keep its transaction open for long.
+        keys = set(command.keys())
+        if new := keys.difference(session.key for session in store.sessions.get(keys)):
+            with store.transaction():
+                if len(store.sessions.lock(new)) < len(new):
+                    raise _Locked
         with store.transaction(loan):
             ledger = Ledger(store, "application", engine.committer.capacity, [command])
             if ledger.outcomes[0] is DEFERRED:
@@ -30,16 +38,17 @@ async def accept_within(engine: Engine, connection: object, command: Accept) -> 
         outcomes: list[Run | Error] = ledger.outcomes[0]
         return outcomes
 
-    give_up_at = time.monotonic() + _PATIENCE
+    give_up_at, pause = time.monotonic() + _PATIENCE, 0.001
     while time.monotonic() < give_up_at:
-        attempt = asyncio.ensure_future(asyncio.to_thread(accept))
+        attempt = in_own_thread(accept)
         try:
             return await asyncio.shield(attempt)
         except asyncio.CancelledError:
             await asyncio.wait([attempt])  # the connection must be idle before it is handed back
+            attempt.exception()
             raise
         except _Locked:
-            await asyncio.sleep(0.002)
+            await asyncio.sleep(pause := min(pause * 1.2, 0.05))
         except StoreError as error:
             raise Unavailable("store_unavailable", str(error)) from None
     raise Unavailable("session_locked", "another transaction is holding one of these sessions")

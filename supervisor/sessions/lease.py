@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterable
 
 from ..config import Settings
 from ..core.clocks import skew
-from ..core.records import Node
 from ..store.port import Store, StoreError
 from .commands import new_id, node_time
+from .threads import in_own_thread
 
 log = logging.getLogger("supervisord_lite")
 
 # Parts of the lease, counted on this node's monotonic clock from before it asked for it.
 _RENEW = 0.2
+_TRY_AGAIN = 0.4  # after this long with no answer
 _STOP_RUNS = 0.8
 _KILL_WORKERS = 0.9  # by the guardian, in case this process is frozen
 
@@ -25,13 +26,15 @@ SKEW_WARNING = 1.0
 class Lease:
     def __init__(self, store: Store, settings: Settings) -> None:
         self.node = new_id()
+        self.length = settings.lease if store.shared else math.inf
+        self.lapses = 0
         self.skew = 0.0
         self.on_lapse: Callable[[], None] = lambda: None
         self.on_deadline: Callable[[float], None] = lambda monotonic: None
         self.workers: Callable[[], tuple[Iterable[str], Iterable[str]]] = lambda: ((), ())
         self._store = store
         self._name = settings.node
-        self._length = settings.lease if store.shared else math.inf
+        self._given_up = False
         self._ends = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -42,49 +45,62 @@ class Lease:
     async def renew(self) -> None:
         asked = time.monotonic()
         was_skewed = abs(self.skew) > SKEW_WARNING
-        await self._announce(self._length)
+        await self._announce(self.length)
+        if self._given_up:
+            return
         if abs(self.skew) > SKEW_WARNING and not was_skewed:
             log.warning("this node's clock is %+.1f s from the store's", self.skew)
         if self._timer:
             self._timer.cancel()
             if not self.held:
                 self._lapse()
-        self._ends = asked + self._length * _STOP_RUNS
+        self._ends = asked + self.length * _STOP_RUNS
         if self._store.shared:
-            self.on_deadline(asked + self._length * _KILL_WORKERS)
+            self.on_deadline(asked + self.length * _KILL_WORKERS)
             loop = asyncio.get_running_loop()
             self._timer = loop.call_later(self._ends - time.monotonic(), self._lapse)
 
     async def keep(self) -> None:
-        delay = self._length * _RENEW
+        delay = self.length * _RENEW
         while self._store.shared:
             await asyncio.sleep(delay)
+            if self._given_up:
+                return
             try:
-                await self.renew()
-                delay = self._length * _RENEW
-            except StoreError:
-                delay = 0.1
+                # One connection that has gone silent must not cost the lease.
+                async with asyncio.timeout(self.length * _TRY_AGAIN):
+                    await self.renew()
+                delay = self.length * _RENEW
+            except (StoreError, TimeoutError):
+                delay = min(self.length * _RENEW, 0.1)
 
     async def give_up(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._ends = 0
+        self._given_up, self._ends = True, 0
         await self._announce(0)
 
     async def _announce(self, length: float) -> None:
         known, serving = map(" ".join, self.workers())
 
-        def announce() -> None:
-            self._store.now()  # connecting must not count as skew
-            before, now, after = node_time(), self._store.now(), node_time()
-            self.skew = skew(before + (after - before) / 2, now)
-            node = Node(self.node, self._name, known, serving, self.skew, now + length)
-            self._store.nodes.announce(node)
+        def announce() -> float:
+            # The quicker of two readings, so that connecting does not count as skew.
+            _, measured = min(self._measure_skew(), self._measure_skew())
+            self._store.nodes.announce(self.node, self._name, known, serving, measured, length)
+            return measured
 
-        await asyncio.to_thread(announce)
+        self.skew = await in_own_thread(announce)
+
+    def _measure_skew(self) -> tuple[float, float]:
+        """How long the store took to tell its time, and the skew by that."""
+        asked = time.monotonic()
+        now = self._store.now()
+        took = time.monotonic() - asked
+        return took, skew(node_time(), now) - took / 2
 
     def _lapse(self) -> None:
         log.error("this node could not renew its lease, and is stopping its runs")
         self._timer, self._ends = None, 0
+        self.lapses += 1
         self.on_lapse()
         self.on_deadline(math.inf)

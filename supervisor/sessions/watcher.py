@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from ..core.records import Batch, Session
+from ..core.records import Batch, Session, worker_of
 from ..store.port import Hint
-from .ledger import Ledger
+from .commands import Claim, Release
+from .ledger import Grant, Ledger
 from .pool import Pool, Services
 from .upkeep import Chore
 
@@ -22,24 +23,37 @@ class Watcher:
         self._services = services
         self._pools = pools
         self._stale: set[str] = set()
-        self._polled_at = 0.0
+        self._poll_at = 0.0
+        self._lapses = 0  # of the lease, as of the last commit
         self.chore = Chore(self._refresh)
 
     def committed(self, ledger: Ledger) -> None:
+        # A claim that was made across a lapse of the lease may be freed by others at any moment.
+        lapses, self._lapses = self._lapses, self._services.lease.lapses
         for grant in ledger.grants:
-            self._pools[grant.session.worker].take(grant)
+            if lapses == self._lapses:
+                self._pools[grant.session.worker].take(grant)
+            else:
+                self._give_back(grant)
         for key, session in ledger.books.changed.items():
             self._publish(session, ledger.books.batches.get(key, ()))
 
     def hinted(self, hint: Hint) -> None:
         self._services.committer.look_for_work(self._pools if hint.keys is None else hint.workers)
-        watched = self._watched()
-        if stale := watched if hint.keys is None else watched.intersection(hint.keys):
+        if stale := self._watched() if hint.keys is None else set(filter(self._watches, hint.keys)):
             self._stale |= stale
             self.chore.wake()
 
+    def _give_back(self, grant: Grant) -> None:
+        claim = Claim(grant.session.key, grant.session.claim)
+        self._services.committer.submit(Release(claim, grant.work[0].run.id, unstarted=True))
+
     def _watched(self) -> set[str]:
         return set(self._services.feeds).union(*(pool.turns for pool in self._pools.values()))
+
+    def _watches(self, key: str) -> bool:
+        pool = self._pools.get(worker_of(key))
+        return bool(self._services.feeds.get(key) or (pool and key in pool.turns))
 
     def _publish(self, session: Session, batches: Sequence[Batch]) -> None:
         if feed := self._services.feeds.get(session.key):
@@ -51,11 +65,9 @@ class Watcher:
             pool.observe(session)
 
     async def _refresh(self) -> float:
-        if not self._services.reading.store.shared:
-            return 3600
-        now = asyncio.get_running_loop().time()
-        if now >= self._polled_at + _POLL:
-            self._polled_at = now
+        shared, clock = self._services.reading.store.shared, asyncio.get_running_loop().time
+        if shared and clock() >= self._poll_at:
+            self._poll_at = clock() + _POLL
             self.hinted(Hint(None, ()))
         keys, self._stale = self._stale, set()
         if keys:
@@ -64,7 +76,7 @@ class Watcher:
             logged = {key: list(group) for key, group in groupby(batches, attrgetter("key"))}
             for session in sessions:
                 self._publish(session, logged.get(session.key, ()))
-        return _POLL
+        return max(self._poll_at - clock(), 0.001) if shared else 3600
 
     def _read(
         self, keys: Iterable[str], cursors: dict[str, int]

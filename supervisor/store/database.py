@@ -75,12 +75,13 @@ class Database(ABC):
         self.write(f"SAVEPOINT {name}")
         try:
             yield
+            self.write(f"RELEASE {name}")
         except BaseException:
             self.write(f"ROLLBACK TO {name}")
+            self.write(f"RELEASE {name}")
             raise
         finally:
             current.depth -= 1
-            self.write(f"RELEASE {name}")
 
 
 def migrations_after(dialect: str, version: int, where: str) -> list[tuple[int, str]]:

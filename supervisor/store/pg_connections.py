@@ -1,8 +1,8 @@
-"""Connections to PostgreSQL that never hang: the node's own, a listener, and borrowed ones."""
+"""A node's own connections to PostgreSQL, which never hang."""
 
-import asyncio
 import contextlib
 import os
+import select
 import socket
 import threading
 import time
@@ -11,12 +11,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import psycopg
-from psycopg.rows import tuple_row
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import TransactionStatus
 
-from ..core.errors import BadRequest
+from ..core.errors import StartError
 from .port import StoreError
 
+NOW = "date_part('epoch', clock_timestamp())"  # now() is the start of the transaction
 _SLOWEST_LINK = 2**20  # bytes a second that a large statement is given time for
+_PING = 10  # seconds between a listener's checks of its connection
 
 
 @contextmanager
@@ -24,34 +27,67 @@ def failures() -> Iterator[None]:
     try:
         yield
     except psycopg.Error as error:
-        # The text of a bad URL's error quotes the URL, password and all.
-        malformed = isinstance(error, psycopg.ProgrammingError) and error.sqlstate is None
-        text = "the URL is malformed" if malformed else str(error).partition("\n")[0]
-        raise StoreError(f"PostgreSQL: {text}") from None
+        summary = str(error).partition("\n")[0]  # the rest can quote stored values
+        raise StoreError(f"PostgreSQL: {summary}") from None
 
 
-class _Connection:
+def check_url(url: str) -> None:
+    """libpq's errors quote a bad URL, and it reads a password with @ or / in part as the host."""
+    credentials = url.partition("://")[2].rpartition("@")[0]
+    with contextlib.suppress(psycopg.Error, UnicodeError):
+        conninfo_to_dict(url)
+        if {"@", "/"}.isdisjoint(credentials):
+            return
+    raise StartError("the store's URL is malformed; percent-encode any @, /, % or space in a value")
+
+
+class Connection:
     def __init__(self, raw: psycopg.Connection[Any], patience: float) -> None:
         self.raw = raw
+        self.began: float | None = None  # the server's time at the transaction's first round trip
         self.overdue_at: float | None = None
         self._patience = patience
-        self._cursor = psycopg.Cursor(raw, row_factory=tuple_row)
+        self._unsent: list[tuple[str, Any]] = []
+        # A descriptor of its own, because libpq closes its one whenever it likes.
+        self._socket = socket.socket(fileno=os.dup(raw.fileno()))
+
+    @property
+    def hung_up(self) -> bool:
+        """The last thing that a server says to an idle connection is goodbye."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(0))
+
+    def begin(self) -> None:
+        self.began = None
+        self._unsent = [("BEGIN", None), (f"SELECT {NOW}", None)]
+
+    def send(self, sql: str, parameters: Any = None) -> None:
+        """It travels with the next `fetch`, which also raises its errors."""
+        self._unsent.append((sql, parameters))
 
     def fetch(self, sql: str, parameters: Any = None) -> list[Any]:
-        self.overdue_at = time.monotonic() + self._patience + _size(parameters) / _SLOWEST_LINK
+        unsent, self._unsent = self._unsent, []
+        statements = [*(() if sql.startswith("ROLLBACK") else unsent), (sql, parameters)]
+        size = sum(_size(values) for _, values in statements)
+        self.overdue_at = time.monotonic() + self._patience + size / _SLOWEST_LINK
         try:
-            self._cursor.execute(sql, parameters, binary=True)
-            return self._cursor.fetchall() if self._cursor.rownumber is not None else []
+            with self.raw.pipeline() if len(statements) > 1 else contextlib.nullcontext():
+                cursors = [self.raw.execute(*statement, binary=True) for statement in statements]
         finally:
             self.overdue_at = None
+        if statements[0][0] == "BEGIN":
+            [(self.began,)] = cursors[1].fetchall()
+        return cursors[-1].fetchall() if cursors[-1].rownumber is not None else []
 
     def sever(self) -> None:
         """Wakes the thread that is waiting on it, with an error."""
-        with (
-            contextlib.suppress(OSError, psycopg.Error),
-            socket.socket(fileno=os.dup(self.raw.fileno())) as duplicate,
-        ):
-            duplicate.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.raw.close()
+        self._socket.close()
 
 
 class Connections:
@@ -59,22 +95,87 @@ class Connections:
 
     def __init__(self, url: str, patience: float, fsync: bool) -> None:
         self._url = url
+        self._name = f"supervisord-lite {os.urandom(8).hex()}"  # tells other nodes whose they are
         self._patience = patience
         self._fsync = fsync
-        self._idle: list[_Connection] = []
-        self._busy: set[_Connection] = set()
-        self._closed = False
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
+        self.closed = threading.Event()
         threading.Thread(target=self._cut_overdue, name="store-watch", daemon=True).start()
 
-    def connect(self) -> _Connection:
-        raw = psycopg.connect(
-            self._url,
-            autocommit=True,
-            connect_timeout=max(2, round(self._patience)),
-            fallback_application_name="supervisord-lite",
-            client_encoding="UTF8",
-        )
-        connection = _Connection(raw, self._patience * 2)
+    @contextmanager
+    def taken(self) -> Iterator[Connection]:
+        connection = self._reuse() or self._connect()
+        self._busy.add(connection)
+        sound = True
+        try:
+            if self.closed.is_set():
+                raise StoreError("PostgreSQL: the store is closed")
+            yield connection
+        except (psycopg.Error, StoreError):
+            # After a failover it may be talking to a standby, or to nobody. So may the others.
+            sound = False
+            raise
+        finally:
+            self._busy.discard(connection)
+            if sound and connection.raw.pgconn.transaction_status == TransactionStatus.IDLE:
+                self._idle.append(connection)
+            else:
+                connection.close()
+            if not sound or self.closed.is_set():
+                self._drop_idle()
+
+    @contextmanager
+    def transaction(self) -> Iterator[Connection]:
+        with self.taken() as connection:
+            connection.begin()
+            try:
+                yield connection
+                if connection.raw.pgconn.transaction_status == TransactionStatus.INERROR:
+                    # COMMIT would roll back, and report success.
+                    raise StoreError("PostgreSQL: the transaction had already failed")
+                connection.fetch("COMMIT")
+            except BaseException:
+                with contextlib.suppress(psycopg.Error):
+                    connection.fetch("ROLLBACK")
+                raise
+
+    def close(self) -> None:
+        self.closed.set()
+        for connection in list(self._busy):
+            connection.sever()
+        self._drop_idle()
+
+    def _reuse(self) -> Connection | None:
+        with contextlib.suppress(IndexError):
+            while (connection := self._idle.pop()).hung_up:
+                connection.close()
+            return connection
+        return None
+
+    def _connect(self) -> Connection:
+        try:
+            raw = psycopg.connect(
+                self._url,
+                autocommit=True,
+                prepare_threshold=0,
+                connect_timeout=min(max(round(self._patience), 2), 10),
+                application_name=self._name,
+                client_encoding="UTF8",
+            )
+            connection = Connection(raw, self._patience * 2)
+        except (OSError, UnicodeError) as error:  # no descriptor left, or an impossible host name
+            raise psycopg.OperationalError(f"can't connect: {error}") from None
+        self._busy.add(connection)
+        try:
+            self._configure(connection)
+        except BaseException:
+            self._busy.discard(connection)
+            connection.close()
+            raise
+        return connection
+
+    def _configure(self, connection: Connection) -> None:
         milliseconds = str(int(self._patience * 1000))
         settings = {
             # The server frees the locks of a node that froze in mid-transaction.
@@ -89,151 +190,37 @@ class Connections:
             "enable_bitmapscan": "off",
             "jit": "off",
         }
-        with self.watched(connection):
-            [(durability,)] = connection.fetch("SHOW synchronous_commit")
-            if not self._fsync or durability == "off":
-                settings["synchronous_commit"] = "on" if self._fsync else "off"
-            connection.fetch(
-                "SELECT set_config(name, value, false) "
-                "FROM unnest(%s::text[], %s::text[]) AS settings(name, value)",
-                [list(settings), list(settings.values())],
-            )
-        return connection
-
-    def fetch(self, sql: str, parameters: Any) -> list[Any]:
-        with self._taken() as connection:
-            return connection.fetch(sql, parameters)
-
-    @contextmanager
-    def transaction(self) -> Iterator[_Connection]:
-        with self._taken() as connection:
-            connection.fetch("BEGIN")
-            try:
-                yield connection
-            except BaseException:
-                with contextlib.suppress(psycopg.Error):
-                    connection.fetch("ROLLBACK")
-                raise
-            if connection.raw.pgconn.transaction_status == psycopg.pq.TransactionStatus.INERROR:
-                connection.fetch("ROLLBACK")  # COMMIT would do the same, and report success
-                raise StoreError("PostgreSQL: the transaction had already failed")
-            connection.fetch("COMMIT")
-
-    def close(self) -> None:
-        self._closed = True
-        for connection in list(self._busy):
-            connection.sever()
-        self._drop_idle()
-
-    @contextmanager
-    def _taken(self) -> Iterator[_Connection]:
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = self.connect()
-        try:
-            with self.watched(connection):
-                yield connection
-        finally:
-            if connection.raw.closed or self._closed:
-                connection.raw.close()
-                self._drop_idle()  # whatever broke this one has broken those too
-            else:
-                self._idle.append(connection)
-
-    @contextmanager
-    def watched(self, connection: _Connection) -> Iterator[None]:
-        self._busy.add(connection)
-        try:
-            yield
-        finally:
-            self._busy.discard(connection)
+        [(durability,)] = connection.fetch("SHOW synchronous_commit")
+        if not self._fsync or durability == "off":
+            settings["synchronous_commit"] = "on" if self._fsync else "off"
+        connection.fetch(
+            "SELECT set_config(name, value, false) "
+            "FROM unnest(%s::text[], %s::text[]) AS settings(name, value)",
+            [list(settings), list(settings.values())],
+        )
 
     def _drop_idle(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                self._idle.pop().raw.close()
+                self._idle.pop().close()
 
     def _cut_overdue(self) -> None:
-        while not self._closed:
-            time.sleep(min(self._patience / 4, 0.5))
+        while not self.closed.wait(min(self._patience / 4, 0.5)):
             for connection in list(self._busy):
                 if (overdue_at := connection.overdue_at) and overdue_at < time.monotonic():
                     connection.sever()
 
 
-class Listener:
+def relay(connections: Connections, channel: str, hear: Callable[[str], None]) -> None:
     """Passes each notification's payload on, and "" whenever some may have been missed."""
-
-    def __init__(self, connections: Connections, channel: str, hear: Callable[[str], None]) -> None:
-        self._connections = connections
-        self._channel = channel
-        self._hear = hear
-        self._closed = False
-        self._connection: _Connection | None = None
-        threading.Thread(target=self._listen, name="store-listen", daemon=True).start()
-
-    def close(self) -> None:
-        self._closed = True
-        if self._connection:
-            self._connection.sever()
-
-    def _listen(self) -> None:
-        while not self._closed:
-            try:
-                connection = self._connection = self._connections.connect()
-                with contextlib.closing(connection.raw):
-                    self._relay(connection)
-            except psycopg.Error:
-                time.sleep(0.2)
-
-    def _relay(self, connection: _Connection) -> None:
-        with self._connections.watched(connection):
-            while not self._closed:
-                connection.fetch(f'LISTEN "{self._channel}"')  # again and again, as a ping
-                self._hear("")
-                for notice in connection.raw.notifies(timeout=10):
-                    self._hear(notice.payload)
-
-
-class AsyncLoan:
-    """An application's AsyncConnection, made usable from a store thread."""
-
-    def __init__(self, raw: psycopg.AsyncConnection[Any]) -> None:
-        self._raw = raw
-        self._loop = asyncio.get_running_loop()
-
-    def fetch(self, sql: str, parameters: Any = None) -> list[Any]:
-        async def fetch() -> list[Any]:
-            cursor = psycopg.AsyncCursor(self._raw, row_factory=tuple_row)
-            await cursor.execute(sql, parameters, binary=True)
-            return await cursor.fetchall() if cursor.rownumber is not None else []
-
-        return asyncio.run_coroutine_threadsafe(fetch(), self._loop).result()
-
-
-def lend(connection: object) -> AsyncLoan | _Connection:
-    """Wraps an application's connection for `borrow`. Call it on the connection's own loop."""
-    if not isinstance(connection, psycopg.Connection | psycopg.AsyncConnection):
-        kind = type(connection).__name__
-        raise BadRequest("bad_connection", f"a psycopg 3 connection is needed, not {kind}")
-    idle = connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
-    if idle and connection.autocommit:
-        raise BadRequest("bad_connection", "the connection must be inside a transaction")
-    if isinstance(connection, psycopg.AsyncConnection):
-        return AsyncLoan(connection)
-    return _Connection(connection, 0)
-
-
-@contextmanager
-def borrow(loan: AsyncLoan | _Connection) -> Iterator[AsyncLoan | _Connection]:
-    loan.fetch("SAVEPOINT supervisord_lite")
-    try:
-        yield loan
-    except BaseException:
-        loan.fetch("ROLLBACK TO supervisord_lite")
-        raise
-    loan.fetch("RELEASE supervisord_lite")
+    while not connections.closed.is_set():
+        with contextlib.suppress(psycopg.Error, StoreError), connections.taken() as connection:
+            while True:
+                connection.fetch(f'LISTEN "{channel}"')  # again and again, as a ping
+                hear("")
+                for notice in connection.raw.notifies(timeout=_PING):
+                    hear(notice.payload)
+        connections.closed.wait(0.2)
 
 
 def _size(parameters: Any) -> int:

@@ -2,7 +2,8 @@
 
 Calls block, and may come from any thread. Each runs inside the transaction of the current context
 if there is one, and else on its own. Most take many things at once, so that the number of
-statements follows the number of commits and not the number of sessions.
+statements follows the number of commits and not the number of sessions. Inside a transaction, a
+write that returns nothing may raise its error from a later call.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -133,13 +134,16 @@ class DeadLetters(Protocol):
 
 
 class Nodes(Protocol):
-    def announce(self, node: Node) -> None:
-        """Renews the node's lease, and forgets long-gone nodes and its own predecessors."""
+    def announce(
+        self, node: str, name: str, workers: str, serving: str, skew: float, lease: float
+    ) -> None:
+        """Makes the node's lease end `lease` seconds from now, and forgets long-gone nodes."""
 
-    def all(self) -> list[Node]: ...
+    def all(self) -> list[Node]:
+        """Without those whose lease has run out and whose name another has taken since."""
 
     def mark(self, node: str, commit: int) -> None:
-        """Numbers the current transaction."""
+        """Numbers the current transaction. Call it last."""
 
     def last_mark(self, node: str) -> int:
         """The number of the node's last commit, waiting for one that is still under way."""
@@ -171,7 +175,8 @@ class Store(Protocol):
     def adopt(self, connection: object) -> Any:
         """Takes an application's connection, on the event loop that it belongs to."""
 
-    def now(self) -> StoreTime: ...
+    def now(self) -> StoreTime:
+        """It may stand still for the length of a transaction."""
 
     def instant(self, timestamp: float) -> StoreTime:
         """When a caller's absolute time comes, by `now`."""

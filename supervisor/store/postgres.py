@@ -1,8 +1,9 @@
 """The store as a PostgreSQL schema, which any number of nodes share."""
 
 import re
+import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from typing import Any
 
@@ -14,10 +15,11 @@ from ..core.errors import StartError
 from ..core.records import Session, worker_of
 from . import tables
 from .database import Database, Rows, migrations_after
-from .pg_connections import Connections, Listener, borrow, failures, lend
+from .pg_connections import NOW, Connections, check_url, failures, relay
+from .pg_loans import Loan
 from .port import Hint, StoreError
 
-_NOW = "date_part('epoch', clock_timestamp())"  # now() is the start of the transaction
+_MIGRATION_PATIENCE = 60
 _LONGEST_HINT = 7900  # NOTIFY takes under 8,000 bytes
 _TABLES = re.compile(r"\b(FROM|INTO|JOIN|UPDATE) (?!SET|SKIP|unnest)([a-z]+)\b")
 _TYPES = {
@@ -27,7 +29,7 @@ _TYPES = {
         "artifact reason payload",
         "bytea": "data digest message progress",
         "boolean": "revoked dead",
-        "float8": "now skew deadline accepted submitted started finished claimed settled "
+        "float8": "now lease skew deadline accepted submitted started finished claimed settled "
         "ready_at sweep_at occurred_at recorded_at refused_at expires_at",
     }.items()
     for name in names.split()
@@ -45,6 +47,21 @@ class _Sessions(tables.Sessions):
             ELSE pg_try_advisory_xact_lock(hashtext('{{schema}}'), hashtext(:key) & 255) END
         ON CONFLICT DO NOTHING"""
 
+    # The server's own timeout does not cover a client that stops halfway through an exchange.
+    _EVICT = """
+        SELECT pg_terminate_backend(pid) FROM nodes JOIN pg_stat_activity
+            ON application_name = client AND usename = current_user
+        WHERE expires_at <= :now
+            AND date_part('epoch', coalesce(xact_start, state_change)) < :now - :lease"""
+
+    def __init__(self, database: Database, patience: float) -> None:
+        super().__init__(database)
+        self._patience = patience
+
+    def abandoned(self, now: StoreTime, limit: int) -> list[Session]:
+        self._db.write(self._EVICT, now=now, lease=self._patience)
+        return super().abandoned(now, limit)
+
     def lock(self, keys: Collection[str]) -> list[Session]:
         found = self._lock(keys)
         if missing := set(keys).difference(session.key for session in found):
@@ -58,6 +75,17 @@ class _Sessions(tables.Sessions):
         return [Session(*row) for row in rows]
 
 
+class _Nodes(tables.Nodes):
+    def last_mark(self, node: str) -> int:
+        # A write, because that is what waits for a transaction still holding the row.
+        [(mark,)] = self._db.write(
+            """INSERT INTO marks AS t VALUES (:id, 0)
+            ON CONFLICT (node) DO UPDATE SET mark = t.mark RETURNING mark""",
+            id=node,
+        )
+        return int(mark)
+
+
 class PostgresStore(Database, tables.Repositories):
     shared = True
 
@@ -65,23 +93,22 @@ class PostgresStore(Database, tables.Repositories):
         """`patience` is how long, in seconds, a silent server or a frozen node is waited for."""
         Database.__init__(self)
         tables.Repositories.__init__(self, self)
-        self.sessions = _Sessions(self)
+        self.sessions = _Sessions(self, patience)
+        self.nodes = _Nodes(self)
         self._schema = schema
-        self._connections = Connections(url, patience, fsync)
-        self._listener: Listener | None = None
+        check_url(url)
         try:
-            self._migrate()
-        except BaseException as error:
-            self.close()
-            if isinstance(error, StoreError):
-                raise StartError(f"can't open the store: {error}") from None
-            raise
+            _migrate(url, schema)
+        except StoreError as error:
+            raise StartError(f"can't open the store: {error}") from None
+        self._connections = Connections(url, patience, fsync)
 
-    def adopt(self, connection: object) -> Any:
-        return lend(connection)
+    def adopt(self, connection: object) -> Loan:
+        return Loan(connection)
 
     def now(self) -> StoreTime:
-        return StoreTime(self.select("SELECT {now}")[0][0])
+        began = self._ambient and self._ambient.began
+        return StoreTime(began or self.select("SELECT {now}")[0][0])
 
     def instant(self, timestamp: float) -> StoreTime:
         return StoreTime(timestamp)
@@ -93,7 +120,8 @@ class PostgresStore(Database, tables.Repositories):
         payload = msgspec.json.encode((sender, *hint))
         if len(payload) > _LONGEST_HINT:
             payload = msgspec.json.encode((sender, None, []))
-        self.write("SELECT pg_notify('{schema}', :payload)", payload=payload.decode())
+        sql = _for_one("SELECT pg_notify('{schema}', :payload)", self._schema)
+        self._send(sql, {"payload": payload.decode()})
 
     def listen(self, receiver: str, callback: Callable[[Hint], None]) -> None:
         def hear(payload: str) -> None:
@@ -107,71 +135,76 @@ class PostgresStore(Database, tables.Repositories):
                 if sender != receiver:
                     callback(Hint(*hint))  # type: ignore[arg-type]
 
-        self._listener = Listener(self._connections, self._schema, hear)
+        arguments = self._connections, self._schema, hear
+        threading.Thread(target=relay, args=arguments, name="store-listen", daemon=True).start()
 
     def compact(self) -> bool:
         """That is autovacuum's job."""
         return False
 
     def close(self) -> None:
-        if self._listener:
-            self._listener.close()
         self._connections.close()
 
     def select(self, sql: str, **parameters: Any) -> list[Any]:
-        return self._execute(_for_one(sql, self._schema), parameters)
+        return self._fetch(_for_one(sql, self._schema), parameters)
 
     write = select
 
     def select_each(self, sql: str, names: str, rows: Rows) -> list[Any]:
-        # OFFSET 0 keeps it a lookup for each row, in the rows' order, whatever the statistics say.
-        return self._each(f"SELECT x.* {{each}}, LATERAL ({sql} OFFSET 0) AS x", names, rows)
-
-    def write_each(self, sql: str, names: str, rows: Rows) -> None:
-        self._each(sql, names, rows)
-
-    def _each(self, sql: str, names: str, rows: Rows) -> list[Any]:
         if not rows:
             return []
-        columns = [list(column) for column in zip(*rows, strict=True)]
-        return self._execute(_for_each(sql, names, self._schema), columns)
+        # OFFSET 0 keeps it a lookup for each row, in the rows' order, whatever the statistics say.
+        sql = f"SELECT x.* {{each}}, LATERAL ({sql} OFFSET 0) AS x"
+        return self._fetch(_for_each(sql, names, self._schema), _arrays(names, rows))
 
-    def _execute(self, sql: str, parameters: Any) -> list[Any]:
+    def write_each(self, sql: str, names: str, rows: Rows) -> None:
+        if rows:
+            self._send(_for_each(sql, names, self._schema), _arrays(names, rows))
+
+    def _fetch(self, sql: str, parameters: Any) -> list[Any]:
         with failures():
-            if connection := self._ambient:
-                found: list[Any] = connection.fetch(sql, parameters)
+            if ambient := self._ambient:
+                found: list[Any] = ambient.fetch(sql, parameters)
                 return found
-            return self._connections.fetch(sql, parameters)
+            with self._connections.taken() as connection:
+                return connection.fetch(sql, parameters)
+
+    def _send(self, sql: str, parameters: Any) -> None:
+        """In a transaction, this costs no round trip of its own."""
+        with failures():
+            (self._ambient.send if self._ambient else self._fetch)(sql, parameters)
 
     @contextmanager
-    def _outermost(self, connection: Any) -> Iterator[Any]:
-        begin = self._connections.transaction() if connection is None else borrow(connection)
-        with failures(), begin as begun:
+    def _outermost(self, connection: Loan | None) -> Iterator[Any]:
+        with failures(), (connection or self._connections).transaction() as begun:
             yield begun
 
-    def _migrate(self) -> None:
-        schema = f'"{self._schema}"'
-        with self.transaction(), failures():
-            fetch = self._ambient.fetch
-            fetch("SELECT pg_advisory_xact_lock(hashtext(%s))", [self._schema])
-            if fetch("SHOW server_encoding") != [("UTF8",)]:
-                raise StartError("the store's database must have the encoding UTF8")
-            # Even with IF NOT EXISTS, creating needs a privilege that a prepared role may lack.
-            if not fetch("SELECT 1 FROM pg_namespace WHERE nspname = %s", [self._schema]):
-                fetch(f"CREATE SCHEMA {schema}")
-            fetch(f"SET LOCAL search_path = {schema}")
-            fetch("CREATE TABLE IF NOT EXISTS versions (version integer PRIMARY KEY)")
-            [(version,)] = fetch("SELECT coalesce(max(version), 0) FROM versions")
-            for number, script in migrations_after("postgres", version, f"the schema {schema}"):
-                for statement in filter(str.strip, script.split(";")):
-                    fetch(statement)
-                fetch("INSERT INTO versions VALUES (%s)", [number])
+
+def _migrate(url: str, schema: str) -> None:
+    """One node at a time, and all or nothing."""
+    connections = Connections(url, _MIGRATION_PATIENCE, fsync=True)
+    with failures(), closing(connections), connections.transaction() as connection:
+        fetch, quoted = connection.fetch, f'"{schema}"'
+        fetch("SELECT pg_advisory_xact_lock(hashtext(%s))", [schema])
+        if fetch("SHOW server_encoding") != [("UTF8",)]:
+            raise StartError("the store's database must have the encoding UTF8")
+        # Even with IF NOT EXISTS, creating needs a privilege that a prepared role may lack.
+        if not fetch("SELECT 1 FROM pg_namespace WHERE nspname = %s", [schema]):
+            fetch(f"CREATE SCHEMA {quoted}")
+        fetch(f"SET LOCAL search_path = {quoted}")
+        found = "SELECT 1 FROM pg_tables WHERE schemaname = %s AND tablename = 'versions'"
+        if not fetch(found, [schema]):
+            fetch("CREATE TABLE versions (version integer PRIMARY KEY)")
+        [(version,)] = fetch("SELECT coalesce(max(version), 0) FROM versions")
+        for number, script in migrations_after("postgres", version, f"the schema {quoted}"):
+            connection.raw.execute(script, prepare=False)
+            fetch("INSERT INTO versions VALUES (%s)", [number])
 
 
 def _qualified(sql: str, schema: str, each: str = "") -> str:
     """An application's connection has a search path of its own."""
     sql = _TABLES.sub(rf'\1 "{schema}".\2', sql)
-    return sql.format(each=each, schema=schema, skip_locked="FOR UPDATE SKIP LOCKED", now=_NOW)
+    return sql.format(each=each, schema=schema, skip_locked="FOR UPDATE SKIP LOCKED", now=NOW)
 
 
 def _type(name: str) -> str:
@@ -185,7 +218,24 @@ def _for_one(sql: str, schema: str) -> str:
 
 @cache
 def _for_each(sql: str, names: str, schema: str) -> str:
-    arrays = ", ".join(f"%b::{_type(name)}[]" for name in names.split(", "))
+    arrays = ", ".join(
+        f"%{'t' if plain else 'b'}::{_type(name)}[]"
+        for name, plain in zip(names.split(", "), _plain(names), strict=True)
+    )
     keyword = "USING" if sql.startswith("DELETE") else "FROM"
     sql = re.sub(r":(\w+)", r"k.\1", sql)
     return _qualified(sql, schema, each=f"{keyword} unnest({arrays}) AS k({names})")
+
+
+@cache
+def _plain(names: str) -> list[bool]:
+    """Which columns are numbers or booleans, which JSON and an array literal spell alike."""
+    return [_type(name) not in ("text", "bytea") for name in names.split(", ")]
+
+
+def _arrays(names: str, rows: Rows) -> list[Any]:
+    """psycopg types a list of numbers by its values: slow, and a new plan for each mix of types."""
+    return [
+        f"{{{msgspec.json.encode(column)[1:-1].decode()}}}" if plain else list(column)
+        for column, plain in zip(zip(*rows, strict=True), _plain(names), strict=True)
+    ]

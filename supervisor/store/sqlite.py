@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,19 @@ from ..core.clocks import StoreTime
 from ..core.errors import BadRequest, StartError
 from .database import Database, Rows, migrations_after
 from .port import Hint, StoreError
+from .reserve import Reserve
 from .tables import Repositories
 
 _APPLICATION_ID = 0x53564C54
-_COMPACT_PAGES = 256
+_PAGE = 4096
+_MOST_PAGES = 2**32 - 2
 _SPARE_PAGES = 64  # free pages that are not worth giving back
+_RESTORE = "restore it from a backup, or move it away to start afresh"
+_ADVICE = {
+    sqlite3.SQLITE_FULL: "free some disk space, or delete sessions",
+    sqlite3.SQLITE_CORRUPT: _RESTORE,
+    sqlite3.SQLITE_NOTADB: _RESTORE,
+}
 
 
 class SqliteStore(Database, Repositories):
@@ -37,12 +45,11 @@ class SqliteStore(Database, Repositories):
         if sqlite3.sqlite_version_info < (3, 37):
             raise StartError(f"SQLite 3.37 is needed; this Python has {sqlite3.sqlite_version}")
         try:
+            self._reserve = Reserve(path.with_name(f"{path.name}-reserve"))
             self._writer = self._open_writer(fsync)
-        except sqlite3.Error as error:
-            raise StartError(
-                f"can't open {path}: {error}. Check its disk and permissions; if it is damaged, "
-                "restore it from a backup or move it away to start afresh."
-            ) from None
+        except (sqlite3.Error, OSError) as error:
+            advice = _advice(error) or "check its disk and permissions"
+            raise StartError(f"can't open {path}: {error}; {advice}") from None
 
     def adopt(self, connection: object) -> Any:
         raise BadRequest("bad_connection", "only a PostgreSQL store can join your transaction")
@@ -65,19 +72,21 @@ class SqliteStore(Database, Repositories):
     def compact(self) -> bool:
         if self.select("PRAGMA freelist_count")[0][0] <= _SPARE_PAGES:
             return False
-        with self._writing, self._errors():
+        with self._write_access():
             # The pragma frees a page at each step, and only a script is stepped to its end.
-            self._writer.executescript(f"PRAGMA incremental_vacuum({_COMPACT_PAGES})")
-            more = self._writer.execute("PRAGMA freelist_count").fetchone()[0] > _SPARE_PAGES
+            step = self._reserve.size // _PAGE // 8
+            self._writer.executescript(f"PRAGMA incremental_vacuum({step})")
+            more = self._pragma("freelist_count") > _SPARE_PAGES
             if not more:
-                self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-            return bool(more)
+                self._checkpoint()
+            return more
 
     def close(self) -> None:
         with self._writing:
             while self._readers:
                 self._readers.pop().close()
             self._writer.close()
+            self._reserve.release()
 
     def select(self, sql: str, **parameters: Any) -> list[Any]:
         return self.select_each(sql, ", ".join(parameters), [tuple(parameters.values())])
@@ -89,7 +98,7 @@ class SqliteStore(Database, Repositories):
         found: list[Any] = []
         try:
             ambient = self._ambient
-            connection = ambient or self._take_reader()
+            connection = _still_open(ambient) if ambient else self._take_reader()
             try:
                 for row in rows:
                     found += connection.execute(sql, row)
@@ -97,7 +106,7 @@ class SqliteStore(Database, Repositories):
                 if not ambient:
                     self._readers.append(connection)
         except sqlite3.Error as error:
-            raise self._failure(error) from error
+            raise _failure(error) from error
         return found
 
     def write(self, sql: str, **parameters: Any) -> list[Any]:
@@ -113,14 +122,14 @@ class SqliteStore(Database, Repositories):
             with self.transaction():
                 return self.write_each(sql, names, rows)
         try:
-            connection.executemany(_compile(sql, names), rows)
+            _still_open(connection).executemany(_compile(sql, names), rows)
         except sqlite3.Error as error:
-            raise self._failure(error) from error
+            raise _failure(error) from error
 
     @contextmanager
     def _outermost(self, connection: Any) -> Iterator[sqlite3.Connection]:
         writer = self._writer
-        with self._writing, self._errors():
+        with self._write_access():
             try:
                 writer.execute("BEGIN IMMEDIATE")
                 yield writer
@@ -130,14 +139,34 @@ class SqliteStore(Database, Repositories):
                     writer.execute("ROLLBACK")
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            raise self._failure(error) from error
+    def _write_access(self) -> Iterator[None]:
+        with self._writing:
+            try:
+                if not self._reserve.held:
+                    self._ration()
+                yield
+            except (sqlite3.Error, StoreError) as error:
+                self._reserve.release()  # it is taken again at once, unless the disk is full
+                if isinstance(error, StoreError):
+                    raise
+                raise _failure(error) from error
 
-    def _failure(self, error: sqlite3.Error) -> StoreError:
-        return StoreError(f"SQLite: {error}")
+    def _ration(self) -> None:
+        """Without its reserve the database may not grow, which leaves that room to the WAL."""
+        if not self._reserve.take():
+            self._checkpoint()
+        roomy = self._reserve.held or self._reserve.take()
+        self._pragma(f"max_page_count = {_MOST_PAGES if roomy else 1}")  # never below its size
+        self._pragma(f"wal_autocheckpoint = {self._reserve.size // _PAGE // 2 if roomy else 0}")
+
+    def _checkpoint(self) -> None:
+        """One that ran out of room halfway would leave none for anything else."""
+        with suppress(OSError):
+            if self._pragma("page_count") * _PAGE - self._path.stat().st_size <= self._reserve.free:
+                self._pragma("wal_checkpoint(TRUNCATE)")
+
+    def _pragma(self, text: str) -> int:
+        return int(self._writer.execute(f"PRAGMA {text}").fetchall()[0][0])
 
     def _take_reader(self) -> sqlite3.Connection:
         try:
@@ -159,9 +188,11 @@ class SqliteStore(Database, Repositories):
 
     def _open_writer(self, fsync: bool) -> sqlite3.Connection:
         scripts = migrations_after("sqlite", self._read_version(), str(self._path))
+        self._reserve.release()  # the disk may have filled since a crash left it there
         writer = self._connect("rwc")
         try:
             if not writer.execute("PRAGMA page_count").fetchone()[0]:
+                writer.execute(f"PRAGMA page_size = {_PAGE}")
                 writer.execute("PRAGMA auto_vacuum = INCREMENTAL")
             writer.executescript(f"""
                 PRAGMA journal_mode = WAL;
@@ -190,13 +221,31 @@ class SqliteStore(Database, Repositories):
         """Without the right to write, so that a file that is not for us stays as it is."""
         if not self._path.exists():
             return 0
-        with closing(self._connect("ro")) as reader:
+        # Even a reader makes a WAL and its index, unless it is told that nothing will change.
+        has_wal = Path(f"{self._path}-wal").exists()
+        with closing(self._connect("ro" if has_wal else "ro&immutable=1")) as reader:
             [(version, application, tables)] = reader.execute("""
                 SELECT *, (SELECT count(*) FROM sqlite_schema)
                 FROM pragma_user_version, pragma_application_id""")
         if tables and application != _APPLICATION_ID:
             raise StartError(f"{self._path} is another program's database; move it away")
         return int(version)
+
+
+def _still_open(writer: sqlite3.Connection) -> sqlite3.Connection:
+    """Some errors roll the whole transaction back, and what followed would commit by itself."""
+    if not writer.in_transaction:
+        raise StoreError("SQLite: the transaction had already failed")
+    return writer
+
+
+def _advice(error: Exception) -> str | None:
+    return _ADVICE.get(getattr(error, "sqlite_errorcode", 0) & 0xFF)
+
+
+def _failure(error: sqlite3.Error) -> StoreError:
+    advice = _advice(error)
+    return StoreError(f"SQLite: {error} ({advice})" if advice else f"SQLite: {error}")
 
 
 @cache

@@ -8,12 +8,23 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from ..core.clocks import StoreTime
-from ..core.records import Backlog, Batch, Checkpoint, Extent, Node, Part, Refusal, Run, Session
+from ..core.records import (
+    Backlog,
+    Batch,
+    Checkpoint,
+    Extent,
+    Node,
+    Part,
+    Refusal,
+    Run,
+    Session,
+    worker_of,
+)
 from .database import Database
 from .port import Work
 
 _FORGET_NODES_AFTER = 86400
-_PAGE = 1000  # batches in one read
+_ROW_COST = 200  # bytes that a batch counts for in a page, besides its data
 
 
 def _columns(record: type[Struct]) -> str:
@@ -65,7 +76,7 @@ class Sessions(_Table):
     def lock(self, keys: Collection[str]) -> list[Session]:
         """Enough where a transaction locks the whole database."""
         found = {session.key: session for session in self.get(keys)}
-        return [found.get(key) or Session(key, key.partition("/")[0]) for key in keys]
+        return [found.get(key) or Session(key, worker_of(key)) for key in keys]
 
     def lock_claimable(self, worker: str, limit: int) -> list[Session]:
         return self._select(
@@ -91,10 +102,14 @@ class Sessions(_Table):
         return self._select(sql, worker=worker, count=limit)
 
     def abandoned(self, now: StoreTime, limit: int) -> list[Session]:
+        # It hops from owner to owner in the index, past the sessions of those that are alive.
         return self._select(
-            f"""SELECT {SESSION} FROM sessions
-            WHERE owner IS NOT NULL AND owner NOT IN (SELECT id FROM nodes WHERE expires_at > :now)
-            LIMIT :count""",
+            f"""WITH RECURSIVE each_owner (node) AS (
+                SELECT min(owner) FROM sessions WHERE owner IS NOT NULL
+                UNION ALL SELECT (SELECT min(owner) FROM sessions WHERE owner > node)
+                FROM each_owner WHERE node IS NOT NULL
+            ) SELECT {SESSION} FROM each_owner CROSS JOIN sessions WHERE owner = node
+            AND node NOT IN (SELECT id FROM nodes WHERE expires_at > :now) LIMIT :count""",
             now=now,
             count=limit,
         )
@@ -192,15 +207,15 @@ class Log(_Table):
         self._db.write_each(self._APPEND, _BATCH, list(map(astuple, batches)))
 
     def read(self, cursors: Mapping[str, int], size: int) -> list[Batch]:
-        # The sizes come first, without the data, to find where to stop.
-        sql = f"""SELECT {_BATCH} FROM batches WHERE key = :key AND last_id BETWEEN :first_id AND (
-            SELECT max(last_id) FROM (
-                SELECT last_id, sum(size) OVER (ORDER BY last_id) - size AS before FROM (
-                    SELECT last_id, length(data) AS size FROM batches
-                    WHERE key = :key AND last_id >= :first_id ORDER BY last_id LIMIT {_PAGE}
-                ) AS sizes
-            ) AS totals WHERE before < :size
-        ) ORDER BY last_id"""
+        # The running total is read only as far as the batch that fills the page.
+        sql = f"""SELECT {_BATCH} FROM batches
+            WHERE key = :key AND last_id BETWEEN :first_id AND coalesce((
+                SELECT last_id FROM (
+                    SELECT last_id, sum(length(data) + {_ROW_COST})
+                        OVER (ORDER BY last_id ROWS UNBOUNDED PRECEDING) AS total
+                    FROM batches WHERE key = :key AND last_id >= :first_id
+                ) AS totals WHERE total >= :size LIMIT 1
+            ), {2**63 - 1}) ORDER BY last_id"""
         rows = [(key, cursor, size) for key, cursor in cursors.items()]
         return list(starmap(Batch, self._db.select_each(sql, "key, first_id, size", rows)))
 
@@ -296,20 +311,31 @@ class DeadLetters(_Table):
 
 
 class Nodes(_Table):
-    def announce(self, node: Node) -> None:
-        columns = _columns(Node)
-        self._db.write_each(_upsert("nodes", "id", columns), columns, [astuple(node)])
-        for gone in self._db.write(
-            f"""DELETE FROM nodes WHERE id != :id AND expires_at < {{now}} AND (
-                name = :name OR expires_at < {{now}} - {_FORGET_NODES_AFTER}
-            ) RETURNING id""",
-            id=node.id,
-            name=node.name,
-        ):
-            self._db.write("DELETE FROM marks WHERE node = :id", id=gone[0])
+    def announce(
+        self, node: str, name: str, workers: str, serving: str, skew: float, lease: float
+    ) -> None:
+        # The end is reckoned on arrival, so a renewal that was held up can't shorten a later one.
+        self._db.write(
+            f"""INSERT INTO nodes ({_columns(Node)})
+            VALUES (:id, :name, :workers, :serving, :skew, {{now}} + :lease)
+            ON CONFLICT (id) DO UPDATE SET workers = :workers, serving = :serving, skew = :skew,
+                expires_at = excluded.expires_at""",
+            id=node,
+            name=name,
+            workers=workers,
+            serving=serving,
+            skew=skew,
+            lease=lease,
+        )
+        # No sooner: a node that was only frozen needs its mark when it wakes.
+        sql = f"DELETE FROM nodes WHERE expires_at < {{now}} - {_FORGET_NODES_AFTER} RETURNING id"
+        gone = self._db.write(sql)
+        self._db.write_each("DELETE FROM marks AS t {each} WHERE t.node = :id", "id", gone)
 
     def all(self) -> list[Node]:
-        sql = f"SELECT {_columns(Node)} FROM nodes ORDER BY name, id"
+        sql = f"""SELECT {_columns(Node)} FROM nodes WHERE expires_at > {{now}}
+            OR (name, expires_at) IN (SELECT name, max(expires_at) FROM nodes GROUP BY name)
+            ORDER BY name, id"""
         return list(starmap(Node, self._db.select(sql)))
 
     def mark(self, node: str, commit: int) -> None:
@@ -320,13 +346,8 @@ class Nodes(_Table):
         )
 
     def last_mark(self, node: str) -> int:
-        # A write, because that is what waits for a transaction still holding the row.
-        [(mark,)] = self._db.write(
-            """INSERT INTO marks AS t VALUES (:id, 0)
-            ON CONFLICT (node) DO UPDATE SET mark = t.mark RETURNING mark""",
-            id=node,
-        )
-        return int(mark)
+        found = self._db.select("SELECT mark FROM marks WHERE node = :id", id=node)
+        return int(found[0][0]) if found else 0
 
 
 class Repositories:

@@ -7,7 +7,8 @@ CREATE TABLE nodes (
     workers text COLLATE "C" NOT NULL,
     serving text COLLATE "C" NOT NULL,
     skew float8 NOT NULL,
-    expires_at float8 NOT NULL
+    expires_at float8 NOT NULL,
+    client text NOT NULL DEFAULT current_setting('application_name')  -- names its connections
 );
 
 CREATE TABLE marks (node text COLLATE "C" PRIMARY KEY, mark bigint NOT NULL);
