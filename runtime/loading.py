@@ -29,7 +29,12 @@ def find(setup: Setup) -> Any:
         raise TypeError(f"{setup.handler} has type {type(found).__name__}, and can't be called")
     if setup.options and not inspect.isclass(found):
         raise TypeError(f"{setup.handler} is not a class, so it can't take `options`")
-    if not inspect.isclass(found):
+    if inspect.isclass(found):
+        # Not the class's own signature, which may be narrower than what it takes, as in pydantic.
+        _check_call(
+            f"`options` don't fit {setup.handler}", found.__init__, ("self",), setup.options
+        )
+    else:
         _check_signature(found)
     return found
 
@@ -52,10 +57,18 @@ def is_async(handler: Handler) -> bool:
 
 
 def _check_signature(handler: Any) -> None:
+    _check_call("a handler is called as handler(ctx, message)", handler, ("ctx", "message"), {})
+
+
+def _check_call(problem: str, target: Any, args: tuple[str, ...], options: dict[str, Any]) -> None:
     try:
-        inspect.signature(handler, follow_wrapped=False).bind("ctx", "message")
+        signature = inspect.signature(target, follow_wrapped=False)
+    except ValueError:
+        return  # compiled code may have none
+    try:
+        signature.bind(*args, **options)
     except TypeError as error:
-        raise TypeError(f"a handler is called as handler(ctx, message): {error}") from None
+        raise TypeError(f"{problem}: {error}") from None
 
 
 def _drop_young_bytecode(modules: set[str]) -> None:

@@ -8,10 +8,12 @@ from typing import Any
 from msgspec import DecodeError, json
 
 from . import status
-from .core.errors import Error, NotFound, Unavailable
+from .core.errors import BadRequest, Error, NotFound
 from .node import Node
 
 _LETTERS_SHOWN = 1000
+
+_Command = Callable[..., Awaitable[Any]]
 
 
 @contextlib.asynccontextmanager
@@ -34,10 +36,10 @@ async def serve(node: Node) -> AsyncIterator[None]:
 
 
 async def _answer(node: Node, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    with contextlib.closing(writer), contextlib.suppress(ConnectionError, DecodeError):
-        name, arguments = json.decode(await reader.readline(), type=tuple[str, dict[str, Any]])
+    with contextlib.closing(writer), contextlib.suppress(ConnectionError):
         try:
-            reply = {"result": await _COMMANDS[name](node, **arguments)}
+            command, arguments = await _read_request(reader)
+            reply = {"result": await command(node, **arguments)}
         except Error as error:
             reply = {"reason": error.reason, "message": error.message}
         if not writer.is_closing():
@@ -45,13 +47,16 @@ async def _answer(node: Node, reader: asyncio.StreamReader, writer: asyncio.Stre
             await writer.drain()
 
 
-def _check_running(node: Node) -> None:
-    if node.stopping:
-        raise Unavailable("stopping", "this node is stopping")
+async def _read_request(reader: asyncio.StreamReader) -> tuple[_Command, dict[str, Any]]:
+    try:
+        name, arguments = json.decode(await reader.readline(), type=tuple[str, dict[str, Any]])
+        return _COMMANDS[name], arguments
+    except (DecodeError, ValueError, KeyError) as error:
+        raise BadRequest("bad_request", f"the supervisor can't read the request: {error}") from None
 
 
 async def _start(node: Node, name: str) -> None:
-    _check_running(node)
+    node.check_running()
     await node.tree.start_and_wait(name)
 
 
@@ -61,7 +66,7 @@ async def _stop(node: Node, name: str, now: bool) -> None:
 
 async def _restart(node: Node, name: str, now: bool) -> None:
     async with node.commands:
-        _check_running(node)
+        node.check_running()
         await node.tree.restart(name, now=now)
 
 
@@ -83,7 +88,7 @@ async def _dead_letters(node: Node, action: str, worker: str | None, run: str | 
         sessions.key(worker, "any")
     workers = list(node.config.workers) if worker is None else [worker]
     if action == "retry":
-        revived = [run for one in workers for run in await sessions.retry_dead_letters(one, run)]
+        revived = [new for one in workers for new in await sessions.retry_dead_letters(one, run)]
         if run and not revived:
             raise NotFound("unknown_run", f"run {run} is not a dead letter")
         return [{"session": found.key, "run": found.id} for found in revived]
@@ -93,7 +98,7 @@ async def _dead_letters(node: Node, action: str, worker: str | None, run: str | 
     return listed
 
 
-_COMMANDS: dict[str, Callable[..., Awaitable[Any]]] = {
+_COMMANDS: dict[str, _Command] = {
     "status": status.rows,
     "start": _start,
     "stop": _stop,

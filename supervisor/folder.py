@@ -20,6 +20,8 @@ class StateFolder:
         self.socket = path / "control.sock"
         self.http_socket = path / "http.sock"
         self.token = path / "token"
+        self.forkserver = path / "forkserver"
+        self._lock = path / "lock"
 
     def log(self, service: str) -> Path:
         return self.path / "logs" / f"{service}.log"
@@ -31,10 +33,10 @@ class StateFolder:
     def locked(self) -> Iterator[str]:
         """Gives a name that is the same each time this folder is locked."""
         try:
-            for folder in (self.path, self.log("x").parent, self.history("x").parent):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.path.chmod(0o700)
-            lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            self._make_private()
+            for folder in (self.log("x").parent, self.history("x").parent, self.forkserver):
+                folder.mkdir(mode=0o700, exist_ok=True)
+            lock = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
             raise self.unusable(error) from None
         try:
@@ -73,6 +75,19 @@ class StateFolder:
             f"can't use {error.filename or self.path}: {error.strerror}. "
             "Mend that, or set supervisor.state_dir to a folder that this user can write to."
         )
+
+    def _make_private(self) -> None:
+        """But never a folder that is in use for something else, such as /tmp or a home."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.path.stat().st_mode & 0o777 == 0o700:
+            return
+        names = {entry.name for entry in self.path.glob("[!.]*")} - {"lost+found"}
+        if names and names.isdisjoint({self.database.name, "history"}):
+            raise StartError(
+                f"{self.path} holds other files, and others can reach it. Set supervisor.state_dir "
+                f"to a folder of its own, such as {self.path / 'supervisord-lite'}."
+            )
+        self.path.chmod(0o700)
 
     def _take(self, lock: int) -> None:
         """The kernel frees the lock when its holder dies, so a crash leaves nothing to clear."""

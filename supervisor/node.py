@@ -63,8 +63,13 @@ class Node:
             raise Unavailable("not_running", "the supervisor has no worker, or is not running")
         return self._sessions
 
+    def check_running(self) -> None:
+        if self.stopping:
+            raise Unavailable("stopping", "this node is stopping")
+
     async def start(self) -> None:
         """Returns once the node accepts messages. Its processes may still be starting."""
+        await self.commands.acquire()  # a HUP may come at any time
         try:
             identity = self._resources.enter_context(self.folder.locked())
             settings = self.config.settings
@@ -73,7 +78,7 @@ class Node:
             self._spawn(self._lineage.guard())
             if settings.token is not False:
                 self.token = self.folder.own_token() if settings.token is True else settings.token
-            await self._prepare_sessions(self.config)
+            await self._open_sessions(self.config)
             self._tree = Tree(self.config, self._lineage, self._make_worker, self._fail)
             self._tree.groups.last_resort = "exit" if self.is_init else "fail"
             await self._frontends.enter_async_context(self._control(self))
@@ -84,6 +89,8 @@ class Node:
         except BaseException:
             await self.stop(now=True)
             raise
+        finally:
+            self.commands.release()
 
     async def stop(self, *, now: bool = False) -> None:
         """Refuses new work, gives runs `stop.timeout`, and leaves the rest for the next start."""
@@ -108,30 +115,32 @@ class Node:
     async def reload(self) -> dict[str, list[str]]:
         """Applies what has changed in the file. A bad file changes nothing."""
         async with self.commands:
+            self.check_running()
             config = load(self.config.path)
             for key in config.settings.__struct_fields__:
                 if getattr(config.settings, key) != getattr(self.config.settings, key):
                     problem = "this can't change in a reload; restart the supervisor"
                     raise ConfigError(f"{config.path}: supervisor.{key}: {problem}")
+            await self._open_sessions(config)  # first, as it may fail
             removed = await self.tree.remove_missing(config)
-            if self.stopping:
-                raise Unavailable("stopping", "this node is stopping")
-            await self._prepare_sessions(config)
+            self.check_running()
+            if self._sessions:
+                self._sessions.engine.configure(config.workers)
             self.config = config
             try:
                 return await self.tree.reload(config, removed)
             finally:
                 await self._listen()
 
-    async def _prepare_sessions(self, config: Config) -> None:
-        if self._sessions:
-            self._sessions.engine.configure(config.workers)
-        elif config.workers or config.listen:
+    async def _open_sessions(self, config: Config) -> None:
+        if not self._sessions and (config.workers or config.listen):
             from .processes.forkserver import Forkserver
 
             # First, so that it starts up while this process is importing the rest.
-            self._forkserver = Forkserver(["supervisord_lite.runtime.worker"])
-            self._resources.callback(self._forkserver.close)
+            if not self._forkserver:
+                preload = ["supervisord_lite.runtime.worker"]
+                self._forkserver = Forkserver(preload, self.folder.forkserver)
+                self._resources.callback(self._forkserver.close)
             if any(worker.processes for worker in config.workers.values()):
                 self._forkserver.warm_up()
 

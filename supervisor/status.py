@@ -29,10 +29,10 @@ async def rows(node: Node, name: str | None = None, *, history: bool = False) ->
     tops = [n for n in (*config.groups, *node.tree.services) if config.group_of(n) is None]
     below = [row for top in tops for row in await _branch(node, top, history)]
     root = _row("/", None, "supervisor", "stopping" if node.stopping else "running")
-    _sum_up(root, [row for row in below if row["parent"] == "/"])
+    _sum_up(root, [row for row in below if row["kind"] in ("worker", "program")])
     root |= {"node": config.settings.node, "url": node.url}
     root |= _process_fields(os.getpid(), _own_gauge.read(), node.started_at, None)
-    if config.settings.store:
+    if config.settings.store and (config.workers or config.listen):
         root |= await _cluster(node)
     return [root, *below]
 

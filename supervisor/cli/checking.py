@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 
 import click
@@ -13,9 +14,14 @@ from supervisord_lite.runtime import loading
 from supervisord_lite.runtime.attempt import describe
 from supervisord_lite.runtime.wire import Setup
 
-from ..config import Config, Worker
+from ..config import Config, Program, Worker
 from ..core.errors import ConfigError
+from ..processes.program import find_user
 from ..processes.worker_service import setup_of
+from .text import printable
+
+_SHELL_WORDS = {"&&", "||", "|", ">", ">>", "<", "&", "2>&1"}
+_LONGEST_WAIT = 86400  # poll() takes 24 days at most
 
 
 def check_everything(config: Config) -> None:
@@ -24,13 +30,27 @@ def check_everything(config: Config) -> None:
             problem = f"can't load {worker.handler} from {config.directory}: {problem}"
             raise ConfigError(f"{config.path}: worker.{name}.handler: {problem}")
     for name, program in config.programs.items():
-        executable = program.command[0]
-        if "/" in executable:
-            executable = str(config.resolve(program.directory) / executable)
-        if not shutil.which(executable, path=program.env.get("PATH")):
-            # Not an error: a program that it depends on may build it.
-            click.echo(f"warning: program.{name}.command: can't find {executable!r}", err=True)
+        for doubt in _doubts(config, program):
+            click.echo(printable(f"warning: program.{name}.{doubt}"), err=True)
     click.echo(f"{config.path}: ok")
+
+
+def _doubts(config: Config, program: Program) -> Iterator[str]:
+    """Not errors: a program that it depends on may provide what is missing."""
+    directory, executable = config.resolve(program.directory), program.command[0]
+    if not os.path.isdir(directory):  # noqa: PTH112 (Path raises for a name that is too long)
+        yield f"directory: there is no folder {directory}"
+    if "/" in executable:
+        executable = str(directory / executable)
+    if not shutil.which(executable, path=program.env.get("PATH")):
+        yield f"command: can't find {executable!r}"
+    if operator := next((word for word in program.command if word in _SHELL_WORDS), None):
+        yield f"command: there is no shell, so {operator!r} is an argument; write sh -c '...'"
+    try:
+        if program.user:
+            find_user(program.user)
+    except OSError as error:
+        yield f"user: {error}"
 
 
 def _import_problem(config: Config, worker: Worker) -> str | None:
@@ -39,12 +59,13 @@ def _import_problem(config: Config, worker: Worker) -> str | None:
     child = context.Process(target=_try_import, args=(setup_of(config, worker, {}), theirs))
     child.start()
     try:
-        if not wait([ours, child.sentinel], worker.start_timeout):
+        if not wait([ours, child.sentinel], min(worker.start_timeout or 0, _LONGEST_WAIT)):
             return "it takes longer than start_timeout"
         return ours.recv() if ours.poll() else "the process died while importing it"
     finally:
+        assert child.pid
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(child.pid or 0, signal.SIGKILL)
+            os.killpg(child.pid, signal.SIGKILL)
         child.kill()
         child.join()
 

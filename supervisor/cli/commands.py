@@ -24,12 +24,14 @@ class _Commands(click.Group):
         except Error as error:
             click.echo(f"error: {printable(error.message)}", err=True)
             sys.exit(_STATUS_OF_REASON.get(error.reason, 1))
+        except KeyboardInterrupt:
+            sys.exit(130)  # the usual way out of `logs -f`, so not click's "Aborted!"
 
 
 def _names(*sections: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
     def complete(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
         try:
-            config = load(ctx.params["config"] or _default_config())
+            config = load(ctx.params.get("config") or _default_config())
         except Error:
             return []
         return [n for section in sections for n in getattr(config, section) if n.startswith(typed)]

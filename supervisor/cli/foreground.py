@@ -28,6 +28,7 @@ _MOST_DESCRIPTORS = 2**17
 
 def run_in_foreground(config: Config) -> int:
     node = assemble(config)
+    _stop_ignoring_signals()
     if os.getpid() == 1:
         node.is_init = True
         _leave_an_init_behind()
@@ -93,6 +94,14 @@ def _greet(node: Node) -> None:
     worker = next(iter(node.config.workers), None)
     command = ["send", worker, "s1", "{}"] if worker else ["status"]
     log.info("try: %s", shlex.join([program, *command, "-c", os.path.relpath(node.config.path)]))
+
+
+def _stop_ignoring_signals() -> None:
+    """What our parent ignored, as a shell's `&` does QUIT, our children would ignore too."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or the kernel would discard exit statuses
+    for number in (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def _leave_an_init_behind() -> None:

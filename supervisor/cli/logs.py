@@ -1,75 +1,104 @@
 """The supervisor's own log: text or JSON lines, on an output that may be slow or stuck."""
 
 import contextlib
+import itertools
 import json
 import logging
 import os
 import select
 import threading
 import time
-from queue import SimpleQueue
+from collections import Counter, defaultdict, deque
+from typing import NamedTuple
 
 from ..core.clocks import NodeTime, rfc3339
 from .text import printable
 
-_BACKLOG = 2**22  # characters that may wait, past which lines are dropped and counted
+_BACKLOG = 2**21  # characters that may wait, past which lines are dropped and counted
+_LAST_WRITES = 2.0  # seconds
+
+
+class _Entry(NamedTuple):
+    number: int
+    created: float
+    level: str
+    source: str | None  # the child that wrote it
+    text: str
+
+    @property
+    def size(self) -> int:
+        return len(self.text) + 200
 
 
 class Console(logging.Handler):
-    """Formats and writes on a thread, so that neither can hold up the event loop."""
+    """Formats and writes on a thread, so that neither can hold up the event loop.
+
+    When it can't keep up, the source with the most waiting loses its oldest lines. So a flood
+    costs the others nothing, and its own last words still arrive.
+    """
 
     def __init__(self, as_json: bool) -> None:
         super().__init__()
-        self._as_json = as_json
-        self._queue: SimpleQueue[tuple[logging.LogRecord, str] | None] = SimpleQueue()
-        self._queued = self._written = self._dropped = 0
+        self._render = _as_json if as_json else _as_text
+        self._waiting: dict[str | None, deque[_Entry]] = defaultdict(deque)
+        self._sizes: Counter[str | None] = Counter()
+        self._dropped: Counter[str | None] = Counter()
+        self._numbers = itertools.count()
+        self._closing = False
+        self._change = threading.Condition()
         self._thread = threading.Thread(target=self._write_all, name="log", daemon=True)
         self._thread.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record)
-        # Children's output is in their files too, so it gives way first.
-        if self._queued - self._written > _BACKLOG / (8 if hasattr(record, "source") else 1):
-            self._dropped += text.count("\n") + 1
-            return
-        if self._dropped:
-            notice = logging.makeLogRecord({"levelname": "WARNING"})
-            self._put(notice, f"{self._dropped} lines were left out here, to keep up")
-            self._dropped = 0
-        self._put(record, text)
+        source, level = getattr(record, "source", None), record.levelname.lower()
+        entry = _Entry(next(self._numbers), record.created, level, source, self.format(record))
+        with self._change:
+            self._waiting[source].append(entry)
+            self._sizes[source] += entry.size
+            while self._sizes.total() > _BACKLOG:
+                [(loudest, _)] = self._sizes.most_common(1)
+                oldest = self._waiting[loudest].popleft()
+                self._sizes[loudest] -= oldest.size
+                self._dropped[loudest] += oldest.text.count("\n") + 1
+            self._change.notify()
 
     def close(self) -> None:
-        self._queue.put(None)
-        self._thread.join(1)
+        with self._change:
+            self._closing = True
+            self._change.notify()
+        self._thread.join(_LAST_WRITES)
         super().close()
 
-    def _put(self, record: logging.LogRecord, text: str) -> None:
-        self._queued += len(text) + 500
-        self._queue.put((record, text))
+    def _take(self) -> list[_Entry]:
+        """All that waits, in order. Nothing, once it is closed."""
+        with self._change:
+            self._change.wait_for(lambda: self._waiting or self._closing)
+            entries = sorted(itertools.chain(*self._waiting.values()))
+            for source, count in self._dropped.items():
+                text = f"{count} lines of {source or 'this log'} were left out here, to keep up"
+                entries.insert(0, _Entry(0, time.time(), "warning", None, text))
+            for record in (self._waiting, self._sizes, self._dropped):
+                record.clear()
+        return entries
 
     def _write_all(self) -> None:
-        while item := self._queue.get():
-            data = self._lines(*item).encode(errors="backslashreplace")
-            with contextlib.suppress(OSError):
-                while data and select.select([], [1], []):
-                    data = data[os.write(1, data) :]
-            self._written += len(item[1]) + 500
+        while entries := self._take():
+            for entry in entries:
+                data = memoryview(self._render(entry).encode(errors="backslashreplace"))
+                with contextlib.suppress(OSError):
+                    while data and select.select([], [1], []):
+                        data = data[os.write(1, data) :]
 
-    def _lines(self, record: logging.LogRecord, text: str) -> str:
-        source = getattr(record, "source", None)
-        if self._as_json:
-            time_field = rfc3339(NodeTime(record.created))
-            entry = {
-                "time": time_field,
-                "level": record.levelname.lower(),
-                "source": source or "supervisor",
-            }
-            messages = text.split("\n") if source else [text]
-            return "".join(json.dumps(entry | {"message": message}) + "\n" for message in messages)
-        stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
-        prefix = f"{stamp} {source} | " if source else f"{stamp} {record.levelname.lower()}: "
-        return (
-            prefix
-            + printable(text + "\n")[:-1].replace("\n", f"\n{prefix if source else '    '}")
-            + "\n"
-        )
+
+def _as_json(entry: _Entry) -> str:
+    when, source = rfc3339(NodeTime(entry.created)), entry.source or "supervisor"
+    head = json.dumps({"time": when, "level": entry.level, "source": source})[:-1]
+    messages = entry.text.split("\n") if entry.source else [entry.text]
+    return "".join(f'{head}, "message": {json.dumps(message)}}}\n' for message in messages)
+
+
+def _as_text(entry: _Entry) -> str:
+    stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.created))
+    prefix = f"{stamp} {entry.source} | " if entry.source else f"{stamp} {entry.level}: "
+    text = printable(entry.text + "\n")[:-1]  # with the line feed, a last CR is part of a CRLF
+    return prefix + text.replace("\n", "\n" + (prefix if entry.source else "    ")) + "\n"

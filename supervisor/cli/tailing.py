@@ -1,5 +1,6 @@
 """`logs`: prints the end of log files, and follows them across rotations."""
 
+import itertools
 import os
 import sys
 import time
@@ -19,7 +20,8 @@ def log_files(config: Path, name: str) -> list[Path]:
         return list(map(Path, call(config, "log_files", name=name)))
     except Error:
         # The last words of a node that has stopped are worth reading too.
-        if (path := StateFolder(find_state_dir(config)).log(name)).is_file():
+        path = StateFolder(find_state_dir(config)).log(name)
+        if os.path.isfile(path):  # noqa: PTH113 (Path raises for a name that is too long)
             return [path]
         raise
 
@@ -43,22 +45,32 @@ class _Log:
     def show_last(self, count: int) -> None:
         self._file = _open(self._path)
         last = deque(self._file or (), count)
-        if len(last) < count and (older := _open(Path(f"{self._path}.1"))):
+        for number in itertools.count(1):
+            if len(last) == count or not (older := _open(Path(f"{self._path}.{number}"))):
+                break
             with older:
                 last.extendleft(reversed(deque(older, count - len(last))))
         self._show(list(last))
 
     def show_new(self) -> None:
-        current = _open(self._path)
+        for file in self._newer_files():
+            if self._file:
+                with self._file:
+                    self._show(self._file.readlines())
+            self._file = file
         if self._file:
             self._show(self._file.readlines())
-        if current and self._file and os.path.sameopenfile(current.fileno(), self._file.fileno()):
-            current.close()
-        elif current:
-            if self._file:
-                self._file.close()
-            self._file = current
-            self._show(current.readlines())
+
+    def _newer_files(self) -> list[BinaryIO]:
+        """Oldest first. There may have been several rotations since the last look."""
+        newer: list[BinaryIO] = []
+        while file := _open(Path(f"{self._path}.{len(newer)}") if newer else self._path):
+            known = [self._file, *newer] if self._file else newer
+            if any(os.path.sameopenfile(file.fileno(), other.fileno()) for other in known):
+                file.close()
+                break
+            newer.append(file)
+        return newer[::-1]
 
     def _show(self, lines: list[bytes]) -> None:
         data = b"".join(self._prefix + line for line in lines)

@@ -94,7 +94,7 @@ def _status_text(rows: list[Row]) -> str:
 
 
 def _tree(row: Row, children: dict[str, list[Row]], stem: str, indent: str) -> Iterator[list[str]]:
-    name = row.get("node") or row["path"].removeprefix(row["parent"]).lstrip("/") or row["path"]
+    name = row.get("node") or row["path"].removeprefix(f"{row['parent']}/").lstrip("/")
     measured = row.get("rss_bytes") is not None
     yield [
         stem + _cell(name),

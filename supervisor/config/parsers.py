@@ -63,9 +63,10 @@ def handler(value: object) -> str:
 
 def command(value: object) -> tuple[str, ...]:
     try:
-        words = shlex.split(value) if isinstance(value, str) else _strings(value)
+        words = shlex.split(value.replace("\\\n", "")) if isinstance(value, str) else None
     except ValueError as error:
         raise ValueError(f"it can't be split into words: {str(error).lower()}") from None
+    words = _strings(value) if words is None else words
     if not words or not words[0]:
         raise ValueError("it is empty; name the program to run")
     return tuple(words)
@@ -75,12 +76,20 @@ def environment(value: object) -> dict[str, str]:
     if not isinstance(value, dict):
         raise ValueError('write a table, like { NAME = "value" }')
     for name, item in value.items():
-        if not name or "=" in name or isinstance(item, dict | list):
+        if not name or "=" in name or "\0" in name:
             raise ValueError(f'{name!r} is not a variable; write like NAME = "value"')
+        if not isinstance(item, str | int):  # 3.10 would become "3.1"
+            raise ValueError(f'{name} needs a string; put it in quotes, like {name} = "value"')
     return {
         name: str(item).lower() if isinstance(item, bool) else str(item)
         for name, item in value.items()
     }
+
+
+def user(value: object) -> str:
+    if type(value) not in (str, int) or value == "":
+        raise ValueError('write a name or a number, like "www-data" or 33')
+    return str(value)
 
 
 def stop_signal(value: object) -> signal.Signals:
@@ -98,9 +107,11 @@ def url(value: object) -> str:
 
 
 def pattern(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError('write a regular expression in quotes, like "listening on"')
     try:
-        return re.compile(str(value)).pattern
-    except re.error as error:
+        return re.compile(value).pattern
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"it is not a regular expression: {error}") from None
 
 

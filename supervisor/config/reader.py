@@ -12,9 +12,11 @@ from typing import Any, TypeVar, get_args
 import msgspec
 
 from ..core.errors import ConfigError
-from .schema import Config, Group, Program, Ready, Settings, Worker
+from .schema import Config, Group, Program, Ready, Settings, Worker, resolve
 
 _LARGEST_FILE = 2**24
+_DEEPEST = 100
+_LONGEST_QUOTE = 300
 _TABLES = ("supervisor", "worker", "program", "group")
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-((?:(?!\$\{)[^}])*))?\})?")
@@ -23,13 +25,30 @@ _TYPE_NAMES = {"`int`": "a whole number", "`float`": "a number", "`str`": "a str
     "`array`": "a list",
     "`object`": "a table",
 }
+_SUPERVISORD_KEYS = {
+    "autorestart": "restart.when",
+    "environment": "env",
+    "exitcodes": "ok_exit_codes",
+    "numprocs": "processes",
+    "priority": "depends_on",
+    "programs": "members",
+    "startretries": "restart.max_restarts",
+    "startsecs": "ready.after",
+    "stopsignal": "stop.signal",
+    "stopwaitsecs": "stop.timeout",
+}
 
 Table = TypeVar("Table", bound=msgspec.Struct)
 
 
 class _BadKey(Exception):
     def __init__(self, key: str, problem: str) -> None:
-        super().__init__(f"{key}: {problem}")
+        super().__init__(f"{_abridge(key)}: {_abridge(problem)}")
+
+
+def _abridge(text: str) -> str:
+    half = _LONGEST_QUOTE // 2
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:half]}...{text[-half:]}"
 
 
 def load(path: str | os.PathLike[str]) -> Config:
@@ -51,7 +70,7 @@ def find_state_dir(path: str | os.PathLike[str]) -> Path:
         given = settings.get("state_dir") if isinstance(settings, dict) else None
         if not isinstance(given, str):
             return default
-        return path.parent / Path(_expand(given, "supervisor.state_dir")).expanduser()
+        return resolve(path.parent, _expand(given, "supervisor.state_dir"))
     except _BadKey as error:
         raise ConfigError(f"{path}: {error}") from None
     except ConfigError:
@@ -74,7 +93,20 @@ def _parse(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise ConfigError(f"{path}: its values are nested too deeply") from None
     except ValueError as error:
-        raise ConfigError(f"{path}: it is not valid TOML: {error}") from None
+        problem = f"it is not valid TOML: {_abridge(str(error))}{_syntax_hint(text, str(error))}"
+        raise ConfigError(f"{path}: {problem}") from None
+
+
+def _syntax_hint(text: str, error: str) -> str:
+    """tomllib gives the number of the line, but neither the line nor a fix."""
+    if not (found := re.search(r"at line (\d+)", error)):
+        return ""
+    line = _abridge(text.split("\n")[int(found[1]) - 1].strip())
+    if re.match(r"\[\w+:|;", line):
+        return f": {line!r} is supervisord's syntax; write [program.NAME], and # for comments"
+    if error.startswith("Invalid value") or "=" in line:
+        return f': check {line!r}; text, durations and sizes need straight quotes, like "5s"'
+    return f": check {line!r}"
 
 
 def _build(path: Path, raw: dict[str, Any]) -> Config:
@@ -93,7 +125,7 @@ def _build(path: Path, raw: dict[str, Any]) -> Config:
     return config
 
 
-def _expand(value: Any, key: str) -> Any:
+def _expand(value: Any, key: str, depth: int = 0) -> Any:
     def substitute(found: re.Match[str]) -> str:
         name, default = found.groups()
         if found[0] == "$${":
@@ -106,12 +138,12 @@ def _expand(value: Any, key: str) -> Any:
             raise _BadKey(key, f"${{{name}}} is not set; set it, or write ${{{name}:-default}}")
         return os.environ[name]
 
-    if key.count(".") > 100:
-        raise _BadKey(key[:60] + "...", "its tables are nested too deeply")
+    if depth > _DEEPEST:
+        raise _BadKey(key, f"its values are nested past {_DEEPEST} levels; flatten them")
     if isinstance(value, dict):
-        return {name: _expand(inner, f"{key}.{name}") for name, inner in value.items()}
+        return {name: _expand(inner, f"{key}.{name}", depth + 1) for name, inner in value.items()}
     if isinstance(value, list):
-        return [_expand(inner, key) for inner in value]
+        return [_expand(inner, key, depth + 1) for inner in value]
     if isinstance(value, str) and "\0" in value:
         raise _BadKey(key, "it holds a NUL character; remove it")
     return _VARIABLE.sub(substitute, value) if isinstance(value, str) else value
@@ -171,7 +203,10 @@ def _value(kind: Any, raw: Any, key: str) -> Any:
 def _check_known(given: Iterable[str], known: Iterable[str], prefix: str) -> None:
     for name in given:
         if name not in known:
-            raise _BadKey(f"{prefix}{name}", f"unknown key; the nearest is {_nearest(name, known)}")
+            problem = f"unknown key; the nearest is {_nearest(name, known)}"
+            if (ours := _SUPERVISORD_KEYS.get(name, "")).partition(".")[0] in known:
+                problem += f", and supervisord's {name} is {ours} here"
+            raise _BadKey(f"{prefix}{name}", problem)
 
 
 def _nearest(name: str, known: Iterable[str]) -> str:
@@ -184,6 +219,10 @@ def _check_links(config: Config) -> None:
         raise _BadKey("supervisor.token", "false is for loopback only; set a token, or remove it")
     if settings.lease < 1:
         raise _BadKey("supervisor.lease", 'it must be "1s" at least')
+    for name, program in config.programs.items():
+        if program.ready == "exit" and program.restart.when == "always":
+            problem = '"exit" is for a job that ends; remove it, or restart.when = "always"'
+            raise _BadKey(f"program.{name}.ready", problem)
     keys: dict[str, str] = {}
     sections: dict[str, Iterable[str]] = {
         "worker": config.workers,
@@ -203,6 +242,10 @@ def _check_links(config: Config) -> None:
                     problem = f"nothing is named {other!r}; the nearest is {_nearest(other, keys)}"
                     raise _BadKey(f"{keys[name]}.{label}", problem)
     _check_no_cycle({**members, **needs}, keys)
+    _check_groups(config)
+
+
+def _check_groups(config: Config) -> None:
     groups: dict[str, str] = {}
     for name, group in config.groups.items():
         for member in group.members:
@@ -210,6 +253,13 @@ def _check_links(config: Config) -> None:
                 problem = f"{member!r} is in [group.{groups[member]}] already; list it once"
                 raise _BadKey(f"group.{name}.members", problem)
             groups[member] = name
+    level = [name for name in config.groups if name not in groups]
+    for _ in range(_DEEPEST):
+        level = [m for name in level for m in config.groups[name].members if m in config.groups]
+    if level:
+        raise _BadKey(
+            f"group.{level[0]}", f"groups are nested past {_DEEPEST} levels; flatten them"
+        )
 
 
 def _check_no_cycle(links: Mapping[str, Iterable[str]], keys: dict[str, str]) -> None:

@@ -1,5 +1,6 @@
 """Every table and key, with its default. A function in an annotation is the key's parser."""
 
+import os
 import signal as signals
 import socket
 from pathlib import Path
@@ -28,6 +29,16 @@ def _value_size(value: object) -> int:
     return size(value)
 
 
+def _log_size(value: object) -> int:
+    if size(value) < 1000:
+        raise ValueError('it must be "1KB" at least; a bare number is bytes')
+    return size(value)
+
+
+def resolve(directory: Path, path: str) -> Path:
+    return directory / os.path.expanduser(path)  # noqa: PTH111 (Path's raises for an unknown user)
+
+
 class Limits(Struct, frozen=True):
     message: Annotated[int, _value_size] = _CODEC.message
     event: Annotated[int, _value_size] = _CODEC.event
@@ -48,7 +59,7 @@ class Limits(Struct, frozen=True):
 
 class Logs(Struct, frozen=True):
     format: Literal["text", "json"] = "text"
-    max_size: Size = 10 * 2**20
+    max_size: Annotated[int, _log_size] = 10 * 2**20
     backups: Count = 3
 
 
@@ -114,7 +125,7 @@ class Ready(Struct, frozen=True):
 class Program(Service, frozen=True, kw_only=True):
     command: Annotated[tuple[str, ...], parsers.command]
     directory: str = "."
-    user: str | None = None
+    user: Annotated[str | None, parsers.user] = None
     ok_exit_codes: tuple[Annotated[int, Meta(ge=0, le=255)], ...] = (0,)
     ready: Ready | Literal["notify", "exit"] = Ready()
     stop: ProgramStop = ProgramStop()
@@ -151,7 +162,7 @@ class Config(Struct, frozen=True):
         return self.settings.listen if self.workers or self.listen_given else None
 
     def resolve(self, path: str) -> Path:
-        return self.directory / Path(path).expanduser()
+        return resolve(self.directory, path)
 
     def services_in(self, name: str) -> list[str]:
         """The workers and programs that a name stands for, in start order."""

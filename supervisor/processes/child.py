@@ -15,7 +15,7 @@ from ..core.exits import Cause, Exit, signal_name
 from ..core.units import show_duration
 from .gauges import Gauge
 from .lineage import Lineage
-from .output import Capture, LogFile
+from .output import Capture, LogFile, echo
 from .waiting import process_end
 
 log = logging.getLogger("supervisord_lite")
@@ -38,6 +38,7 @@ class Child(ABC):
         self.pid = 0
         self.tag = tag
         self.label = label
+        self.launched_with = config
         self.gauge: Gauge | None = None
         self.started_at = time.monotonic()
         self.ready_at: float | None = None
@@ -46,7 +47,7 @@ class Child(ABC):
         self.settled = asyncio.Event()  # it is ready, or it has ended
         self.ended = asyncio.Event()
         self._keeper = keeper
-        self._start_timeout = config.start_timeout
+        self._start_timer: asyncio.TimerHandle | None = None
         self._file = file
         self._lineage = lineage
         self._alive = False
@@ -87,6 +88,11 @@ class Child(ABC):
         self._doomed = True
         self._signal(signal.SIGKILL)
 
+    def _pass_on(self, lines: bytes) -> None:
+        self._file.write(lines)
+        echo(self.label, lines)
+        self._hear(lines)
+
     def _sentence(self, cause: Cause, message: str, traceback: str | None = None) -> None:
         self._verdict = self._verdict or Exit(cause=cause, message=message, traceback=traceback)
 
@@ -109,14 +115,13 @@ class Child(ABC):
             self._keeper.child_ready(self)
 
     async def _live(self) -> None:
-        self._start_timer = None
-        if (timeout := self._start_timeout) is not None:
+        if (timeout := self.launched_with.start_timeout) is not None:
             late = f"it was not ready within start_timeout, {show_duration(timeout)}"
             self._start_timer = self._kill_after(timeout, "start_timeout", late)
         status, capture = None, None
         try:
             reading, writing = os.pipe()
-            capture = Capture(reading, self.label, self._file, self._hear)
+            capture = Capture(reading, self._pass_on)
             try:
                 self.pid = await self._launch(writing)
             finally:

@@ -1,7 +1,8 @@
 """multiprocessing's forkserver, made fit for a supervisor.
 
 `Process.start` would block the event loop, import the application's `__main__` in every child,
-share one server with the application, and report a server's death as its children's exit.
+share one server with the application, report a server's death as its children's exit, and put
+its socket in a temporary folder, which may have too long a path or be cleaned away.
 """
 
 import asyncio
@@ -9,11 +10,15 @@ import contextlib
 import io
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Callable
 from multiprocessing import context, forkserver, popen_forkserver, reduction
+from pathlib import Path
 from typing import Any
+
+from supervisord_lite.runtime.kernel import socket_address
 
 from .waiting import readable
 
@@ -58,26 +63,39 @@ class Forked:
 
 
 class Forkserver:
-    def __init__(self, preload: list[str]) -> None:
+    def __init__(self, preload: list[str], folder: Path) -> None:
+        """`folder` is for its socket, and is its own to empty."""
         self._server: Any = forkserver.ForkServer()
         self._server.set_forkserver_preload(preload)
         self._proven: int | None = None  # the pid of a server that has answered
+        self._turn = asyncio.Lock()  # a queue at the server would look like a server that is stuck
+        self._open = contextlib.ExitStack()
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(exist_ok=True)
+        self._folder = Path(self._open.enter_context(socket_address(folder / "socket"))).parent
 
     def warm_up(self) -> None:
-        self._server.ensure_running()
+        settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+        usual, settings["tempdir"] = settings.get("tempdir"), str(self._folder)
+        try:
+            self._server.ensure_running()
+        finally:
+            settings["tempdir"] = usual
 
     async def fork(self, launch: Launch) -> Forked:
-        for _ in range(3):
-            with contextlib.suppress(ConnectionError, FileNotFoundError):
-                if forked := await self._try_fork(launch):
-                    return forked
-                continue
-            self.close()
-            # A cleaner of /tmp may have removed the folder with the server's socket.
-            multiprocessing.current_process()._config.pop("tempdir", None)  # type: ignore[attr-defined]
+        async with self._turn:
+            for _ in range(3):
+                with contextlib.suppress(ConnectionError, FileNotFoundError):
+                    if forked := await self._try_fork(launch):
+                        return forked
+                self._kill()
         raise OSError("the forkserver does not answer")
 
     def close(self) -> None:
+        with self._open:
+            self._kill()
+
+    def _kill(self) -> None:
         if (pid := self._server._forkserver_pid) is not None:
             os.kill(pid, signal.SIGKILL)
             with contextlib.suppress(FileNotFoundError):
@@ -85,13 +103,12 @@ class Forkserver:
             self._server._forkserver_pid = None
 
     async def _try_fork(self, launch: Launch) -> Forked | None:
+        self.warm_up()
         status, parenthood = self._server.connect_to_new_process(launch.fds)
         server, pid = self._server._forkserver_pid, None
         try:
             pid = await _read_number(status, _QUICK_ANSWER if server == self._proven else _ANSWER)
             if pid is None:
-                if server == self._server._forkserver_pid:
-                    self.close()
                 return None
             self._proven = server
             # Only now, so that a child that was given up on never gets as far as the handler.

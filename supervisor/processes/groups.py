@@ -6,6 +6,7 @@ import random
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..core.lifecycles import ProcessState
@@ -20,6 +21,14 @@ if TYPE_CHECKING:
 log = logging.getLogger("supervisord_lite")
 
 
+@dataclass
+class _Cycle:
+    """Services that are being stopped, to be started again together."""
+
+    names: set[str]
+    stopped: bool = False
+
+
 class Groups:
     """A group spends its budget when it has to act: to restart siblings, or an exhausted member."""
 
@@ -31,7 +40,7 @@ class Groups:
         self._give_up = give_up
         self._budgets: dict[str, Budget] = defaultdict(Budget)
         self._acted_at: dict[str, float] = {}
-        self._cycles: dict[asyncio.Task[None], set[str]] = {}  # with the services each restarts
+        self._cycles: dict[asyncio.Task[None], _Cycle] = {}
 
     def takes_over(self, service: Service, replica: Replica, delay: float) -> bool:
         group = self._tree.config.group_of(service.name)
@@ -66,6 +75,16 @@ class Groups:
             if not started.isdisjoint(config.services_in(group)):
                 self.failed.discard(group)
                 self._budgets.pop(group, None)
+        for cycle in self._cycles.values():
+            if cycle.stopped:
+                cycle.names -= started
+
+    def keep_only(self, groups: Collection[str]) -> None:
+        """A group that comes back in a later reload starts with a clean record."""
+        self.failed.intersection_update(groups)
+        for record in (self.restarts, self._budgets, self._acted_at):
+            for name in record.keys() - groups:
+                del record[name]
 
     def close(self) -> None:
         for task in self._cycles:
@@ -79,13 +98,12 @@ class Groups:
         return [name for one in members for name in config.services_in(one)]
 
     def _is_cycling(self, service: Service) -> bool:
-        return any(service.name in names for names in self._cycles.values())
+        return any(service.name in cycle.names for cycle in self._cycles.values())
 
     def _restart(self, group: str, member: str, delay: float, *, fresh: bool) -> bool:
         policy, now = self._tree.config.groups[group].restart, time.monotonic()
         if now - self._acted_at.get(group, now) >= policy.backoff.reset_after:
             self._budgets[group].end_streak()
-        self._acted_at[group] = now
         own_delay = self._budgets[group].charge(policy, now, random.random())
         if own_delay is None or not policy.merits(failed=True):
             return self._group_exhausted(group, policy)
@@ -93,7 +111,9 @@ class Groups:
         self.restarts[group] += 1
         if fresh:
             self._renew_budgets(member)
-        self._cycle(self._affected(group, member), max(delay, own_delay))
+        delay = max(delay, own_delay)
+        self._acted_at[group] = now + delay  # time spent waiting is not time spent well
+        self._cycle(self._affected(group, member), delay)
         return True
 
     def _group_exhausted(self, group: str, policy: Restart) -> bool:
@@ -126,31 +146,36 @@ class Groups:
 
     def _cycle(self, names: Collection[str], delay: float | None) -> None:
         """Stops them, and starts them after the delay, or never. It absorbs cycles that overlap."""
-        affected = set(names)
-        for task, others in list(self._cycles.items()):
-            if not affected.isdisjoint(others):
+        cycle = _Cycle(set(names))
+        for task, other in list(self._cycles.items()):
+            if not cycle.names.isdisjoint(other.names):
                 task.cancel()
-                affected |= self._cycles.pop(task)
-        task = asyncio.create_task(self._stop_then_start(affected, delay))
-        self._cycles[task] = affected
+                cycle.names |= self._cycles.pop(task).names
+        task = asyncio.create_task(self._stop_then_start(cycle, delay))
+        self._cycles[task] = cycle
 
-    async def _stop_then_start(self, names: set[str], delay: float | None) -> None:
-        tree = self._tree
-        await tree.stop(names & tree.services.keys())
+    async def _stop_then_start(self, cycle: _Cycle, delay: float | None) -> None:
+        # As in OTP, a member with when = "never" is stopped with the rest, and stays so.
+        await self._tree.stop([s.name for s in self._members(cycle) if s.children or _returns(s)])
+        cycle.stopped = True
         state: ProcessState = "failed" if delay is None else "backoff"
         note = (
             "its group has failed" if delay is None else f"its group waits {show_duration(delay)}"
         )
-        for name in self._wanted(names):
-            for replica in tree.services[name].replicas:
+        for service in filter(_returns, self._members(cycle)):
+            for replica in service.replicas:
                 if replica.state == "stopped":
                     replica.hold(state, note)
         await asyncio.sleep(delay or 0)
         self._cycles.pop(asyncio.current_task())  # type: ignore[arg-type]
         if delay is not None:
-            tree.start(self._wanted(names), fresh=False)
+            self._tree.resume(
+                [service.name for service in self._members(cycle) if _returns(service)]
+            )
 
-    def _wanted(self, names: set[str]) -> list[str]:
-        return [
-            name for name, found in self._tree.services.items() if name in names and found.wanted
-        ]
+    def _members(self, cycle: _Cycle) -> list[Service]:
+        return [service for name, service in self._tree.services.items() if name in cycle.names]
+
+
+def _returns(service: Service) -> bool:
+    return service.wanted and service.config.restart.when != "never"

@@ -11,11 +11,16 @@ from pathlib import Path
 from ..config.schema import Logs
 
 log = logging.getLogger("supervisord_lite")
-echo = logging.getLogger("supervisord_lite.output")
+_output_log = logging.getLogger("supervisord_lite.output")
 
 _READ = 2**16
 _LAST_WORDS = 4000
 _UNFINISHED_LINE = 0.2  # seconds that the start of a line waits for its end
+
+
+def echo(source: str, lines: bytes) -> None:
+    if _output_log.isEnabledFor(logging.INFO):
+        _output_log.info("%s", lines[:-1].decode(errors="replace"), extra={"source": source})
 
 
 class LogFile:
@@ -58,10 +63,8 @@ class LogFile:
 class Capture:
     """Reads the pipe behind one child's stdout and stderr, and passes it on in whole lines."""
 
-    def __init__(self, fd: int, source: str, file: LogFile, hear: Callable[[bytes], None]) -> None:
+    def __init__(self, fd: int, hear: Callable[[bytes], None]) -> None:
         self._fd = fd
-        self._source = source
-        self._file = file
         self._hear = hear
         self._unfinished = b""
         self._last = b""
@@ -113,7 +116,4 @@ class Capture:
 
     def _pass_on(self, lines: bytes) -> None:
         self._last = (self._last + lines[-_LAST_WORDS:])[-_LAST_WORDS:]
-        self._file.write(lines)
         self._hear(lines)
-        if echo.isEnabledFor(logging.INFO):
-            echo.info("%s", lines[:-1].decode(errors="replace"), extra={"source": self._source})

@@ -115,7 +115,9 @@ class ProgramChild(Child):
         self.kill("watchdog", f"it gave no sign of life for {show_duration(watchdog)}")
 
     async def _wait_until_ready(self) -> None:
-        if self._config.ready in ("notify", "exit") or self._ready.log is not None:
+        if self._config.ready == "exit":
+            return  # never while it runs, and a job can hang too
+        if self._config.ready == "notify" or self._ready.log is not None:
             await self.settled.wait()
             return
         pause = 0.002
@@ -139,12 +141,16 @@ class ProgramChild(Child):
             self._heard_at = time.monotonic()
 
 
+def find_user(user: str) -> pwd.struct_passwd:
+    try:
+        return pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+    except (KeyError, OverflowError):
+        raise OSError(f"there is no user {user!r}") from None
+
+
 def _become(user: str, env: dict[str, str]) -> dict[str, Any]:
     """Popen's arguments for running as a user, whose home and name go into `env`."""
-    try:
-        entry = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
-    except KeyError:
-        raise OSError(f"there is no user {user!r}") from None
+    entry = find_user(user)
     env.update(HOME=entry.pw_dir, USER=entry.pw_name, LOGNAME=entry.pw_name)
     if entry.pw_uid == os.geteuid():
         return {}

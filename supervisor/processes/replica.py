@@ -28,6 +28,7 @@ class Replica:
         self.budget = Budget()
         self._service = service
         self._timer: asyncio.TimerHandle | None = None
+        self._start_once_stopped = False
 
     @property
     def blocked(self) -> bool:
@@ -36,13 +37,16 @@ class Replica:
 
     def start(self) -> None:
         self.completed = False
-        self._become("starting")
+        if self.state == "stopping":
+            self._start_once_stopped = True
+        else:
+            self._become("starting")
 
     def launch(self) -> None:
         self.note, self.child = None, self._service.launch(self)
 
     def stop(self, patience: float | None) -> None:
-        self.completed = False
+        self.completed = self._start_once_stopped = False
         if self.child:
             self.child.stop(patience)
         self._become("stopping" if self.child else "stopped")
@@ -62,11 +66,12 @@ class Replica:
         """Swaps a ready process in, and returns the one it had."""
         old, self.child = self.child, child
         self.budget = Budget()
-        self.state = "starting"
+        self.state = "starting"  # whatever has become of the old one meanwhile
         self._become("running")
         return old
 
     def child_ready(self, child: Child) -> None:
+        log.info("%s (pid %s) is ready", child.label, child.pid)
         if child is self.child and self.state == "starting":
             self._become("running")
 
@@ -77,14 +82,18 @@ class Replica:
             self.start()
 
     def child_ended(self, child: Child, exit: Exit) -> None:
-        service = self._service
-        service.record_exit(self, child, exit)
+        history = self._service.history
+        seat = history.seat(self.seat)  # before a spare takes it
+        self._service.record_exit(self, child, exit)
         if child is not self.child:
-            return None
+            return
         self.child = None
-        if self.state == "stopping":
-            return self._become("stopped")
-        seat = service.history.seat(self.seat)
+        if self.state == "stopping" or not self._service.wanted:
+            self._become("stopped")
+            if self._start_once_stopped:
+                self._start_once_stopped = False
+                self.start()
+            return
         if child.excused:
             restarting = exit.cause != "recycled"
             self.start()
@@ -92,8 +101,7 @@ class Replica:
             restarting = self._apply_policy(child, exit)
         if restarting:
             seat.restarts += 1
-            service.history.causes[exit.cause] += 1
-        return None
+            history.causes[exit.cause] += 1
 
     def _apply_policy(self, child: Child, exit: Exit) -> bool:
         """Says whether there will be a restart."""

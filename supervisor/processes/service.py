@@ -1,11 +1,14 @@
 """A worker or a program: its replicas, and what can be done to them together."""
 
 import asyncio
+import contextlib
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
+
+from msgspec.structs import replace
 
 from ..config import Config, Program, Worker
 from ..core.errors import Error
@@ -37,6 +40,9 @@ class Supervision(Protocol):
 
     def blocker(self, service: "Service") -> str | None:
         """The name of a service that this one has to wait for."""
+
+    def will_unblock(self, service: "Service") -> bool:
+        """Whether all that it waits for is on its way up."""
 
     def changed(self, service: "Service") -> None: ...
 
@@ -104,26 +110,32 @@ class Service(ABC):
     def restarts(self) -> int:
         return self.history.causes.total()
 
+    @property
+    def outdated(self) -> list[Replica]:
+        """The replicas whose process was launched with other settings than today's."""
+        return [r for r in self.replicas if r.child and self._differs(r.child.launched_with)]
+
     def start(self, *, fresh: bool) -> None:
-        """Starts the replicas that have no process, with new budgets if `fresh`."""
+        """Starts the replicas that are down or going down, with new budgets if `fresh`."""
         self.wanted = True
         for replica in self.replicas:
-            if replica.child is None:
+            if replica.child is None or replica.state == "stopping":
                 replica.budget = Budget() if fresh else replica.budget
                 replica.start()
         self.changed()
 
     async def stop(self, *, now: bool = False) -> None:
-        patience = 0 if now else self.config.stop.timeout
+        patience, leaving = 0 if now else self.config.stop.timeout, set(self.children)
         for replica in self.replicas:
             replica.stop(patience)
-        for child in self.children - {replica.child for replica in self.replicas}:
+        for child in leaving - {replica.child for replica in self.replicas}:
             child.stop(patience)
-        await self._until(lambda: not self.children)
+        for child in leaving:
+            await child.ended.wait()
 
-    async def restart(self, *, now: bool = False) -> None:
-        """One replica at a time. It stops at the first whose new process does not get ready."""
-        for replica in list(self.replicas):
+    async def restart(self, replicas: list[Replica], *, now: bool = False) -> None:
+        """One at a time. It stops at the first whose new process does not get ready."""
+        for replica in list(replicas):
             if not self.wanted:
                 break
             if replica.state == "running":
@@ -132,35 +144,31 @@ class Service(ABC):
                 await self._stop_and_start(replica, 0 if now else self.config.stop.timeout)
 
     async def reconfigure(self, config: Worker | Program) -> None:
+        """If what was running fails with the new launch settings, it goes on with the old."""
         old, self.config = self.config, config
-        if self.wanted and any(getattr(old, k) != getattr(config, k) for k in self.launch_keys):
-            try:
-                await self.restart()
-            except Error:
-                self.config = old
-                raise
+        was_running = self.state == "running"
         for replica in [r for r in self.replicas if r.seat not in self.seats]:
             self.replicas.remove(replica)
             replica.stop(None)
-        for replica in self._fill_seats():
-            if self.wanted:
-                replica.start()
-        self.changed()
+        try:
+            await self.restart(self.replicas if self._differs(old) else self.outdated)
+        except Error:
+            if was_running:
+                await self._roll_back(old)
+            raise
+        finally:
+            for replica in self._fill_seats():
+                if self.wanted:
+                    replica.start()
+            self.changed()
 
-    async def wait_until_started(self, replicas: list[Replica] | None = None) -> None:
+    async def wait_until_started(self) -> None:
         """Raises Error if a process can't start now, or ends before it is ready."""
-        for replica in replicas or list(self.replicas):
-            if child := replica.child:
-                await child.settled.wait()
-                if child.exit and child.ready_at is None and not replica.completed:
-                    raise Error("start_failed", f"{self.name} did not start: {child.exit.message}")
-            elif not replica.completed:
-                raise Error("start_failed", f"{self.name} did not start: {replica.note}")
+        for replica in list(self.replicas):
+            await self._wait_for_start(replica)
 
     def launch(self, replica: Replica) -> Child:
-        alone = self.kind == "program" and self.config.processes == 1
-        label = self.name if alone else f"{self.name}/{replica.seat.removeprefix('processes/')}"
-        self.children.add(child := self._new_child(replica, label))
+        self.children.add(child := self._new_child(replica, self._label(replica)))
         return child
 
     def record_exit(self, replica: Replica, child: Child, exit: Exit) -> None:
@@ -172,7 +180,8 @@ class Service(ABC):
         planned = exit.cause in ("stopped", "recycled") or not self.is_failure(exit)
         trace = f"\n{exit.traceback.rstrip()}" if exit.traceback and not exit.run else ""
         level = logging.INFO if planned else logging.WARNING
-        log.log(level, "%s (pid %s) ended: %s%s", child.label, exit.pid, exit.message, trace)
+        who = f"{child.label} (pid {exit.pid})" if exit.pid else child.label
+        log.log(level, "%s ended: %s%s", who, exit.message, trace)
         self._announce()
 
     def changed(self) -> None:
@@ -192,11 +201,38 @@ class Service(ABC):
 
     async def _stop_and_start(self, replica: Replica, patience: float | None) -> None:
         replica.stop(patience)
-        await self._until(lambda: replica.state != "stopping")
-        if self.wanted:
-            replica.budget = Budget()
-            replica.start()
-            await self.wait_until_started([replica])
+        replica.budget = Budget()
+        replica.start()
+        await self._wait_for_start(replica)
+
+    async def _wait_for_start(self, replica: Replica) -> None:
+        await self._until(
+            lambda: (
+                replica.state != "stopping"
+                and not (replica.blocked and self.supervision.will_unblock(self))
+            )
+        )
+        why = replica.note or "it was stopped"
+        if child := replica.child:
+            await child.settled.wait()
+            if child.exit is None or child.ready_at is not None:
+                return
+            why = child.exit.message
+        if not replica.completed:
+            raise Error("start_failed", f"{self.name} did not start: {why}")
+
+    async def _roll_back(self, old: Worker | Program) -> None:
+        self.config = replace(self.config, **{key: getattr(old, key) for key in self.launch_keys})
+        outdated = self.outdated
+        with contextlib.suppress(Error):  # the restart policy has the rest in hand
+            await self.restart([r for r in self.replicas if r in outdated or not r.child])
+
+    def _differs(self, other: object) -> bool:
+        return any(getattr(other, key) != getattr(self.config, key) for key in self.launch_keys)
+
+    def _label(self, replica: Replica) -> str:
+        alone = self.kind == "program" and self.config.processes == 1
+        return self.name if alone else f"{self.name}/{replica.seat.removeprefix('processes/')}"
 
     def _fill_seats(self) -> list[Replica]:
         taken = {replica.seat for replica in self.replicas}

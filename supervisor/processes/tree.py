@@ -2,7 +2,7 @@
 
 import asyncio
 import difflib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 from ..config import Config, Program, Worker
 from ..core.errors import Error, NotFound
@@ -46,22 +46,28 @@ class Tree:
             raise NotFound("unknown_name", f"nothing is named {name!r}; the nearest is {nearest!r}")
         return self.config.services_in(name)
 
-    def start(self, names: Collection[str], *, fresh: bool = True) -> list[str]:
-        """Starts them, and what they need that was not started. Returns all of those in order."""
-        wanted = reachable(self._needs, names)
-        ordered = [name for name in reachable(self._after, wanted) if name in wanted]
+    def start(self, names: Collection[str]) -> list[str]:
+        """Starts them afresh, and what they need that is down. Returns all of those in order."""
+        ordered = self._in_order(reachable(self._needs, names))
         for name in ordered:
             service = self.services[name]
-            if not self._closed and (name in names or not service.wanted):
-                service.start(fresh=fresh)
+            down = not service.wanted or not (service.ready or service.state in _COMING)
+            if not self._closed and (name in names or down):
+                service.start(fresh=True)
         return ordered
+
+    def resume(self, names: Collection[str]) -> None:
+        """Starts those that nobody has stopped meanwhile, with what is left of their budgets."""
+        for name in self._in_order(names):
+            if self.services[name].wanted:
+                self.services[name].start(fresh=False)
 
     async def start_and_wait(self, name: str) -> None:
         names = self.named(name)
         self.groups.forgive(name)
-        for member in self.start(names):
-            if member in names or not self.services[member].ready:
-                await self.services[member].wait_until_started()
+        for service in [self.services[member] for member in self.start(names)]:
+            if service.name in names or not service.ready:
+                await service.wait_until_started()
 
     async def stop(self, names: Collection[str], *, now: bool = False) -> None:
         """Each stops once those that came after it have. It does not change what is `wanted`."""
@@ -71,14 +77,14 @@ class Tree:
             for other in others:
                 before[other].append(name)
 
-        async def stop(name: str) -> None:
-            for later in () if now else reachable(before, before[name]):
+        async def stop(service: Service) -> None:
+            for later in () if now else reachable(before, before[service.name]):
                 if later in stopped:
                     await stopped[later].wait()
-            await self.services[name].stop(now=now)
-            stopped[name].set()
+            await service.stop(now=now)
+            stopped[service.name].set()
 
-        await asyncio.gather(*map(stop, names))
+        await asyncio.gather(*(stop(self.services[name]) for name in names))
 
     async def stop_for_good(self, names: Collection[str], *, now: bool = False) -> None:
         for name in names:
@@ -87,10 +93,10 @@ class Tree:
 
     async def restart(self, name: str, *, now: bool) -> None:
         names = self.named(name)
-        for member in [found for found in reachable(self._after, names) if found in names]:
-            if self.services[member].wanted:
+        for member in self._in_order(names):
+            if (service := self.services[member]).wanted:
                 self.groups.forgive(name)
-                await self.services[member].restart(now=now)
+                await service.restart(service.replicas, now=now)
             else:
                 await self.start_and_wait(member)
 
@@ -103,22 +109,25 @@ class Tree:
         """The first step of a reload."""
         kept = {name for name, new in config.services.items() if self._same_kind(name, new)}
         removed = [name for name in self.services if name not in kept]
-        await self.stop_for_good(removed)
+        while any(self.services[n].wanted or self.services[n].children for n in removed):
+            await self.stop_for_good(removed)  # again, if someone has started one meanwhile
         return removed
 
     async def reload(self, config: Config, removed: list[str]) -> dict[str, list[str]]:
         """The second. It goes on past a service that fails, and raises that Error at the end."""
         for name in removed:
             self._blocked.discard(self.services.pop(name))
+        self.groups.keep_only(config.groups)
         added = [name for name in config.services if name not in self.services]
         self._adopt(config)
         self.start([name for name in added if self.services[name].config.autostart])
         changed, errors = [], []
-        for name in reachable(self._after, self.services):
-            if self.services[name].config != (new := config.services[name]):
+        for name in self._in_order(self.services):
+            service, new = self.services[name], config.services[name]
+            if service.config != new or service.outdated:
                 changed.append(name)
                 try:
-                    await self.services[name].reconfigure(new)
+                    await self._reconfigure(service, new)
                 except Error as error:
                     errors.append(error)
         self._unblock()
@@ -127,17 +136,46 @@ class Tree:
         return {"added": added, "changed": changed, "removed": removed}
 
     def blocker(self, service: Service) -> str | None:
-        for name in self._after.get(service.name, ()):
-            other = self.services[name]
-            needed = name in self._needs[service.name]
+        for other in self._predecessors(service.name):
+            needed = other.name in self._needs[service.name]
             if not other.ready and (needed or other.state in _COMING):
                 self._blocked.add(service)
-                return name
+                return other.name
         self._blocked.discard(service)
         return None
 
+    def will_unblock(self, service: Service) -> bool:
+        while service in self._blocked and (name := self.blocker(service)):
+            service = self.services[name]
+            if service.state != "starting":
+                return False
+        return True
+
     def changed(self, service: Service) -> None:
         self._unblock()
+
+    async def _reconfigure(self, service: Service, new: Worker | Program) -> None:
+        old = service.config
+        if service.wanted and new.depends_on != old.depends_on:
+            self.start([n for n in self._needs[service.name] if not self.services[n].wanted])
+        await service.reconfigure(new)
+        if new.autostart and not old.autostart:
+            self.start([service.name])
+
+    def _in_order(self, names: Collection[str]) -> list[str]:
+        chosen = set(names)
+        everything = reachable(self._after, (name for name in self.services if name in chosen))
+        return [name for name in everything if name in chosen]
+
+    def _predecessors(self, name: str) -> Iterator[Service]:
+        """Those just before it. One that is switched off does not break the sequence."""
+        found, seen = sorted(self._after.get(name, ())), set()
+        for other in found:
+            if other not in seen:
+                seen.add(other)
+                yield self.services[other]
+                if not self.services[other].wanted:
+                    found.extend(sorted(self._after[other]))
 
     def _unblock(self) -> None:
         for service in list(self._blocked):

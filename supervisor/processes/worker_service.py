@@ -45,6 +45,9 @@ class WorkerService(Service):
         lost = [r for r in self.replicas if not _is_spare(r) and r.state not in _ACCOUNTED_FOR]
         for spare, replica in zip(spares, lost, strict=False):
             replica.seat, spare.seat = spare.seat, replica.seat
+            for moved in (replica, spare):
+                if moved.child:
+                    moved.child.label = self._label(moved)
         for replica in self.replicas:
             child = replica.child
             serving = replica.state == "running" and not _is_spare(replica)
