@@ -2,35 +2,31 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ..core.errors import Unavailable
 from ..core.records import Backlog
 from ..store.port import Store, StoreError
 from .books import Books
 from .commands import Command
+from .inbox import Entry, Inbox
 from .ledger import DEFERRED, Ledger, Want
 from .mailboxes import Capacity
 
 log = logging.getLogger("supervisord_lite")
 
-_BATCH_BYTES = 2**23
-_BATCH_COMMANDS = 2000
 _CACHED_BYTES = 2**26
 _CACHED_STATES = 1000
-_LOCKED_OUT = 0.002
+_QUICK_BYTES = 2**20
+_QUICK_FLUSH = 0.002
 _AFTER_FAILURE = 0.2
 
 T = TypeVar("T")
-
-
-class _Entry(NamedTuple):
-    command: Command
-    reply: Callable[[Any], object] | None
-    may_fail: bool
 
 
 class Committer:
@@ -51,29 +47,27 @@ class Committer:
         self._node = node
         self._wants = wants
         self._announce = announce
-        self._queue: deque[_Entry] = deque()
+        self._inbox = Inbox()
         self._look: set[str] = set()  # workers that may have sessions to claim
         self._states: OrderedDict[str, tuple[int, bytes]] = OrderedDict()
         self._state_bytes = 0
         self._commits = 0
+        self._flushes = deque([math.inf], maxlen=5)  # seconds that the last COMMITs took
         self._in_doubt: Ledger | None = None
         self._closed = False
-        self._woken = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "store-writer")
 
     def submit(self, command: Command, reply: Callable[[Any], object] | None = None) -> None:
         """Commits it, however long the store is down. Its sender must bound what it submits."""
-        self._queue.append(_Entry(command, reply, may_fail=False))
-        self._woken.set()
+        self._inbox.put(Entry(command, reply, False))
 
     def offer(self, command: Command, reply: Callable[[Any], object]) -> None:
         """Replies with its outcome, or with an Unavailable."""
         if self._closed:
             self._loop.call_soon(reply, stopping())
         else:
-            self._queue.append(_Entry(command, reply, may_fail=True))
-            self._woken.set()
+            self._inbox.put(Entry(command, reply, True))
 
     async def ask(self, command: Command) -> Any:
         future = self._loop.create_future()
@@ -88,67 +82,77 @@ class Committer:
         """Call it when these may have new work, or when this node has room for more."""
         self._look.update(workers)
         if self._look:
-            self._woken.set()
+            self._inbox.woken.set()
 
     async def run(self) -> None:
-        entries: list[_Entry] = []
+        inbox = self._inbox
+        entries: list[Entry] = []
         try:
             while True:
-                await self._woken.wait()
-                self._woken.clear()
-                entries = self._take()
-                await self._commit(entries)
+                if inbox.woken.is_set():
+                    await asyncio.sleep(0)  # the last commit may not have let anything else run
+                await inbox.woken.wait()
+                inbox.woken.clear()
+                if self.failure and (entries := inbox.take_freeing()):
+                    await self._commit(entries, 0, {})
+                entries, size = inbox.take()
+                wants = self._wants()
+                due = entries or self.failure or not self._look.isdisjoint(wants)
+                if due and await self._commit(entries, size, wants) and self.failure:
+                    log.warning("the store works again")
+                    self.failure = None
                 entries = []
         finally:
             self._closed = True
-            self._turn_away([*entries, *self._queue], stopping())
+            _turn_away(entries + inbox.take_all_that_may_fail(), stopping())
             self._thread.shutdown(wait=False)
 
-    def _take(self) -> list[_Entry]:
-        queue, size = self._queue, 0
-        entries: list[_Entry] = []
-        while queue and size < _BATCH_BYTES and len(entries) < _BATCH_COMMANDS:
-            entries.append(queue.popleft())
-            size += entries[-1].command.size()
-        if queue:
-            self._woken.set()
-        return entries
-
-    async def _commit(self, entries: list[_Entry]) -> None:
-        wants = self._wants()
-        if not entries and self._look.isdisjoint(wants):
-            return
+    async def _commit(self, entries: list[Entry], size: int, wants: Mapping[str, Want]) -> bool:
         look, self._look = self._look, set()
-        began = self._loop.time()
+        began = time.monotonic()
         self._commits += 1
+        commands = [entry.command for entry in entries]
         try:
-            ledger = await self.call(self._write, [e.command for e in entries], wants, look)
+            if size < _QUICK_BYTES and self._disk_is_quick():
+                ledger = self._write(commands, wants, look)
+            else:
+                ledger = await self.call(self._write, commands, wants, look)
         except StoreError as error:
             self._look |= look
             if not (recovered := await self._recover(entries, error)):
-                return
+                return False
             ledger = recovered
-        if self.failure and ledger.books.changed:
-            log.warning("the store works again")
-            self.failure = None
-        self.observe(self._loop.time() - began)
+        self.observe(time.monotonic() - began)
         self._deliver(entries, ledger)
+        return True
 
     def _write(self, commands: list[Command], wants: Mapping[str, Want], look: set[str]) -> Ledger:
         self._in_doubt = None
         with self._store.transaction():
             ledger = Ledger(self._store, self._node, self.capacity, commands)
             ledger.claim(wants, look, self._states)
-            if ledger.close():
+            if ledger.close() or self.failure:  # only a write shows that the store works again
                 self._store.nodes.mark(self._node, self._commits)
                 self._in_doubt = ledger
+            written_at = time.monotonic()
+        if self._in_doubt:
+            self._flushes.append(time.monotonic() - written_at)
         return ledger
 
-    async def _recover(self, entries: list[_Entry], error: StoreError) -> Ledger | None:
+    def _disk_is_quick(self) -> bool:
+        """If so, a small commit holds the loop up for less time than passing it to a thread would.
+
+        A thread must win the GIL back from the loop after every row that SQLite reads or writes.
+        """
+        flushes = self._flushes
+        return not self._store.shared and sorted(flushes)[len(flushes) // 2] < _QUICK_FLUSH
+
+    async def _recover(self, entries: list[Entry], error: StoreError) -> Ledger | None:
         """The ledger, if the commit did happen. If not, what must not be lost is queued again."""
         if not self.failure:
             log.error("the store is failing; new messages are refused until it works: %s", error)
         self.failure = str(error)
+        self._inbox.woken.set()
         refusal = Unavailable("store_unavailable", f"{error}; nothing was changed")
         while self._in_doubt:
             try:
@@ -157,19 +161,17 @@ class Committer:
                 break
             except StoreError:
                 doubt = f"{error}; this may yet take effect, so repeat it with an Idempotency-Key"
-                self._turn_away(entries, Unavailable("store_unavailable", doubt))
-                self._turn_away(self._queue, refusal)
-                self._queue = deque(entry for entry in self._queue if not entry.may_fail)
+                _turn_away(entries, Unavailable("store_unavailable", doubt))
+                _turn_away(self._inbox.take_all_that_may_fail(), refusal)
                 entries[:] = [e._replace(reply=None) if e.may_fail else e for e in entries]
                 await asyncio.sleep(_AFTER_FAILURE)
-        self._turn_away(entries, refusal)
-        self._queue.extendleft(entry for entry in reversed(entries) if not entry.may_fail)
+        self._inbox.put_back([entry for entry in entries if not entry.may_fail])
+        _turn_away(entries, refusal)
         entries.clear()
         await asyncio.sleep(_AFTER_FAILURE)
-        self._woken.set()
         return None
 
-    def _deliver(self, entries: list[_Entry], ledger: Ledger) -> None:
+    def _deliver(self, entries: list[Entry], ledger: Ledger) -> None:
         self._remember(ledger)
         self._announce(ledger)
         deferred = []
@@ -178,10 +180,10 @@ class Committer:
                 deferred.append(entry)
             elif entry.reply:
                 entry.reply(outcome)
-        if deferred:
-            self._queue.extendleft(reversed(deferred))
-            self._loop.call_later(_LOCKED_OUT, self._woken.set)
-        self.look_for_work(ledger.unclaimed)
+        self._inbox.park(deferred)
+        self._look |= ledger.unclaimed
+        if self._look and not self._look.isdisjoint(self._wants()):
+            self._inbox.woken.set()
 
     def _remember(self, ledger: Ledger) -> None:
         books = ledger.books
@@ -201,12 +203,6 @@ class Committer:
         while self._state_bytes > _CACHED_BYTES or len(states) > _CACHED_STATES:
             self._state_bytes -= len(states.popitem(last=False)[1][1])
 
-    @staticmethod
-    def _turn_away(entries: Iterable[_Entry], error: Unavailable) -> None:
-        for entry in list(entries):
-            if entry.may_fail and entry.reply:
-                entry.reply(error)
-
 
 def stopping() -> Unavailable:
     return Unavailable("stopping", "this node is stopping")
@@ -219,3 +215,9 @@ def resolve(future: asyncio.Future[Any], outcome: object) -> None:
         future.set_exception(outcome)
     else:
         future.set_result(outcome)
+
+
+def _turn_away(entries: list[Entry], error: Unavailable) -> None:
+    for entry in entries:
+        if entry.may_fail and entry.reply:
+            entry.reply(error)

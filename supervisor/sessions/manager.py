@@ -210,6 +210,7 @@ class Sessions:
         future: asyncio.Future[Batch] = asyncio.get_running_loop().create_future()
         feed.expect_ending(run.id, future)
         try:
+            feed.update(await self.queries.session(run.key))
             run = await self.queries.run(run.key, run.id)
             if run.last_id is None:
                 return await future
