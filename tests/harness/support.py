@@ -11,13 +11,13 @@ import pytest
 _reservations = []
 
 
-def wait_for(condition, timeout=30, what=None):
+def wait_for(condition, timeout=30, what=None, longest_pause=0.05):
     """Returns the condition's first true value."""
     give_up_at, pause = time.monotonic() + timeout, 0.002
     while not (value := condition()):
         if time.monotonic() > give_up_at:
             pytest.fail(f"timed out waiting for {what or condition.__qualname__}")
-        time.sleep(pause := min(pause * 1.5, 0.05))
+        time.sleep(pause := min(pause * 1.5, longest_pause))
     return value
 
 
