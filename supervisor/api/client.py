@@ -73,19 +73,15 @@ class AsyncClient:
 
 
 class _Retries:
-    """The pauses between the tries of one request. `may_block`: it may have to wait for room."""
+    """The pauses between the tries of one request."""
 
-    def __init__(self, patience: float, *, may_block: bool = False) -> None:
+    def __init__(self, patience: float) -> None:
         self._patience = patience
-        self._may_block = may_block
         self._failing_since: float | None = None
         self._pause = 0.01
 
     async def after(self, error: Exception) -> None:
         """Waits for the next try, or raises."""
-        if self._may_block and isinstance(error, httpx.ReadTimeout):
-            self._failing_since = None
-            return
         now = time.monotonic()
         self._failing_since = self._failing_since or now
         out_of_patience = now - self._failing_since >= self._patience
@@ -151,7 +147,7 @@ class _Remote:
 
     async def _call(self, method: str, path: str, **params: str) -> Any:
         request = self._http.build_request(method, self._path + path, params=params)
-        response = await self._insist(request, _Retries(self._patience), streamed=False)
+        response = await self._insist(request, streamed=False)
         return decode_json(response.content or b"null")
 
     async def _post(
@@ -166,15 +162,13 @@ class _Remote:
             headers=_NDJSON if streamed else None,
         )
         request.headers["Idempotency-Key"] = options.get("idempotency_key") or secrets.token_hex(16)
-        retries = _Retries(self._patience, may_block=wait_for_room)
         # Requests on separate connections overtake one another, so a session's go one at a time.
         # Those that won't wait for room have a lane of their own, as they do inside the node.
         async with self._lanes.setdefault((self._path, wait_for_room), asyncio.Lock()):
-            return await self._insist(request, retries, streamed=streamed)
+            return await self._insist(request, streamed=streamed)
 
-    async def _insist(
-        self, request: httpx.Request, retries: _Retries, *, streamed: bool
-    ) -> httpx.Response:
+    async def _insist(self, request: httpx.Request, *, streamed: bool) -> httpx.Response:
+        retries = _Retries(self._patience)
         while True:
             try:
                 response = await self._http.send(request, stream=streamed)
@@ -183,7 +177,16 @@ class _Remote:
                 await response.aread()
                 raise _error_in(response)
             except _PASSING as error:
-                await retries.after(error)
+                if isinstance(error, httpx.ReadTimeout) and await self._is_alive():
+                    retries = _Retries(self._patience)  # it was waiting for room, and goes on
+                else:
+                    await retries.after(error)
+
+    async def _is_alive(self) -> bool:
+        try:
+            return not (await self._http.get("/healthz", timeout=5)).is_server_error
+        except httpx.TransportError:
+            return False
 
     async def _pages(
         self, response: httpx.Response | None, cursor: int | None, run: str | None, *, follow: bool
@@ -196,7 +199,7 @@ class _Remote:
                 params = {name: value for name, value in wanted.items() if value is not None}
                 url = f"{self._path}/events"
                 request = self._http.build_request("GET", url, params=params, headers=_NDJSON)
-                response = await self._insist(request, _Retries(self._patience), streamed=True)
+                response = await self._insist(request, streamed=True)
             try:
                 async with aclosing(response):
                     async for record in _records(response):

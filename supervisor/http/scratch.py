@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from ..core.errors import NotFound, Unavailable
-from ..core.records import Session
 from ..sessions.manager import Sessions
 
 
@@ -22,24 +21,24 @@ class Scratch:
         self._prefix = f"{prefix}-{hashlib.sha256(owner).hexdigest()[:8]}"
         self._made: Counter[str] = Counter()
         self._free: dict[str, list[str]] = defaultdict(list)
-        self._blank: set[str] = set()  # of the others, nothing is known: a kill may have left them
+        # The version of the empty state, of those known to be blank. A kill can leave others.
+        self._blank: dict[str, int] = {}
 
     @asynccontextmanager
     async def borrow(self, worker: str) -> AsyncIterator[str]:
         """Gives a session's key."""
         key = self._take(worker)
         try:
-            if key not in self._blank:
-                await self._wipe(key)
-            self._blank.discard(key)
+            if (version := self._blank.pop(key, None)) is None:
+                version = await self._wipe(key)
             with self._sessions.engine.feeds.holding(key) as feed:
                 try:
                     yield key
                 finally:
+                    head = feed.head
+                    untouched = head and not head.pending and head.state_version == version
                     with suppress(Unavailable):
-                        if not (feed.head and _is_blank(feed.head)):
-                            await self._wipe(key)
-                        self._blank.add(key)
+                        self._blank[key] = version if untouched else await self._wipe(key)
         finally:
             self._free[worker].append(key)
 
@@ -50,11 +49,11 @@ class Scratch:
         self._made[worker] += 1
         return key
 
-    async def _wipe(self, key: str) -> None:
+    async def _wipe(self, key: str) -> int:
+        """Returns its state's version. Its log and dead letters are kept if that is all it has."""
+        queries, engine = self._sessions.queries, self._sessions.engine
         with suppress(NotFound):
-            if not _is_blank(await self._sessions.queries.session(key)):
+            if (await queries.session(key)).pending or await queries.state(key):
                 await self._sessions.delete(key)
-
-
-def _is_blank(session: Session) -> bool:
-    return not (session.pending or session.state_version)
+        found = await engine.reading(engine.store.sessions.get, [key])
+        return found[0].state_version if found else 0

@@ -21,7 +21,7 @@ export async function watch(key) {
     try {
       const session = await (await fetch(path, { signal })).json();
       if (session.error) throw new Error(session.error.message);
-      cursor = Math.max(cursor, session.first_id, session.next_id - KEPT);
+      cursor = Math.max(Math.min(cursor, session.next_id), session.first_id, session.next_id - KEPT);
       const response = await fetch(`${path}/events?format=ndjson&follow=1&from=${cursor}`, { signal });
       for await (const record of records(response)) {
         if (record.error || signal.aborted) break;

@@ -1,0 +1,127 @@
+"""What the clients do when the node, or the way to it, fails."""
+
+import asyncio
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from harness import free_port, wait_for
+from supervisord_lite.supervisor import AsyncClient, Client, Unauthorized, Unavailable
+
+CONFIG = """
+[worker.chat]
+handler = "basics:chat"
+
+[worker.count]
+handler = "basics:count"
+"""
+TOKENS = [f"tok-{i}" for i in range(20)]
+
+
+def test_a_stream_and_an_ask_go_on_across_a_kill_of_the_supervisor(launch):
+    node = launch(CONFIG)
+    with Client(node.url, token="test-token") as client, ThreadPoolExecutor() as threads:
+        asked = threads.submit(client.session("count", "s").ask, {"gate": "count"})
+        events = client.session("chat", "s").stream({"pause_at": 5})
+        seen = [next(events) for _ in range(5)]
+        node.wait_file("at-count")
+        node.kill()
+        sent_meanwhile = threads.submit(client.session("count", "s").ask)
+        node.touch("gate")
+        node.touch("count")
+        node.start()
+        seen += events
+        assert (asked.result(), sent_meanwhile.result()) == (1, 2)
+    assert [event.data for event in seen] == [*TOKENS, "generated 20 tokens"]
+    assert [event.id for event in seen] == list(range(21))
+    assert len(node.get("chat/s/runs")["runs"]) == 1
+
+
+def test_a_follower_goes_on_across_a_graceful_restart(launch):
+    node = launch(CONFIG)
+    with Client(node.url, token="test-token") as client:
+        session = client.session("count", "s")
+        events = session.events(follow=True)
+        session.send()
+        assert next(events).data == 1
+        node.stop()
+        node.start()
+        session.send()
+        assert next(events).data == 2
+
+
+class Lossy(httpx.AsyncHTTPTransport):
+    """Loses every other answer to a POST, and ends each stream cleanly after its first record."""
+
+    posts = 0
+
+    async def handle_async_request(self, request):
+        response = await super().handle_async_request(request)
+        body = await response.aread()
+        self.posts += request.method == "POST"
+        if request.method == "POST" and self.posts % 2:
+            raise httpx.ReadError("lost")
+        headers = {"X-Run-Id": response.headers.get("X-Run-Id", "")}
+        first = b"".join(body.splitlines(keepends=True)[:1])
+        return httpx.Response(response.status_code, headers=headers, content=first)
+
+
+@pytest.mark.anyio
+async def test_lost_answers_and_cut_streams_repeat_nothing_and_lose_nothing(launch):
+    node = launch(CONFIG)
+    async with AsyncClient(node.url, "test-token", transport=Lossy()) as client:
+        counter = client.session("count", "s")
+        await asyncio.gather(counter.tell(), counter.send())
+        assert await counter.ask() == 3
+        events = [event.data async for event in client.session("chat", "s").stream()]
+    assert events == [*TOKENS, "generated 20 tokens"]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("alive", [True, False])
+async def test_a_long_silence_is_borne_only_from_a_node_that_is_alive(alive):
+    silences = iter(range(3))
+
+    def node(request):
+        if not alive or (request.method == "POST" and next(silences, None) is not None):
+            raise httpx.ReadTimeout("silent")
+        return httpx.Response(200, json={"run": "r"})
+
+    async with AsyncClient(
+        "http://node", patience=0, transport=httpx.MockTransport(node)
+    ) as client:
+        with contextlib.nullcontext() if alive else pytest.raises(Unavailable):
+            assert await client.session("chat", "s").send() == "r"
+
+
+def test_a_client_is_shared_between_threads_and_a_wrong_token_is_refused(launch):
+    node = launch(CONFIG)
+    with Client(node.url, token="test-token\n") as client, ThreadPoolExecutor(8) as threads:
+        counts = threads.map(lambda _: client.session("count", "s").ask(), range(40))
+        assert sorted(counts) == list(range(1, 41))
+    with Client(node.url, token="wrong") as client, pytest.raises(Unauthorized):
+        client.session("count", "s").tell()
+
+
+def test_a_dropped_stream_frees_a_paced_handler(launch):
+    node = launch('[worker.chat]\nhandler = "basics:chat"\nslow_readers = "pace"\nwindow = 2')
+    with Client(node.url, token="test-token") as client:
+        for _ in client.session("chat", "s").stream({"n": 10**9}):
+            break
+        assert client.session("chat", "s").cancel()
+        assert wait_for(lambda: node.get("chat/s")["state"] == "idle")
+
+
+def test_a_client_runs_out_of_patience_and_leaves_no_thread():
+    before = set(threading.enumerate())
+    with Client(f"http://localhost:{free_port()}", patience=0.05) as client:
+        session = client.session("chat", "s")
+        with pytest.raises(Unavailable) as raised:
+            session.ask()
+    assert raised.value.reason == "unreachable"
+    assert set(threading.enumerate()) <= before
+    with pytest.raises(RuntimeError, match="closed"):
+        session.ask()

@@ -1,0 +1,175 @@
+"""The OpenAI format, through OpenAI's own client."""
+
+import functools
+import json
+import os
+import signal
+from contextlib import closing
+from http.client import HTTPConnection
+
+import openai
+import pytest
+
+from harness import wait_for
+
+ODD = ["", " a", "\r\n\ndata: [DONE]\n\n", '"\n"', "%b %", "\u2028\x85\0", "é☃\\"]
+
+
+@functools.cache
+def client_of(node, key="test-token"):
+    return openai.OpenAI(base_url=f"{node.url}/v1", api_key=key)
+
+
+def create(node, steps, *, stream=False, headers=None, model="talk", **orders):
+    return client_of(node).chat.completions.create(
+        model=model,
+        messages=[{"role": "user", "content": "hello"}],
+        stream=stream,
+        extra_body={"steps": steps, **orders},
+        extra_headers=headers,
+    )
+
+
+def texts(chunks):
+    return (text for chunk in chunks if (text := chunk.choices[0].delta.content))
+
+
+@pytest.fixture(params=["streamed", "whole"])
+def complete(request, node):
+    def streamed(steps, **options):
+        return "".join(texts(create(node, steps, stream=True, **options)))
+
+    def whole(steps, **options):
+        return create(node, steps, **options).choices[0].message.content
+
+    return streamed if request.param == "streamed" else whole
+
+
+def sessions(node):
+    return [path.split("/")[-1] for path in node.rows() if "/sessions/" in path]
+
+
+def last_run(node, session):
+    return node.get(f"talk/{session}/runs")["runs"][-1]
+
+
+def test_a_stream_is_whole_across_a_kill_of_the_worker(node):
+    chunks = create(node, ["a", "b", {"wait": "kill"}, "c"], stream=True)
+    seen = [next(chunks) for _ in range(3)]
+    os.kill(int(node.wait_file("at-kill")), signal.SIGKILL)
+    node.touch("kill")
+    seen += chunks
+    assert list(texts(seen)) == ["a", "b", "c"]
+    assert seen[0].choices[0].delta.role == "assistant"
+    assert [chunk.choices[0].finish_reason for chunk in seen] == [None] * 4 + ["stop"]
+    for chunk in seen:
+        openai.types.chat.ChatCompletionChunk.model_validate(chunk.to_dict())
+
+
+def test_a_whole_answer_comes_across_a_kill_of_the_worker(node):
+    completion = create(node, ["a", {"crash": 1}, "b"])
+    openai.types.chat.ChatCompletion.model_validate(completion.to_dict())
+    assert (completion.model, completion.choices[0].message.content) == ("talk", "ab")
+
+
+def test_any_text_arrives_unchanged(complete):
+    assert complete(ODD) == "".join(ODD)
+
+
+def test_other_values_are_shown_as_json_and_other_events_are_not(complete):
+    steps = ["a", [1, "x"], {"event": "progress", "data": "half"}, 2]
+    assert complete(steps, result="unsaid") == 'a[1,"x"]2'
+
+
+def test_a_handler_that_yields_nothing_answers_with_its_result(complete):
+    assert complete([], result="just this") == "just this"
+    assert complete([]) == ""
+
+
+def test_a_failure_is_raised_and_is_not_sent_again(node, complete):
+    own = {"X-Session-Id": f"fails-{complete.__name__}"}
+    with pytest.raises(openai.APIError) as raised:
+        complete(["a", {"raise": "broken"}], headers=own)
+    assert raised.value.code == "max_restarts"
+    assert "Traceback" not in str(raised.value.body)
+    assert node.get(f"talk/{own['X-Session-Id']}")["handled"] == 1
+    with pytest.raises(openai.APIError, match="no thanks"):
+        complete([{"fail": "no thanks"}])
+
+
+def test_a_rewind_ends_a_stream_with_an_error_and_cancels_its_run(node):
+    steps = [{"attempt": 1}, {"crash": 1}, {"wait": "never"}]
+    with pytest.raises(openai.APIError) as raised:
+        list(create(node, steps, stream=True, rewind=True, headers={"X-Session-Id": "rewound"}))
+    assert raised.value.code == "rewound"
+    assert wait_for(lambda: last_run(node, "rewound")["status"] == "cancelled")
+
+
+def test_a_rewind_does_no_harm_to_an_answer_that_was_not_sent_yet(node):
+    completion = create(node, [{"attempt": 1}, {"crash": 1}, "!"], rewind=True)
+    assert completion.choices[0].message.content == "attempt 2!"
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_hanging_up_cancels_the_run(node, stream):
+    name = f"hang-up-{stream}"
+    body = json.dumps({"model": "talk", "stream": stream, "steps": [{"wait": name}]})
+    headers = {"Authorization": "Bearer test-token", "X-Session-Id": name}
+    with closing(HTTPConnection(node.settings["listen"])) as connection:
+        connection.request("POST", "/v1/chat/completions", body, headers)
+        node.wait_file(f"at-{name}")
+    assert wait_for(lambda: last_run(node, name)["status"] == "cancelled")
+
+
+def test_state_is_kept_only_in_a_session_that_the_caller_names(complete):
+    assert [complete([{"count": 1}]) for _ in range(3)] == ["1", "1", "1"]
+    own = {"X-Session-Id": complete.__name__}
+    assert [complete([{"count": 1}], headers=own) for _ in range(3)] == ["1", "2", "3"]
+
+
+def test_an_idempotency_key_never_gives_one_caller_anothers_answer(complete):
+    key = {"Idempotency-Key": "same"}
+    assert [complete([text], headers=key) for text in "ab"] == ["a", "b"]
+
+
+def test_sessions_do_not_pile_up_even_across_a_kill_of_the_supervisor(own_node):
+    node = own_node()
+    for _ in range(10):
+        create(node, ["a"])
+    [name] = sessions(node)
+    assert node.get(f"talk/{name}")["handled"] == 10
+    chunks = create(node, [{"wait": "never"}], stream=True)
+    node.wait_file("at-never")
+    assert create(node, ["side by side"]).choices[0].message.content == "side by side"
+    node.kill()
+    chunks.close()
+    node.start()
+    assert create(node, ["afresh"]).choices[0].message.content == "afresh"
+    assert last_run(node, name)["message"]["steps"] == ["afresh"]
+    assert set(sessions(node)) <= {name}
+
+
+def test_the_models_are_the_workers(node):
+    models = client_of(node).models
+    assert [model.id for model in models.list()] == ["talk"]
+    assert models.retrieve("talk").id == "talk"
+    with pytest.raises(openai.NotFoundError):
+        models.retrieve("nobody")
+
+
+def test_refusals_have_openais_shape(node):
+    with pytest.raises(openai.AuthenticationError) as raised:
+        client_of(node, "wrong").models.list()
+    assert raised.value.code == "invalid_api_key"
+    with pytest.raises(openai.AuthenticationError):
+        client_of(node, "wrong").chat.completions.create(model="talk", messages=[])
+    with pytest.raises(openai.NotFoundError) as raised:
+        create(node, [], model="nobody")
+    assert raised.value.code == "model_not_found"
+
+
+@pytest.mark.parametrize("body", ["", "{", "[]", '{"model": 1}', '{"model": "talk", "stream": 1}'])
+def test_a_malformed_request_is_400(node, body):
+    response = node.http.post("/v1/chat/completions", content=body)
+    assert response.status_code == 400
+    assert response.json()["error"]["type"] == "invalid_request_error"
