@@ -100,6 +100,8 @@ class Connections:
         self._fsync = fsync
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
+        self._silent = False  # the last try to connect timed out
+        self._probing = threading.Lock()
         self.closed = threading.Event()
         threading.Thread(target=self._cut_overdue, name="store-watch", daemon=True).start()
 
@@ -154,18 +156,22 @@ class Connections:
         return None
 
     def _connect(self) -> Connection:
+        # While the server is silent one caller tries it, or each queued call would wait its turn.
+        probing = self._silent
+        if probing and not self._probing.acquire(blocking=False):
+            raise StoreError("PostgreSQL: the server is not answering")
+        silent = False
         try:
-            raw = psycopg.connect(
-                self._url,
-                autocommit=True,
-                prepare_threshold=0,
-                connect_timeout=min(max(round(self._patience), 2), 10),
-                application_name=self._name,
-                client_encoding="UTF8",
-            )
-            connection = Connection(raw, self._patience * 2)
+            connection = Connection(self._dial(), self._patience * 2)
+        except psycopg.errors.ConnectionTimeout:
+            silent = True
+            raise
         except (OSError, UnicodeError) as error:  # no descriptor left, or an impossible host name
-            raise psycopg.OperationalError(f"can't connect: {error}") from None
+            raise StoreError(f"PostgreSQL: can't connect: {error}") from None
+        finally:
+            self._silent = silent
+            if probing:
+                self._probing.release()
         self._busy.add(connection)
         try:
             self._configure(connection)
@@ -174,6 +180,16 @@ class Connections:
             connection.close()
             raise
         return connection
+
+    def _dial(self) -> psycopg.Connection[Any]:
+        return psycopg.connect(
+            self._url,
+            autocommit=True,
+            prepare_threshold=0,
+            connect_timeout=min(max(round(self._patience), 2), 10),
+            application_name=self._name,
+            client_encoding="UTF8",
+        )
 
     def _configure(self, connection: Connection) -> None:
         milliseconds = str(int(self._patience * 1000))

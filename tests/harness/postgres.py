@@ -7,6 +7,8 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import psycopg
+
 from .support import free_port
 
 
@@ -33,6 +35,22 @@ class Postgres:
     def settings(self):
         """For a node's [supervisor] table: a fresh schema, which nodes with these share."""
         return {"store": self.url, "schema": f"test_{uuid.uuid4().hex}"}
+
+    def new_database(self, options=""):
+        """Returns its URL."""
+        name = f"test_{uuid.uuid4().hex}"
+        self.execute(f"CREATE DATABASE {name} {options}")
+        return f"{self.url.rpartition('/')[0]}/{name}"
+
+    def execute(self, sql):
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            cursor = connection.execute(sql)
+            return cursor.fetchall() if cursor.description else None
+
+    def dump(self, schema):
+        command = self._binaries / "pg_dump", "--schema", schema, self.url
+        lines = subprocess.check_output(command, text=True).splitlines()
+        return [line for line in lines if not line.startswith("\\")]  # those hold a random key
 
     def start(self):
         self._run("pg_ctl", "start", "-w", "-l", "log", "-o", " ".join(self._options))

@@ -1,0 +1,162 @@
+"""SQLite on a disk that is full, read-only or damaged."""
+
+import contextlib
+import os
+import sqlite3
+import subprocess
+
+import pytest
+
+from harness import need, run_cli, wait_for
+from harness.stores import commit, letter, open_store
+from supervisord_lite.supervisor.core.errors import StartError
+from supervisord_lite.supervisor.sessions import commands as do
+
+CONFIG = """
+[worker.echo]
+handler = "basics:echo"
+keep_events = "{keep}"
+[worker.chat]
+handler = "basics:chat"
+"""
+BIG = "x" * 100_000
+
+
+@pytest.fixture
+def disk(tmp_path):
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    mount = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m,mode=700", "tmpfs", folder])
+    need(mount.returncode == 0, "the right to mount a tmpfs")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.fixture
+def node(disk, launch):
+    return launch(CONFIG.format(keep="1d"), settings={"state_dir": str(disk / "state")})
+
+
+def fill(disk):
+    with contextlib.suppress(OSError), (disk / "filler").open("ab", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+
+
+def send_until_refused(node):
+    """Returns the sessions whose message was acknowledged."""
+    for number in range(1000):
+        if (response := node.post(f"echo/{number}", BIG)).status_code != 202:
+            assert response.status_code == 503
+            assert "disk" in response.json()["error"]["message"]
+            return [f"echo/{earlier}" for earlier in range(number)]
+    pytest.fail("the disk never filled")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_on_a_full_disk_nothing_acknowledged_is_lost_and_work_goes_on_afterwards(node, disk):
+    (disk / "filler").write_bytes(bytes(2**22))
+    stream = node.stream("chat/s", {"n": 20_000, "pause_at": 1})
+    first = next(stream)
+    acknowledged = send_until_refused(node)
+    fill(disk)
+    node.touch("gate")
+    assert node.post("echo/more", BIG).status_code == 503
+    assert node.get("echo/0/runs")["runs"][0]["message"] == BIG
+
+    (disk / "filler").unlink()
+    assert [event.data for event in (first, *stream)][:-1] == [f"tok-{i}" for i in range(20_000)]
+    for session in acknowledged:
+        assert [event.data for event in node.events(session)] == [BIG]
+    assert node.ask("echo/more", 1) == 1
+
+
+def test_a_node_restarts_on_a_disk_that_something_else_has_filled(node, disk):
+    node.ask("echo/s", "kept")
+    node.kill()
+    fill(disk)
+    node.start(ready=False)
+    assert [event.data for event in node.events("echo/s")] == ["kept"]
+    (disk / "filler").unlink()
+    wait_for(lambda: node.post("echo/s", BIG).status_code == 202)
+
+
+@pytest.mark.parametrize("by", ["DELETE", "retention"])
+def test_a_disk_that_the_store_has_filled_can_be_freed(node, by):
+    node.send("chat/s", {"n": 20_000, "pause_at": 1})
+    sessions = send_until_refused(node)
+    node.touch("gate")  # now there are events waiting for room too
+    if by == "retention":
+        node.configure(CONFIG.format(keep="1s"))
+        assert node.cli("reload").returncode == 0
+    for session in sessions[:-2] if by == "DELETE" else ():
+        wait_for(lambda: node.http.delete(f"/sessions/{session}").is_success)  # noqa: B023
+    wait_for(lambda: node.post("echo/afterwards", BIG, wait=1).is_success)
+    assert list(node.events("chat/s"))[-1].id == 20_000
+
+
+@pytest.mark.parametrize("store_exists", [False, True])
+def test_a_read_only_folder_is_a_clear_error(disk, make_node, store_exists):
+    if store_exists:
+        open_store({}, disk).close()
+    subprocess.run(["mount", "-o", "remount,ro", disk], check=True)
+    with pytest.raises(StartError, match=r"store\.db.*permissions"):
+        open_store({}, disk)
+    node = make_node(CONFIG.format(keep="1d"), settings={"state_dir": str(disk)})
+    result = run_cli("run", cwd=node.folder)
+    assert result.returncode == 1
+    assert str(disk) in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        ("PRAGMA user_version = 99", "has format 99.*upgrade"),
+        ("PRAGMA application_id = 1", "another program's"),
+        (lambda data: b"not a database" * 1000, "restore it from a backup"),
+        (lambda data: data[:5000], "restore it from a backup"),
+    ],
+    ids=["newer", "foreign", "overwritten", "truncated"],
+)
+def test_a_file_that_cannot_be_used_is_refused_and_left_untouched(tmp_path, spoil, message):
+    open_store({}, tmp_path).close()
+    path = tmp_path / "store.db"
+    if callable(spoil):
+        path.write_bytes(spoil(path.read_bytes()))
+    else:
+        with contextlib.closing(sqlite3.connect(path)) as connection:
+            connection.execute(spoil)
+    before = contents(tmp_path)
+    with pytest.raises(StartError, match=message):
+        open_store({}, tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_newer_format_that_is_still_in_the_wal_is_refused_too(tmp_path):
+    crashed = tmp_path / "crashed"
+    with contextlib.closing(open_store({}, tmp_path)) as store:
+        store.write("PRAGMA user_version = 99")
+        files = {name: (tmp_path / name).read_bytes() for name in ("store.db", "store.db-wal")}
+    crashed.mkdir()
+    for name, data in files.items():
+        (crashed / name).write_bytes(data)
+    with pytest.raises(StartError, match="has format 99"):
+        open_store({}, crashed)
+    assert files.items() <= contents(crashed).items()
+
+
+def test_damage_inside_one_table_is_a_clear_error_and_the_node_stays_up(make_node):
+    node = make_node(CONFIG.format(keep="1d"))
+    (state := node.folder / ".supervisord-lite").mkdir(0o700)
+    with contextlib.closing(open_store({}, state)) as store:
+        commit(store, do.Accept([letter("w/a")]), do.Stop("w/a", do.CANCELLED))
+        [(page,)] = store.select("SELECT rootpage FROM sqlite_schema WHERE name = 'batches'")
+    with (state / "store.db").open("r+b") as file:
+        os.pwrite(file.fileno(), b"\xff" * 4096, (page - 1) * 4096)
+
+    node.start(ready=False).send("echo/s")
+    wait_for(lambda: "restore it from a backup" in node.log)
+    assert node.http.get("/healthz").is_success

@@ -1,0 +1,119 @@
+"""Each store call of a scenario fails in turn, before or after it takes effect."""
+
+import asyncio
+import contextlib
+import itertools
+import shutil
+
+from harness import Node
+from supervisord_lite.supervisor import Supervisor, Unavailable
+from supervisord_lite.supervisor.sessions import committer, reader
+from supervisord_lite.supervisor.store.database import Database
+from supervisord_lite.supervisor.store.port import StoreError
+
+REPOSITORIES = "sessions", "runs", "log", "artifacts", "dead_letters", "nodes"
+CONFIG = '[worker.w]\nhandler = "steps:steps"\n[worker.count]\nhandler = "basics:count"'
+HANDLER = """
+from supervisord_lite.runtime import Event
+
+def steps(ctx, message):
+    for step in range(ctx.progress or 0, 2):
+        ctx.state["n"] = ctx.state.get("n", 0) + 1
+        ctx.send("count", ctx.session, None)
+        yield Event(step, checkpoint=step + 1)
+    return ctx.state["n"]
+"""
+
+
+class Saboteur:
+    """Counts the moments before and after each call of a store, and fails at one of them."""
+
+    def __init__(self, store):
+        self.struck = None
+        self._countdown = iter(())
+        for repository in (getattr(store, name) for name in REPOSITORIES):
+            for name in dir(repository):
+                if not name.startswith("_"):
+                    setattr(repository, name, self._wrap(name, getattr(repository, name)))
+        store.now = self._wrap("now", store.now)
+        store.transaction = self._wrap_transaction(store.transaction)
+
+    def strike_after(self, moments):
+        self.struck, self._countdown = None, itertools.count(moments, -1)
+
+    def _moment(self, name):
+        if next(self._countdown, None) == 0:
+            self.struck = name
+            raise StoreError(f"a fault {name}")
+
+    def _wrap(self, name, method):
+        def call(*args, **options):
+            if any(argument in ([], {}, set()) for argument in args):
+                return method(*args, **options)  # it has nothing to ask of the database
+            self._moment(f"before {name}")
+            result = method(*args, **options)
+            self._moment(f"after {name}")
+            return result
+
+        return call
+
+    def _wrap_transaction(self, transaction):
+        @contextlib.contextmanager
+        def wrapped(*args):
+            with transaction(*args):
+                yield
+                self._moment("before COMMIT")
+            self._moment("after COMMIT")
+
+        return wrapped
+
+
+async def insist(request):
+    while True:
+        with contextlib.suppress(Unavailable):
+            return await request()
+
+
+async def scenario(node, name):
+    """With no Idempotency-Key, so a refusal must really mean that nothing was accepted."""
+    session, counter = node.session("w", name), node.session("count", name)
+
+    async def events(address):
+        return [(event.id, event.data) async for event in address.events()]
+
+    await insist(lambda: session.send(None))
+    return [
+        await insist(lambda: events(session)),
+        await insist(lambda: events(counter)),
+        await insist(session.state),
+    ]
+
+
+def test_no_fault_loses_or_repeats_anything(make_node, either_store, monkeypatch):
+    stores, init = [], Database.__init__
+    monkeypatch.setattr(Database, "__init__", lambda store: stores.append(store) or init(store))
+    monkeypatch.setattr(committer, "_AFTER_FAILURE", 0.001)
+    monkeypatch.setattr(reader, "_STORE_RETRY", 0.001)
+    settings = either_store | {"listen": "off", "sync": "os"}
+    folder = make_node(CONFIG, settings=settings, files={"steps.py": HANDLER}).folder
+    shutil.copy(f"{Node.handlers}/basics.py", folder)
+    expected = [[(0, 0), (1, 1), (2, 2)], [(0, 1), (1, 2)], {"n": 2}]
+
+    struck = []
+
+    async def main():
+        async with Supervisor.from_file(folder / "supervisord-lite.toml") as node:
+            assert await scenario(node, "undisturbed") == expected
+            saboteur = Saboteur(*stores)
+            for moment in itertools.count():
+                saboteur.strike_after(moment)
+                outcome = await asyncio.wait_for(scenario(node, str(moment)), 30)
+                assert outcome == expected, saboteur.struck
+                struck.append(saboteur.struck)
+                if struck[-3:] == [None] * 3:
+                    break
+
+    asyncio.run(main())
+    print(struck)
+    # Commits are batched by timing, so which call a number stands for varies a little.
+    assert {"before lock", "after add", "before COMMIT", "after COMMIT"} <= set(struck)

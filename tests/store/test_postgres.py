@@ -1,0 +1,193 @@
+"""What is particular to a store that nodes share."""
+
+import contextlib
+import queue
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import pytest
+
+from harness import free_port, run_cli, wait_for
+from harness.proxy import Proxy
+from harness.stores import commit, letter, open_store
+from supervisord_lite.supervisor.core.errors import StartError
+from supervisord_lite.supervisor.core.records import Session
+from supervisord_lite.supervisor.sessions import commands as do
+from supervisord_lite.supervisor.sessions.ledger import DEFERRED
+from supervisord_lite.supervisor.store.pg_connections import Connection
+from supervisord_lite.supervisor.store.port import Hint, StoreError
+
+WORKER = '[worker.w]\nhandler = "basics:echo"\nprocesses = 0'
+
+
+@pytest.fixture
+def either_store(postgres):
+    return postgres.settings()
+
+
+@pytest.fixture
+def distant(postgres, either_store):
+    """A store behind a proxy, and the proxy."""
+    with contextlib.closing(Proxy(postgres.port)) as proxy:
+        url = postgres.url.replace(str(postgres.port), str(proxy.port))
+        with contextlib.closing(open_store(either_store | {"store": url}, patience=0.5)) as store:
+            yield store, proxy
+
+
+def test_nodes_that_start_together_migrate_once(reopen):
+    together = threading.Barrier(8)
+
+    def start(_):
+        together.wait()
+        return reopen().secret()
+
+    with ThreadPoolExecutor(8) as threads:
+        assert len(set(threads.map(start, range(8)))) == 1
+
+
+def test_a_newer_schema_is_refused_and_left_untouched(postgres, either_store, reopen):
+    commit(reopen(), do.Accept([letter("w/a")]))
+    schema = either_store["schema"]
+    postgres.execute(f"INSERT INTO {schema}.versions VALUES (99)")
+    before = postgres.dump(schema)
+    with pytest.raises(StartError, match=r"has format 99.*upgrade"):
+        reopen()
+    assert postgres.dump(schema) == before
+
+
+def test_a_schema_with_an_applications_tables_in_the_way_is_left_untouched(
+    postgres, either_store, reopen
+):
+    schema = either_store["schema"]
+    postgres.execute(f"CREATE SCHEMA {schema} CREATE TABLE sessions (cookie text)")
+    before = postgres.dump(schema)
+    with pytest.raises(StartError, match='"sessions" already exists'):
+        reopen()
+    assert postgres.dump(schema) == before
+
+
+def test_a_role_needs_no_right_to_create_once_the_schema_is_made(postgres, either_store, reopen):
+    reopen()
+    schema, role = either_store["schema"], f"role_{uuid.uuid4().hex}"
+    postgres.execute(f"""CREATE ROLE {role} LOGIN; GRANT USAGE ON SCHEMA {schema} TO {role};
+        GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {role}""")
+    either_store["store"] = postgres.url.replace("tester", role)
+    store = reopen()
+    assert len(commit(store, do.Accept([letter("w/a")]), claim=1).grants) == 1
+    assert len(store.sessions.abandoned(store.now(), 9)) == 1
+
+
+def test_a_database_that_is_not_utf8_is_refused(postgres):
+    url = postgres.new_database("ENCODING LATIN1 TEMPLATE template0")
+    with pytest.raises(StartError, match="UTF8"):
+        open_store({"store": url, "schema": "s"})
+
+
+@pytest.mark.parametrize(
+    "password", ["sesame", "sesame@sesame", "sesame/sesame", "sesame%zz", "sesame%ff", "ses ame%00"]
+)
+def test_no_error_quotes_the_password(password):
+    url = f"postgresql://user:{password}@127.0.0.1:{free_port()}/db"
+    with pytest.raises(StartError, match=r"malformed|refused") as caught:
+        open_store({"store": url, "schema": "s"})
+    assert "ame" not in str(caught.value)
+
+
+def test_the_password_stays_out_of_logs_status_and_answers(postgres, launch):
+    with contextlib.closing(Proxy(postgres.port)) as proxy:
+        url = f"postgresql://tester:sesame@127.0.0.1:{proxy.port}/postgres"
+        node = launch(WORKER, settings=postgres.settings() | {"store": url})
+        shown = [str(node.rows()), node.http.get("/metrics").text]
+    refused = node.post("w/s")
+    shown += refused.text, str(node.rows()), node.http.get("/readyz").text
+    node.kill()
+    restart = run_cli("run", cwd=node.folder)
+    assert (refused.status_code, restart.returncode) == (503, 1)
+    assert "can't open the store" in restart.stderr
+    assert "sesame" not in "".join([*shown, node.log, restart.stdout, restart.stderr])
+
+
+def test_a_locked_session_is_skipped_whether_it_is_old_or_new(reopen):
+    holder, other = reopen(), reopen()
+    commit(holder, do.Accept([letter("w/old")]))
+    with holder.transaction():
+        holder.sessions.lock(["w/old", "w/new"])
+        accepts = [do.Accept([letter(key)]) for key in ("w/old", "w/new", "w/free")]
+        ledger = commit(other, *accepts, claim=9)
+    assert [outcome is DEFERRED for outcome in ledger.outcomes] == [True, True, False]
+    assert [grant.session.key for grant in ledger.grants] == ["w/free"]
+
+
+def test_hints_reach_the_other_nodes_on_commit_and_long_ones_become_vague(store):
+    heard = queue.SimpleQueue()
+    store.listen("me", heard.put)
+    assert heard.get(timeout=30).keys is None
+    with pytest.raises(ValueError), store.transaction():
+        store.hint("other", Hint(["w/rolled back"], []))
+        store.secret()
+        raise ValueError
+    store.hint("me", Hint(["w/my own"], []))
+    store.hint("other", Hint(["w/é"], ["w"]))
+    store.hint("other", Hint(["w/" + "é" * 200] * 20, ["w"]))
+    assert [heard.get(timeout=30) for _ in range(2)] == [(["w/é"], ["w"]), (None, [])]
+
+
+def test_a_streams_commit_takes_three_round_trips(store, monkeypatch):
+    [grant] = commit(store, do.Accept([letter("w/a")]), claim=1).grants
+    claim, trips, fetch = do.Claim("w/a", grant.session.claim), [], Connection.fetch
+    monkeypatch.setattr(Connection, "fetch", lambda *args: trips.append(1) or fetch(*args))
+    commit(store, do.Progress(claim, grant.work[0].run.id, 0, "token", 1, b"0", 1.0))
+    assert len(trips) <= 3
+    assert store.sessions.get(["w/a"])[0].next_id == 1
+
+
+def test_a_connection_that_the_server_closed_while_idle_costs_no_error(postgres, store):
+    [(pid,)] = store.select("SELECT pg_backend_pid()")
+    postgres.execute(f"SELECT pg_terminate_backend({pid}, 30000)")
+    assert store.select("SELECT pg_backend_pid()") != [(pid,)]
+
+
+def test_a_commit_whose_reply_is_lost_is_found_by_its_mark(distant):
+    store, proxy = distant
+    with pytest.raises(StoreError), store.transaction():
+        store.sessions.save([Session("w/a", "w")])
+        store.nodes.mark("node", 5)
+        proxy.cut_at = b"COMMIT"
+    proxy.mend()
+
+    def last_mark():
+        with contextlib.suppress(StoreError):
+            return [store.nodes.last_mark("node")]
+
+    [mark] = wait_for(last_mark)
+    assert (mark, len(store.sessions.get(["w/a"]))) in [(5, 1), (0, 0)]
+
+
+def test_a_node_that_goes_silent_halfway_through_an_exchange_loses_its_locks(distant, either_store):
+    silent, proxy = distant
+    with contextlib.closing(open_store(either_store, patience=0.5)) as store:
+        commit(store, do.Accept([letter("w/a")]))
+        silent.nodes.announce("silent", "silent", "w", "w", 0, 0.1)
+        with pytest.raises(StoreError), silent.transaction():
+            silent.sessions.lock(["w/a"])
+            proxy.cut_at = b"halfway"
+            silent.sessions.save_states({"w/a": bytes(2**17) + b"halfway" * 2**15})
+
+        def freed():
+            store.sessions.abandoned(store.now(), 1)
+            return store.sessions.lock(["w/a"])
+
+        assert wait_for(freed)[0].pending == 1
+
+
+def test_while_the_server_is_silent_only_one_call_waits_for_it(distant):
+    store, proxy = distant
+    proxy.cut()
+    with pytest.raises(StoreError, match="timeout"):
+        store.now()
+    with ThreadPoolExecutor(2) as threads:
+        calls = as_completed(threads.submit(store.now) for _ in range(9))
+        assert all("not answering" in str(next(calls).exception()) for _ in range(8))
+        proxy.mend()
+    assert store.now() > 0
