@@ -204,6 +204,7 @@ class Connections:
             "enable_hashjoin": "off",
             "enable_mergejoin": "off",
             "enable_bitmapscan": "off",
+            "enable_sort": "off",
             "jit": "off",
         }
         [(durability,)] = connection.fetch("SHOW synchronous_commit")

@@ -22,6 +22,8 @@ from .port import Hint, StoreError
 _MIGRATION_PATIENCE = 60
 _LONGEST_HINT = 7900  # NOTIFY takes under 8,000 bytes
 _TABLES = re.compile(r"\b(FROM|INTO|JOIN|UPDATE) (?!SET|SKIP|unnest)([a-z]+)\b")
+# Given `=` in a join, a plan made while the table was small may read its whole index instead.
+_JOINS = re.compile(r"\b(ON [\w.]+|t\.\w+) = ([:\w.]+)")
 _TYPES = {
     name: kind
     for kind, names in {
@@ -40,10 +42,10 @@ class _Sessions(tables.Sessions):
     """Never waits for a lock, so no node or application can hold the others' commits up."""
 
     # An INSERT would wait for another's INSERT of that key. A transaction can hold only so many
-    # advisory locks, so keys share them.
+    # advisory locks, so keys share them. EXISTS could be planned as a hash of the whole table.
     _CREATE = f"""
         INSERT INTO sessions ({tables.SESSION}) SELECT k.* {{each}}
-        WHERE CASE WHEN EXISTS (SELECT FROM sessions AS s WHERE s.key = :key) THEN false
+        WHERE CASE WHEN (SELECT true FROM sessions AS s WHERE s.key = :key) THEN false
             ELSE pg_try_advisory_xact_lock(hashtext('{{schema}}'), hashtext(:key) & 255) END
         ON CONFLICT DO NOTHING"""
 
@@ -201,9 +203,9 @@ def _migrate(url: str, schema: str) -> None:
             fetch("INSERT INTO versions VALUES (%s)", [number])
 
 
-def _qualified(sql: str, schema: str, each: str = "") -> str:
-    """An application's connection has a search path of its own."""
-    sql = _TABLES.sub(rf'\1 "{schema}".\2', sql)
+def _in_dialect(sql: str, schema: str, each: str = "") -> str:
+    sql = _TABLES.sub(rf'\1 "{schema}".\2', sql)  # an application has a search path of its own
+    sql = _JOINS.sub(r"\1 = ANY(ARRAY[\2])", sql)
     return sql.format(each=each, schema=schema, skip_locked="FOR UPDATE SKIP LOCKED", now=NOW)
 
 
@@ -213,7 +215,7 @@ def _type(name: str) -> str:
 
 @cache
 def _for_one(sql: str, schema: str) -> str:
-    return re.sub(r":(\w+)", lambda m: f"%({m[1]})s::{_type(m[1])}", _qualified(sql, schema))
+    return re.sub(r":(\w+)", lambda m: f"%({m[1]})s::{_type(m[1])}", _in_dialect(sql, schema))
 
 
 @cache
@@ -224,7 +226,7 @@ def _for_each(sql: str, names: str, schema: str) -> str:
     )
     keyword = "USING" if sql.startswith("DELETE") else "FROM"
     sql = re.sub(r":(\w+)", r"k.\1", sql)
-    return _qualified(sql, schema, each=f"{keyword} unnest({arrays}) AS k({names})")
+    return _in_dialect(sql, schema, each=f"{keyword} unnest({arrays}) AS k({names})")
 
 
 @cache

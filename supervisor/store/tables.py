@@ -126,10 +126,11 @@ class Sessions(_Table):
         }
 
     def workers(self) -> list[str]:
-        sql = "SELECT min(worker) FROM sessions WHERE worker > :worker AND sweep_at IS NOT NULL"
+        sql = """SELECT worker FROM sessions WHERE worker > :worker AND sweep_at IS NOT NULL
+            ORDER BY worker LIMIT 1"""
         found = [""]
-        while following := self._db.select(sql, worker=found[-1])[0][0]:
-            found.append(following)
+        while following := self._db.select(sql, worker=found[-1]):
+            found += following[0]
         return found[1:]
 
     def _select(self, sql: str, **parameters: object) -> list[Session]:

@@ -262,3 +262,10 @@ def test_a_task_that_outlives_its_parents_transaction_writes_on_its_own(store):
 
     asyncio.run(main())
     assert names(store) == "b"
+
+
+def test_values_larger_than_any_socket_buffer_go_both_ways_in_one_transaction(store):
+    states = {"w/a": EVERY_BYTE * 2**16}
+    with store.transaction():
+        store.sessions.save_states(states)
+        assert store.sessions.states(["w/a"]) == states

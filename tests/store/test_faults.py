@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import itertools
 import shutil
+from collections import Counter
 
 from harness import Node
 from supervisord_lite.supervisor import Supervisor, Unavailable
@@ -29,22 +29,24 @@ class Saboteur:
     """Counts the moments before and after each call of a store, and fails at one of them."""
 
     def __init__(self, store):
-        self.struck = None
-        self._countdown = iter(())
-        for repository in (getattr(store, name) for name in REPOSITORIES):
+        self.passed = Counter()
+        self._target = None
+        for table in REPOSITORIES:
+            repository = getattr(store, table)
             for name in dir(repository):
                 if not name.startswith("_"):
-                    setattr(repository, name, self._wrap(name, getattr(repository, name)))
+                    method = getattr(repository, name)
+                    setattr(repository, name, self._wrap(f"{table}.{name}", method))
         store.now = self._wrap("now", store.now)
         store.transaction = self._wrap_transaction(store.transaction)
 
-    def strike_after(self, moments):
-        self.struck, self._countdown = None, itertools.count(moments, -1)
+    def aim_at(self, moment, number):
+        self.passed, self._target = Counter(), (moment, number)
 
-    def _moment(self, name):
-        if next(self._countdown, None) == 0:
-            self.struck = name
-            raise StoreError(f"a fault {name}")
+    def _moment(self, moment):
+        self.passed[moment] += 1
+        if (moment, self.passed[moment]) == self._target:
+            raise StoreError(f"a fault {moment}")
 
     def _wrap(self, name, method):
         def call(*args, **options):
@@ -99,21 +101,17 @@ def test_no_fault_loses_or_repeats_anything(make_node, either_store, monkeypatch
     shutil.copy(f"{Node.handlers}/basics.py", folder)
     expected = [[(0, 0), (1, 1), (2, 2)], [(0, 1), (1, 2)], {"n": 2}]
 
-    struck = []
-
     async def main():
         async with Supervisor.from_file(folder / "supervisord-lite.toml") as node:
-            assert await scenario(node, "undisturbed") == expected
+            assert await scenario(node, "warm-up") == expected
             saboteur = Saboteur(*stores)
-            for moment in itertools.count():
-                saboteur.strike_after(moment)
-                outcome = await asyncio.wait_for(scenario(node, str(moment)), 30)
-                assert outcome == expected, saboteur.struck
-                struck.append(saboteur.struck)
-                if struck[-3:] == [None] * 3:
-                    break
+            assert await scenario(node, "undisturbed") == expected
+            moments = dict(saboteur.passed)
+            assert {"before sessions.lock", "after log.append", "after COMMIT"} <= moments.keys()
+            for moment, count in moments.items():
+                for number in range(1, count + 1):
+                    saboteur.aim_at(moment, number)
+                    name = f"{moment} {number}"
+                    assert await asyncio.wait_for(scenario(node, name), 30) == expected, name
 
     asyncio.run(main())
-    print(struck)
-    # Commits are batched by timing, so which call a number stands for varies a little.
-    assert {"before lock", "after add", "before COMMIT", "after COMMIT"} <= set(struck)

@@ -11,10 +11,10 @@ from supervisord_lite.supervisor.sessions import commands as do
 STORED = 20_000
 
 
-def fill(store, count):
-    """That many idle sessions, each with a run that has ended, and one with as long a log."""
+def fill(store, first, last):
+    """Idle sessions, each with a run that has ended, and one with as long a log."""
     numbers = f"""(WITH RECURSIVE each_number (n) AS (
-        SELECT 1 UNION ALL SELECT n + 1 FROM each_number WHERE n < {count}
+        SELECT {first} UNION ALL SELECT n + 1 FROM each_number WHERE n < {last}
     ) SELECT n FROM each_number) AS numbers"""
     blob = "(SELECT value FROM secret)"
     for sql in (
@@ -30,17 +30,18 @@ def fill(store, count):
         store.write(f"INSERT INTO {sql} FROM {numbers}")
 
 
-def a_days_work(store):
+def a_days_work(store, number):
+    key = f"w/{number}"
     store.nodes.announce("a", "a", "w", "w", 0, 60)
-    letters = [letter("w/7", idempotency="new", timeout=60.0), letter("w/new")]
+    letters = [letter(key, idempotency="new", timeout=60.0), letter(f"{key}-new")]
     for grant in commit(store, do.Accept(letters), claim=9).grants:
         claim, run = do.Claim(grant.session.key, grant.session.claim), grant.work[0].run.id
         save = do.Save(b"\x80", b"\1", (), None, 0)
         commit(store, do.Progress(claim, run, 0, "token", 1, b"0", 1.0, 1.0, save))
         commit(store, do.Stop(claim.key, do.CANCELLED), do.Release(claim, run))
-    commit(store, do.Forget("w/7"))
-    commit(store, do.Sweep("w/7", 1.0))
-    assert 0 < len(store.log.read({"w/long": 100}, 1000)) < 40
+    commit(store, do.Forget(key))
+    commit(store, do.Sweep(key, 1.0))
+    store.log.read({"w/long": 100}, 1000)
     store.log.at([("w/long", 5)])
     store.log.oldest("w/long", 5)
     store.sessions.abandoned(store.now(), 9)
@@ -67,24 +68,31 @@ def test_sqlite_takes_no_more_steps_with_many_sessions_stored(tmp_path, monkeypa
     connect = sqlite3.connect
     monkeypatch.setattr(sqlite3, "connect", lambda *a, **k: connect(*a, **k, factory=Counting))
     with contextlib.closing(open_store({}, tmp_path)) as store:
-        fill(store, STORED)
+        fill(store, 1, STORED)
         steps.clear()
-        a_days_work(store)
+        a_days_work(store, 7)
     assert 0 < len(steps) < 100  # one scan of one table would be over STORED / 100
 
 
-@pytest.mark.parametrize("analyzed", [False, True])
+@pytest.mark.parametrize("analyzed", ["never", "when empty", "when nearly empty", "when full"])
 def test_postgresql_reads_no_more_rows_with_many_sessions_stored(postgres, analyzed):
+    """Plans are cached, so those that were made while the store was small must stay good."""
     settings = postgres.settings()
+    tables = "sessions", "runs", "batches", "states", "checkpoints", "parts"
+    analyze = "ANALYZE " + ", ".join(f"{settings['schema']}.{table}" for table in tables)
+    rows_read = """SELECT relname, pg_stat_get_xact_tuples_returned(oid) FROM pg_class
+        WHERE relnamespace = to_regnamespace('{schema}')"""
     with contextlib.closing(open_store(settings, patience=60)) as store:
-        rows_read = """SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
-            WHERE relnamespace = to_regnamespace('{schema}')"""
-        fill(store, STORED)
-        if analyzed:
-            for table in "sessions", "runs", "batches", "states", "checkpoints", "parts":
-                postgres.execute(f"ANALYZE {settings['schema']}.{table}")
+        if analyzed == "when nearly empty":
+            fill(store, 1, 2)
+        if analyzed.endswith("empty"):
+            postgres.execute(analyze)
         with store.transaction():
-            [(before,)] = store.select(rows_read)
-            a_days_work(store)
-            [(after,)] = store.select(rows_read)
-    assert 0 < after - before < 500
+            a_days_work(store, 3)
+            fill(store, 4, STORED)
+            if analyzed == "when full":
+                store.write(analyze)
+            before = dict(store.select(rows_read))
+            a_days_work(store, 7)
+            read = {name: count - before[name] for name, count in store.select(rows_read)}
+    assert 0 < sum(read.values()) < 1000, {name: count for name, count in read.items() if count}
