@@ -5,6 +5,7 @@ import graphlib
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -101,11 +102,13 @@ def _syntax_hint(text: str, error: str) -> str:
     """tomllib gives the number of the line, but neither the line nor a fix."""
     if not (found := re.search(r"at line (\d+)", error)):
         return ""
-    line = _abridge(text.split("\n")[int(found[1]) - 1].strip())
+    line = _abridge(text.split("\n")[int(found[1]) - 1].strip(" \t"))
     if re.match(r"\[\w+:|;", line):
         return f": {line!r} is supervisord's syntax; write [program.NAME], and # for comments"
-    if error.startswith("Invalid value") or "=" in line:
-        return f': check {line!r}; text, durations and sizes need straight quotes, like "5s"'
+    if odd := next((char for char in line if not char.isascii()), None):
+        return f": check {line!r}, which holds a {unicodedata.name(odd, ascii(odd)).lower()}"
+    if "=" in line:
+        return f': check {line!r}; text, durations and sizes need quotes, like "5s"'
     return f": check {line!r}"
 
 
@@ -177,7 +180,8 @@ def _value(kind: Any, raw: Any, key: str) -> Any:
         if isinstance(raw, dict) and len(raw) == 1:
             return _table(Ready, raw, key)
         if raw not in ("notify", "exit"):
-            raise _BadKey(key, 'write "notify", "exit", or a table of port, http, log or after')
+            fix = '"notify", "exit", or a table with one of port, http, log or after'
+            raise _BadKey(key, f"{raw!r} is not {fix}")
         return raw
     choices = [choice for part in (kind, *get_args(kind)) for choice in get_args(part)]
     if (

@@ -118,7 +118,7 @@ class Child(ABC):
         if (timeout := self.launched_with.start_timeout) is not None:
             late = f"it was not ready within start_timeout, {show_duration(timeout)}"
             self._start_timer = self._kill_after(timeout, "start_timeout", late)
-        status, capture = None, None
+        status, capture, left_behind = None, None, 0
         try:
             reading, writing = os.pipe()
             capture = Capture(reading, self._pass_on)
@@ -128,26 +128,29 @@ class Child(ABC):
                 os.close(writing)
         except OSError as error:
             self._sentence("start_failed", str(error))
+            await self._lineage.extinguish(self.tag)
         else:
-            status = await self._run()
-        left_behind = await self._lineage.extinguish(self.tag)
+            left_behind = await self._outlast()
+            status = await self._reap()
         if left_behind and status == 0 and self._verdict is None:
             log.warning(
                 "%s left processes behind, now killed; keep it in the foreground", self.label
             )
-        for timer in self._timers:
-            timer.cancel()
+        while self._timers:
+            self._timers.pop().cancel()
         self._end(status, capture.close() if capture else "")
 
-    async def _run(self) -> int | None:
+    async def _outlast(self) -> int:
+        """Waits for its end, and kills its descendants. Returns how many it had left."""
         self._alive, self.gauge = True, Gauge(self.pid)
         if self._doomed:
             self._signal(signal.SIGKILL)
         await process_end(self.pid)
         self._alive, self.gauge = False, None
+        left_behind = await self._lineage.extinguish(self.tag)
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-        return await self._reap()
+            os.killpg(self.pid, signal.SIGKILL)  # any that have lost the tag
+        return left_behind
 
     def _end(self, status: int | None, last_words: str) -> None:
         killer = signal_name(-status) if status is not None and status < 0 else None

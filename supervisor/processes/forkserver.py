@@ -75,12 +75,15 @@ class Forkserver:
         self._folder = Path(self._open.enter_context(socket_address(folder / "socket"))).parent
 
     def warm_up(self) -> None:
+        """Leaves multiprocessing's settings as they were: they are the application's."""
+        method = multiprocessing.get_start_method(allow_none=True)
         settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
         usual, settings["tempdir"] = settings.get("tempdir"), str(self._folder)
         try:
             self._server.ensure_running()
         finally:
             settings["tempdir"] = usual
+            multiprocessing.set_start_method(method, force=True)
 
     async def fork(self, launch: Launch) -> Forked:
         async with self._turn:

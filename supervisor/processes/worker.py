@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
@@ -19,7 +20,7 @@ from .lineage import Lineage
 from .output import LogFile
 
 _PIPE = 2**18
-_LAST_WORDS = 0.1  # seconds for a hung process to print its stacks
+_LAST_WORDS = 0.25  # seconds for a hung process to print its stacks
 _QUITTING = 2.0  # seconds for an idle process to end by itself
 
 
@@ -46,6 +47,7 @@ class WorkerChild(Child):
         self._encoder = wire.Encoder()
         self._unsent = b""  # control frames
         self._dismissal: str | None = None
+        self._trusted = True
         self._loop = asyncio.get_running_loop()
         super().__init__(keeper, config, label, file, lineage, lineage.new_tag(worker=True))
 
@@ -75,7 +77,10 @@ class WorkerChild(Child):
             self.runner.close()
         if cause in ("watchdog", "start_timeout") and self._verdict is None:
             self._sentence(cause, message)
+            # The signal can break the call that hung, and the handler go on with half a result.
+            self._trusted = False
             self._signal(worker.DUMP_STACKS)
+            self._signal(signal.SIGCONT)
             self._kill_after(_LAST_WORDS, cause, message)
         else:
             super().kill(cause, message, traceback)
@@ -85,8 +90,10 @@ class WorkerChild(Child):
             self._jobs.put_nowait(wire.encode(job))
 
     def control(self, frame: wire.Control) -> None:
+        if not self._ends:
+            return
         waiting, self._unsent = self._unsent, self._unsent + self._encoder.frame(frame)
-        if self._ends and not waiting:
+        if not waiting:
             self._send_control()
 
     def listen(self, listening: bool) -> None:
@@ -132,6 +139,8 @@ class WorkerChild(Child):
             self._jobs = None
         if self.runner:
             self.excused = self.runner.died(exit)
+        # They are as large as the largest frame, and this object waits for the cycle collector.
+        del self._decoder, self._encoder
 
     def _read(self, size: int = _PIPE) -> None:
         try:
@@ -142,6 +151,8 @@ class WorkerChild(Child):
             self.listen(False)
             if self.runner:
                 self.runner.close()  # it is dying, and a new run would be blamed
+        elif not self._trusted:
+            return
         elif self.runner:
             self.runner.receive(self._decoder.feed(data))
         else:

@@ -1,0 +1,112 @@
+"""The health of worker processes: loading, hangs, leaks and spares."""
+
+import signal
+
+import pytest
+from supervision.tools import NO_BACKOFF, command, crash, exits, lines_of, running, worker
+
+from harness import wait_for
+
+FILES = {
+    "ailing.py": """
+        import ctypes, os
+        from basics import note, wait_at
+
+        hoard = []
+
+        class Model:
+            def __init__(self, fault=None):
+                note("loads", os.getpid())
+                wait_at("may-load")
+                if fault == "raise":
+                    raise RuntimeError("no weights")
+                if fault == "die":
+                    os._exit(9)
+
+            def __call__(self, ctx, message):
+                return os.getpid()
+
+        def stuck_in_c(ctx, message):
+            if ctx.attempt == 1:
+                ctypes.PyDLL(None).sleep(600)
+            return ctx.attempt
+
+        def leak(ctx, during_the_run):
+            if ctx.attempt == 1:
+                hoard.append(b"x" * 200_000_000)
+                wait_at("never" if during_the_run else ".")
+            return ctx.attempt
+    """
+}
+
+
+@pytest.mark.parametrize(
+    ("fault", "why"), [("raise", "RuntimeError: no weights"), ("die", "exited with status 9")]
+)
+def test_a_worker_that_cannot_load_says_why_and_refuses_work(launch, fault, why):
+    config = worker("w", "ailing:Model", f'options.fault = "{fault}"', NO_BACKOFF)
+    node = launch(config, ready=False, files=FILES)
+    run = node.send("w/s")
+    assert node.http.get("/readyz").status_code == 503
+    node.touch("may-load")
+    assert [(e.event, e.data["run"]) for e in node.events("w/s")] == [("failed", run)]
+    assert node.post("w/s").status_code == 503
+    assert len(lines_of(node, "loads")) == 6
+    status = node.cli("status", "w")
+    assert status.returncode == 1
+    assert why in status.stdout
+
+
+def test_a_load_that_hangs_is_ended_with_its_stack_and_start_tries_again(launch):
+    config = worker("w", "ailing:Model", "start_timeout = 2", "restart.max_restarts = 0")
+    node = launch(config, ready=False, files=FILES)
+    node.wait_row("/w", state="failed")
+    [exit] = exits(node, "/w/processes/0")
+    assert exit["cause"] == "start_timeout"
+    assert "in wait_at" in exit["output"]
+    node.touch("may-load")
+    command(node, "start", "w")
+    assert node.ask("w/s") == running(node, "/w/processes/0")
+
+
+def test_the_watchdog_ends_a_run_that_is_stuck_in_c_and_a_process_that_is_stopped(launch):
+    node = launch(worker("w", "ailing:stuck_in_c", 'watchdog = "700ms"'), files=FILES)
+    run = node.send("w/s")
+    assert [event.data for event in node.events("w/s")] == [2]
+    wait_for(lambda: "in stuck_in_c" in node.log)
+    running(node, "/w/processes/0", other_than=crash(node, "/w/processes/0", signal.SIGSTOP))
+    found = [(exit["cause"], exit["run"]) for exit in exits(node, "/w/processes/0")]
+    assert found == [("watchdog", run), ("watchdog", None)]
+    assert "most recent call first" in exits(node, "/w/processes/0")[1]["output"]
+
+
+def test_max_memory_retries_the_run_that_passed_it(launch):
+    node = launch(worker("w", "ailing:leak", 'max_memory = "150MB"'), files=FILES)
+    assert node.ask("w/s", True) == 2
+    [exit] = exits(node, "/w/processes/0")
+    assert exit["cause"] == "max_memory"
+    assert exit["run"]
+
+
+def test_max_runs_recycles_processes_without_spending_budget(launch):
+    node = launch(worker("w", "basics:pid", "max_runs = 2", "restart.max_restarts = 0"))
+    pids = [node.ask("w/s") for _ in range(8)]
+    assert pids[::2] == pids[1::2]
+    assert len(set(pids)) == 4
+    row = node.wait_row("/w", handled=8)
+    assert (row["restarts"], exits(node, "/w/processes/0")[0]["cause"]) == (0, "recycled")
+
+
+def test_a_spare_takes_over_while_nothing_can_load(launch):
+    node = launch(worker("w", "ailing:Model", "spares = 1"), files=FILES | {"may-load": ""})
+    spare, active = running(node, "/w/spares/0"), running(node, "/w/processes/0")
+    assert {node.ask(f"w/{session}") for session in "abc"} == {active}
+    (node.folder / "may-load").unlink()
+    running(node, "/w/processes/0", other_than=crash(node, "/w/processes/0"))
+    assert node.ask("w/s") == spare
+    rows = node.rows()
+    assert (rows["/w/processes/0"]["restarts"], rows["/w/spares/0"]["state"]) == (1, "starting")
+    node.touch("may-load")
+    running(node, "/w/spares/0")
+    node.stop()
+    assert f"w/0 (pid {spare}) ended" in node.log
