@@ -43,7 +43,7 @@ def promise(number):
 @promise(1)
 def attempts_never_overlap(history):
     current, displaced = {}, set()
-    for pulse in history.pulses:
+    for pulse in (pulse for pulse in history.pulses if pulse.sign != "poisoned"):
         last = current.get(pulse.session, pulse)
         if pulse.attempt != last.attempt:
             if pulse.attempt in displaced:
@@ -89,7 +89,7 @@ def acknowledged_cancels_hold(history):
             "cancelled",
             "deadline",
         ):
-            yield f"{name}: {run.id} was cancelled and yet is {run.status}"
+            yield f"{name}: {run.id} was cancelled and yet ended as {reason_of(run)}"
 
 
 @promise(2)
@@ -193,14 +193,9 @@ def each_ending_has_a_cause(history):
 
 @promise(5)
 def runs_pay_only_for_their_own_crashes(history):
-    victims, busy = Counter(), defaultdict(dict)
-    for pulse in history.pulses:
-        if pulse.sign == "step":
-            busy[pulse.pid][pulse.attempt] = pulse.run
-        else:
-            busy[pulse.pid].pop(pulse.attempt, None)
-        if pulse.sign == "poison":
-            victims.update(busy.pop(pulse.pid).values())
+    ended = {pulse.attempt for pulse in history.pulses if pulse.sign == "end"}
+    poisoned = {pulse for pulse in history.pulses if pulse.sign == "poisoned"}
+    victims = Counter(pulse.run for pulse in poisoned if pulse.attempt not in ended)
     for name, run in _runs(history):
         if reason_of(run) == "max_restarts" and run.attempts - victims[run.id] <= MAX_RESTARTS:
             others = f"{victims[run.id]} of them ended by another's poison"

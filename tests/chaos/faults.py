@@ -12,6 +12,7 @@ import psycopg
 
 from harness import wait_for
 
+from .inside.actors import LINGER, STEP
 from .stage import LEASE
 
 #: How often each comes, relative to the others.
@@ -21,7 +22,7 @@ ONE_NODE = {
     "freeze_worker": 35,
     "kill_forkserver": 1.5,
     "freeze_forkserver": 3,
-    "kill_supervisor": 2.5,
+    "kill_supervisor": 4,
     "stop_supervisor": 0.3,
     "freeze_supervisor": 4,
     "reload": 4,
@@ -52,7 +53,8 @@ class Faults:
         """Yields after each. Every kind comes at least once, if the count allows."""
         # The kinds have a generator to themselves, so that they depend on the seed alone.
         schedule = Random(f"{self._seed} {self.landed.total()}")
-        kinds = [*weights, *schedule.choices(list(weights), list(weights.values()), k=count)]
+        untried = [kind for kind in weights if not self.landed[kind]]
+        kinds = [*untried, *schedule.choices(list(weights), list(weights.values()), k=count)]
         kinds = schedule.sample(kinds[:count], count)
         gap = 0.1 if self._stage.postgres else 0.03
         for kind in kinds:
@@ -97,10 +99,16 @@ class Faults:
         return self._restart(signal.SIGTERM)
 
     def freeze_supervisor(self):
-        return self._freeze_supervisor(self._moment())
+        return (node := self._busy_node()) and self._freeze([_supervisor(node)], self._moment())
 
     def freeze_supervisor_past_lease(self):
-        return self._freeze_supervisor(self._past_lease())
+        """Its runs are made to last, so that they would still be alive when others take over."""
+        if node := self._busy_node():
+            linger, seconds = node.folder / LINGER, self._past_lease()
+            self._freeze([_supervisor(node)], seconds, lambda: linger.unlink(missing_ok=True))
+            time.sleep(2 * STEP)  # for events that it will find in its pipes, too late
+            linger.touch()
+        return node
 
     def reload(self):
         if worker := self._busy_worker():
@@ -158,7 +166,7 @@ class Faults:
     def _forkserver(self):
         """After one is killed, there is no other until a worker needs replacing."""
         if node := self._busy_node():
-            for child in psutil.Process(node.process.pid).children():
+            for child in _supervisor(node).children():
                 if "forkserver" in " ".join(child.cmdline()):
                     return child
             self.kill_worker()
@@ -171,15 +179,15 @@ class Faults:
             self._stage.start(node)
         return node
 
-    def _freeze_supervisor(self, seconds):
-        node = self._busy_node()
-        return node and self._freeze([psutil.Process(node.process.pid)], seconds)
+    def _freeze(self, processes, seconds, on_waking=lambda: None):
+        def wake():
+            _signal_all(processes, signal.SIGCONT)
+            on_waking()
 
-    def _freeze(self, processes, seconds):
         if self._is_frozen(leader := processes[0].pid):
             return False
         _signal_all(processes, signal.SIGSTOP)
-        self._frozen[leader] = threading.Timer(seconds, _signal_all, [processes, signal.SIGCONT])
+        self._frozen[leader] = threading.Timer(seconds, wake)
         self._frozen[leader].start()
         return True
 
@@ -202,6 +210,10 @@ class Faults:
 
     def _past_lease(self):
         return LEASE * self._random.uniform(1.1, 1.8)
+
+
+def _supervisor(node):
+    return psutil.Process(node.process.pid)
 
 
 def _signal_all(processes, number):

@@ -44,7 +44,7 @@ class Pulse(NamedTuple):
     run: str
     attempt: str  # unique, whatever the supervisor counts
     pid: int
-    sign: str  # "step", "end", or "poison" just before it ends its process
+    sign: str  # "step", "end", or "poisoned" if another run is about to end the process
 
 
 @dataclass(slots=True)

@@ -170,7 +170,7 @@ def test_a_run_may_not_fail_for_no_cause(history, reason):
 def test_a_run_may_use_its_budget_up_but_not_on_anothers_poison(history):
     end_second_run(history, "failed", "max_restarts").attempts = MAX_RESTARTS + 1
     assert broken(history) == set()
-    history.pulses += [Pulse(NAME, "b", "b1", 12, "step"), Pulse("solo/p", "p", "p1", 12, "poison")]
+    history.pulses.append(Pulse(NAME, "b", "b1", 12, "poisoned"))
     assert broken(history) == {"runs_pay_only_for_their_own_crashes"}
 
 

@@ -49,6 +49,13 @@ def test_skipping_the_fence_is_caught(trial):
     assert "each_step_is_logged_once" in broken(report)
 
 
+def test_workers_that_outstay_their_lease_are_caught(trial):
+    report = trial(
+        3, cluster=True, weights={"freeze_supervisor_past_lease": 1}, bug="outstay_the_lease"
+    )
+    assert broken(report) == {"attempts_never_overlap"}
+
+
 def test_reconnecting_one_event_off_is_caught(trial):
     report = trial(20, weights={"kill_worker": 1}, bug="reconnect_one_off")
     assert "readers_see_no_gap_and_no_repeat" in broken(report)

@@ -15,7 +15,7 @@ from .faults import CLUSTER, ENDS_A_SUPERVISOR, ONE_NODE, Faults
 from .history import History
 from .stage import Stage
 
-_STORM, _WARM_UP = 0.4, 0.1  # parts of the faults
+_STORM, _WARM_UP = 0.35, 0.15  # parts of the faults
 
 
 @dataclass

@@ -10,10 +10,14 @@ import functools
 import os
 import time
 import zlib
+from pathlib import Path
 
 from supervisord_lite.runtime import Event, Fail
 
 STEP = 0.02  # seconds
+LINGER = "linger"  # while a node's folder has this file, no step ends there
+
+_under_way = {}  # the `pulse` of each run in this process
 
 
 def fold(checksum, entry):
@@ -23,20 +27,20 @@ def fold(checksum, entry):
 def plain(ctx, message):
     with _attempt(ctx) as pulse:
         shown = []
-        for item in _script(ctx, message, shown, pulse):
+        for item in _script(ctx, message, shown):
             yield item
-            time.sleep(STEP)
-            pulse("step")
+            for pause in _pauses(pulse):
+                time.sleep(pause)
         return _conclude(ctx, message, shown)
 
 
 async def asynchronous(ctx, message):
     with _attempt(ctx) as pulse:
         shown = []
-        for item in _script(ctx, message, shown, pulse):
+        for item in _script(ctx, message, shown):
             yield item
-            await asyncio.sleep(STEP)
-            pulse("step")
+            for pause in _pauses(pulse):
+                await asyncio.sleep(pause)
         ctx.result = _conclude(ctx, message, shown)
 
 
@@ -45,13 +49,23 @@ def tally(ctx, message):
         return _conclude(ctx, message, [])
 
 
-def _script(ctx, message, shown, pulse):
+def _pauses(pulse):
+    while True:
+        yield STEP
+        pulse("step")
+        if not Path(LINGER).exists():
+            return
+
+
+def _script(ctx, message, shown):
     kind = message["kind"]
     yield from _SCRIPTS.get(kind, _replay)(ctx, message, shown)
     if kind in ("exit", "raise", "refuse"):
         _apply(ctx, "this must be rolled back")
         if kind == "exit":
-            pulse("poison")
+            for run, pulse in _under_way.copy().items():
+                if run != ctx.run:
+                    pulse("poisoned")
             os._exit(1)
         raise Fail("refused") if kind == "refuse" else RuntimeError("poison")
 
@@ -120,15 +134,17 @@ def _noise():
 def _attempt(ctx):
     """Appends signs of life to a file that all nodes share, which orders them with no clock."""
     session = f"{os.environ['SUPERVISORD_LITE_NAME']}/{ctx.session}"
-    who = f"{session} {ctx.run} {os.urandom(4).hex()} {os.getpid()}"
+    who = f"{session} {ctx.run} {os.urandom(8).hex()} {os.getpid()}"
 
     def pulse(sign):
         os.write(_pulses(), f"{who} {sign}\n".encode())
 
     pulse("step")
+    _under_way[ctx.run] = pulse
     try:
         yield pulse
     finally:
+        _under_way.pop(ctx.run, None)
         pulse("end")
 
 

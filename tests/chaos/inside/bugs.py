@@ -59,6 +59,15 @@ def skip_the_fence():
 
 
 @_in_the_supervisor
+def outstay_the_lease():
+    """The workers of a frozen supervisor go on."""
+
+    @_replace("supervisor.processes.lineage:Lineage.kill_workers_at")
+    def _(kill_workers_at, lineage, deadline):
+        pass
+
+
+@_in_the_supervisor
 def reconnect_one_off():
     """A client that comes back with Last-Event-ID misses an event."""
 
