@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import msgpack
@@ -16,6 +17,10 @@ EMPTY_STATE = b"\x80"
 _TUPLE = 1  # msgpack has no tuple, and a list in its place would differ after a crash
 _CONTAINERS = (dict, list, tuple)
 _NOT_IN_NAMES = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff/]")
+_AS_SQUARE = bytes.maketrans(b"{}", b"[]")
+_NOT_A_MARK = bytes(set(range(256)) - set(b'[]{}"'))
+_AS_STEPS = bytes.maketrans(b"[]", b"\x01\xff")
+_AS_ZEROS = bytes.maketrans(b"123456789E", b"000000000e")
 _UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
 
 decode_json = msgspec.json.Decoder().decode
@@ -36,15 +41,39 @@ class Codec(msgspec.Struct, frozen=True):
         try:
             data = _encode_json(value)
             # msgspec would quietly turn bytes, sets, dates and NaN into something else.
-            plain = type(value) is str or (
-                decode_json(data) == value and data.count(b"[") + data.count(b"{") <= self.nesting
-            )
+            plain = type(value) is str or (self._is_shallow(data) and decode_json(data) == value)
         except _UNENCODABLE as error:
             self._refuse(value, what, _json_flaw, error)
         if not plain:
             self._inspect(value, what, _json_flaw)
         if len(data) > limit:
             raise too_large(what, len(data), limit)
+        return data
+
+    def message_from(self, text: bytes | bytearray) -> bytes:
+        """One line of JSON, from a message as a caller wrote it. Nothing at all is null.
+
+        Its values are not built, which could take thirty times its size.
+        """
+        try:
+            data = msgspec.json.format(
+                text.decode("utf-8-sig").strip() or "null", indent=-1
+            ).encode()
+            if not self._is_shallow(data):
+                raise self._too_deep("the message")
+            if _may_be_out_of_range(data):
+                decode_json(data)
+        except RecursionError:
+            raise self._too_deep("the message") from None
+        except UnicodeDecodeError as error:
+            raise Violation(
+                "bad_json", f"the message is not UTF-8, at byte {error.start}"
+            ) from None
+        except msgspec.DecodeError as error:
+            problem = str(error).removeprefix("JSON is malformed: ")
+            raise Violation("bad_json", f"the message is not JSON: {problem}") from None
+        if len(data) > self.message:
+            raise too_large("the message", len(data), self.message)
         return data
 
     def pack(self, value: Any, what: str) -> bytes:
@@ -70,6 +99,18 @@ class Codec(msgspec.Struct, frozen=True):
             return
         raise Violation("bad_session_name", f"a session name {problem}")
 
+    def _is_shallow(self, data: bytes) -> bool:
+        """Whether this JSON is within the limit of nesting, by its brackets alone."""
+        if data.count(b"[") + data.count(b"{") <= self.nesting:
+            return True
+        marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_AS_SQUARE, _NOT_A_MARK)
+        brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+        steps = brackets.replace(b"[]", b"").translate(_AS_STEPS)  # all but the innermost level
+        return max(accumulate(memoryview(steps).cast("b")), default=0) < self.nesting
+
+    def _too_deep(self, what: str) -> Violation:
+        return Violation("too_deep", f"{what} is nested past the limit of {self.nesting} levels")
+
     def _check_depth(self, value: Any, what: str) -> None:
         level = [value] if isinstance(value, _CONTAINERS) else []
         for _ in range(self.nesting):
@@ -77,7 +118,7 @@ class Codec(msgspec.Struct, frozen=True):
             level = list({id(inner): inner for inner in containers_in(level)}.values())
             if not level:
                 return
-        raise Violation("too_deep", f"{what} is nested past the limit of {self.nesting} levels")
+        raise self._too_deep(what)
 
     def _inspect(self, value: Any, what: str, flaw: "_Flaw") -> None:
         self._check_depth(value, what)
@@ -97,6 +138,12 @@ def parse_json(data: bytes | bytearray) -> Any:
         raise Violation("too_deep", "the message is nested past the limit") from None
     except ValueError as error:
         raise Violation("bad_json", f"the message is not JSON: {error}") from None
+
+
+def _may_be_out_of_range(data: bytes) -> bool:
+    """A number can be valid JSON and yet too large to read."""
+    digits = data.translate(_AS_ZEROS, b"+")
+    return b"0e000" in digits or b"0" * 200 in digits
 
 
 def too_large(what: str, size: int, limit: int) -> Violation:

@@ -58,7 +58,8 @@ def copy_session(database, copies):
                 name for (name,) in db.execute("SELECT name FROM pragma_table_info(?)", [table])
             ]
             db.execute(
-                f"""WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers LIMIT ?)
+                f"""WITH RECURSIVE numbers(n) AS
+                    (SELECT 1 UNION ALL SELECT n + 1 FROM numbers LIMIT ?)
                 INSERT INTO {table} SELECT {", ".join(renamed.get(name, name) for name in names)}
                 FROM numbers, (SELECT * FROM {table} WHERE key = 'count/0')""",
                 [copies],

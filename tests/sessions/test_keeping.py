@@ -12,7 +12,8 @@ STEPS = '[worker.w]\nhandler = "flows:steps"\n'
 
 
 def disk_use(node):
-    return sum(path.stat().st_size for path in (node.folder / ".supervisord-lite").glob("store.*"))
+    state = node.folder / ".supervisord-lite"
+    return sum((state / name).stat().st_size for name in ("store.db", "store.db-wal"))
 
 
 @pytest.mark.parametrize("size", [0, 3_000_000])
