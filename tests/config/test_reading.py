@@ -43,8 +43,13 @@ def test_programs_alone_open_no_port_unless_it_is_asked_for(read):
     assert read('[supervisor]\nlisten = "[::1]:80"\n' + PROGRAM).listen == ("::1", 80)
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*/supervisord-lite.toml")), ids=str)
-def test_every_example_is_valid(example):
+@pytest.mark.parametrize(
+    "example",
+    sorted(ROOT.glob("examples/*/supervisord-lite.toml")),
+    ids=lambda path: path.parent.name,
+)
+def test_every_example_is_valid(example, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "postgresql://localhost/app")
     assert load(example).services
 
 
