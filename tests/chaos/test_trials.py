@@ -72,5 +72,5 @@ def test_a_daemon_that_outlives_its_supervisor_is_caught(trial):
 
 
 def test_a_leak_is_caught(trial):
-    report = trial(20, weights={"kill_worker": 1}, bug="leak_a_descriptor")
+    report = trial(40, weights={"kill_worker": 1}, bug="leak_a_descriptor")
     assert "descriptors" in report.grown
