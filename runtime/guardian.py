@@ -32,7 +32,7 @@ def guard(workers: range, everything: range) -> None:
 def kill_all(tags: range) -> None:
     give_up_at = time.monotonic() + _PATIENCE
     while kernel.kill_tagged(tags) and time.monotonic() < give_up_at:
-        time.sleep(0.002)
+        select.select([], [], [], 0.002)  # time.sleep fails under libfaketime
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Encodes what handlers and callers hand over, refusing whatever would not come back the same."""
 
-import json
 import math
 import re
 from collections.abc import Callable
@@ -70,8 +69,7 @@ class Codec(msgspec.Struct, frozen=True):
                 "bad_json", f"the message is not UTF-8, at byte {error.start}"
             ) from None
         except msgspec.DecodeError as error:
-            problem = str(error).removeprefix("JSON is malformed: ")
-            raise Violation("bad_json", f"the message is not JSON: {problem}") from None
+            raise _malformed(text, error) from None
         if len(data) > self.message:
             raise too_large("the message", len(data), self.message)
         return data
@@ -130,14 +128,12 @@ class Codec(msgspec.Struct, frozen=True):
         raise Violation("unstorable", f"{what} can't be stored: {error}")
 
 
-def parse_json(data: bytes | bytearray) -> Any:
-    """A message as a caller typed it. Nothing at all is null."""
-    try:
-        return json.loads(data) if data and not data.isspace() else None
-    except RecursionError:
-        raise Violation("too_deep", "the message is nested past the limit") from None
-    except ValueError as error:
-        raise Violation("bad_json", f"the message is not JSON: {error}") from None
+def _malformed(text: bytes | bytearray, error: msgspec.DecodeError) -> Violation:
+    problem = str(error).removeprefix("JSON is malformed: ")
+    if place := re.search(r"\(byte (\d+)\)", problem):
+        start = max(int(place[1]) - 10, 0)
+        problem += f", near {text[start : start + 30].decode(errors='ignore')!r}"
+    return Violation("bad_json", f"the message is not JSON: {problem}")
 
 
 def _may_be_out_of_range(data: bytes) -> bool:

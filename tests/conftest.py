@@ -1,10 +1,11 @@
 import contextlib
 import itertools
+import shutil
 
 import pytest
 from hypothesis import settings
 
-from harness import Node, need
+from harness import ROOT, Node, need
 from harness.postgres import Postgres, find_binaries
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -39,6 +40,23 @@ def make_node(tmp_path):
 def launch(make_node):
     """Makes a Node and starts it."""
     return lambda config, ready=True, **options: make_node(config, **options).start(ready)
+
+
+@pytest.fixture
+def example(make_node):
+    """Starts a copy of a folder of examples/, on its own configuration."""
+
+    def start(name):
+        node = make_node("[worker.placeholder]")
+        ignored = shutil.ignore_patterns(".*")
+        shutil.copytree(ROOT / "examples" / name, node.folder, dirs_exist_ok=True, ignore=ignored)
+        node.env["PORT"] = str(node.http.base_url.port)
+        node.start()
+        token = (node.folder / ".supervisord-lite" / "token").read_text()
+        node.http.headers["Authorization"] = f"Bearer {token}"
+        return node
+
+    return start
 
 
 @pytest.fixture(scope="session")

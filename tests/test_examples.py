@@ -1,27 +1,9 @@
 """The examples, each on its own configuration."""
 
 import os
-import shutil
 import signal
 
-import pytest
-
-from harness import ROOT, wait_for
-
-
-@pytest.fixture
-def example(make_node):
-    def start(name):
-        node = make_node("[worker.placeholder]")
-        ignored = shutil.ignore_patterns(".*")
-        shutil.copytree(ROOT / "examples" / name, node.folder, dirs_exist_ok=True, ignore=ignored)
-        node.env["PORT"] = str(node.http.base_url.port)
-        node.start()
-        token = (node.folder / ".supervisord-lite" / "token").read_text()
-        node.http.headers["Authorization"] = f"Bearer {token}"
-        return node
-
-    return start
+from harness import wait_for
 
 
 def test_chat(example):

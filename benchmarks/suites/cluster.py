@@ -58,7 +58,8 @@ def three_nodes():
 
 @benchmark
 def statements():
-    counting = """SELECT sum(calls)::float / sum(calls) FILTER (WHERE query LIKE 'INSERT INTO %marks%')
+    counting = """
+        SELECT sum(calls)::float / sum(calls) FILTER (WHERE query LIKE 'INSERT INTO %marks%')
         FROM pg_stat_statements"""
     found, config = [], stage.worker("w", "stream_async", "concurrency = 1000")
     with (

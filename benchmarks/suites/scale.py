@@ -168,7 +168,9 @@ def waiting_runs():
     for store, settings in each_store():
 
         def drain(runs, settings=settings):
-            with node_on(settings, stage.worker("count", "count")) as node:
+            with node_on(
+                settings and settings | {"schema": f"runs_{runs}"}, stage.worker("count", "count")
+            ) as node:
                 node.cli("stop", "count")
                 began = time.perf_counter()
                 client.run(post_many(node.port, (client.fresh("count") for _ in range(runs)), 0))

@@ -15,7 +15,7 @@ from supervisord_lite.runtime.values import Codec
 from ..core.errors import BadRequest, MailboxFull
 
 UNLIMITED = 2**62
-CODEC = Codec(nesting=400, session_name=UNLIMITED)  # the node knows its own limits
+CODEC = Codec(message=UNLIMITED, nesting=400, session_name=UNLIMITED)  # the node knows its limits
 _FITS_A_HEADER = re.compile(r"[!-~]([ -~]*[!-~])?")
 
 

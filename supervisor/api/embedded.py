@@ -199,7 +199,7 @@ class _Local:
         deadline = options.get("deadline")
         return self._sessions.letter(
             self._key,
-            message,
+            self._sessions.encode(message),
             options.get("idempotency_key"),
             options.get("timeout"),
             deadline.timestamp() if deadline else None,

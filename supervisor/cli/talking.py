@@ -11,9 +11,9 @@ from msgspec import json
 
 from supervisord_lite.runtime.kernel import socket_address
 from supervisord_lite.runtime.signals import DONE, RESERVED, TOKEN, Violation
-from supervisord_lite.runtime.values import parse_json
+from supervisord_lite.runtime.values import decode_json
 
-from ..api.address import Address, LoggedEvent, Pages
+from ..api.address import CODEC, Address, LoggedEvent, Pages
 from ..api.client import AsyncClient
 from ..core.errors import BadRequest, NotFound
 from .remote import connect
@@ -48,7 +48,7 @@ def printer(as_json: bool, text: bool) -> Printer:
 
 def send(config: Path, worker: str, session: str, body: bytes, show: Printer) -> int:
     try:
-        message = parse_json(body)
+        message = decode_json(CODEC.message_from(body))
     except Violation as error:
         raise BadRequest("bad_json", f"{error}; a string needs its own quotes: '\"hi\"'") from None
     last = _at(config, worker, session, lambda to: _show_all(to.stream_pages(message), show))

@@ -2,23 +2,28 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from msgspec import json
+from msgspec import Struct, json
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from supervisord_lite.runtime.signals import REWIND
 
-from ..core.errors import BadRequest, Error, RunCancelled
+from ..core.errors import Error, RunCancelled
 from ..core.records import Batch
 from ..sessions.reader import Reader
 from .access import Access
 from .answers import END, Answer, each_line, status_and_headers, voided_by
 from .formats import lines_of
+from .requests import read_fields
 from .responses import EventStream
 from .sessions import SessionRoutes
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+class _Chat(Struct):
+    id: str
 
 
 class AiSdk:
@@ -45,10 +50,8 @@ class AiSdk:
 
     async def _send(self, request: Request) -> Response:
         with self._routes.bodies.of(request) as body:
-            message = await body.json()
-            if not (isinstance(message, dict) and isinstance(message.get("id"), str)):
-                raise BadRequest("bad_request", "send an object whose `id` is the chat's id")
-            key = self._sessions.key(request.path_params["worker"], message["id"])
+            message = await body.message()
+            key = self._sessions.key(request.path_params["worker"], read_fields(message, _Chat).id)
             with self._sessions.reader(key) as reader:
                 run = await self._sessions.stream(
                     reader, self._routes.letter(request, key, message)

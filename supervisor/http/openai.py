@@ -4,24 +4,30 @@ import time
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from msgspec import Raw, json
+from msgspec import Raw, Struct, json
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from ..core.errors import BadRequest, Error, RunFailed, TooLarge
+from ..core.errors import Error, RunFailed, TooLarge
 from ..core.records import Batch
 from ..sessions.mailboxes import unknown_worker
 from ..sessions.reader import Reader
 from .access import Access
 from .answers import END, Answer, each_line, status_and_headers, voided_by
+from .requests import read_fields
 from .responses import EventStream, answer, while_connected
 from .scratch import Scratch
 from .sessions import SessionRoutes
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _CODES = {"unauthorized": "invalid_api_key", "unknown_worker": "model_not_found"}
+
+
+class _Wanted(Struct):
+    model: str
+    stream: bool | None = None
 
 
 class OpenAI:
@@ -52,8 +58,9 @@ class OpenAI:
     async def _complete(self, request: Request, afterwards: AsyncExitStack) -> Response:
         self._access.check(request)
         with self._routes.bodies.of(request) as body:
-            message = await body.json()
-            model, streamed = _model_and_stream(message)
+            message = await body.message()
+            wanted = read_fields(message, _Wanted)
+            model, streamed = wanted.model, wanted.stream
             if (name := request.headers.get("x-session-id")) is not None:
                 letter = self._routes.letter(request, self._sessions.key(model, name), message)
             else:
@@ -135,14 +142,6 @@ class _Content(Answer):
 
     def fail(self, error: Error) -> bytes:
         raise error
-
-
-def _model_and_stream(message: Any) -> tuple[str, bool]:
-    match message:
-        case {"model": str(model), **rest} if isinstance(rest.get("stream"), bool | None):
-            return model, bool(rest.get("stream"))
-    problem = "send an object whose `model` names a worker, and whose `stream` is true or false"
-    raise BadRequest("bad_request", problem)
 
 
 def _refusal(error: Error) -> Response:

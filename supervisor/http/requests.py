@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import msgspec
 from starlette.requests import Request
 
 from supervisord_lite.runtime.signals import Violation
-from supervisord_lite.runtime.values import parse_json
 
 from ..config import Limits
 from ..core.errors import BadRequest, TooLarge, Unavailable
@@ -28,6 +28,7 @@ class Bodies:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
+        self.codec = limits.codec
         self._held = 0
 
     @contextmanager
@@ -54,7 +55,8 @@ class Body:
         self._bodies = bodies
         self._counted = 0
 
-    async def json(self) -> Any:
+    async def message(self) -> bytes:
+        """As one line of JSON that is within the limits."""
         self._bodies.check(int(self._request.headers.get("content-length", 0)))
         data = bytearray()
         try:
@@ -68,7 +70,7 @@ class Body:
         except TimeoutError:
             raise BadRequest("request_timeout", "the request's body stopped coming") from None
         try:
-            return parse_json(data)
+            return self._bodies.codec.message_from(data)
         except Violation as error:
             raise BadRequest(error.reason, str(error)) from None
 
@@ -78,6 +80,14 @@ class Body:
     def _count(self, size: int) -> None:
         more, self._counted = size - self._counted, size
         self._bodies.hold(more)
+
+
+def read_fields(message: bytes, kind: type[T]) -> T:
+    """The fields of a message that the supervisor itself needs."""
+    try:
+        return msgspec.json.decode(message, type=kind)
+    except msgspec.ValidationError as error:
+        raise BadRequest("bad_request", f"the message does not fit: {error}") from None
 
 
 def parameter(request: Request, name: str, parse: Callable[[str], T]) -> T | None:

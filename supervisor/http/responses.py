@@ -17,7 +17,7 @@ from ..sessions.reader import Reader
 from .formats import Format, error_body
 
 _KEEP_ALIVE = 15.0
-_SHARED_BYTES = 2**22
+_SHARED_BYTES = 2**21
 _STATUS = {
     errors.TooLarge: 413,
     errors.BadRequest: 400,

@@ -62,7 +62,7 @@ class SessionRoutes:
             raise Forbidden("forbidden", "this request may not use that session")
         return self.sessions.key(worker, session)
 
-    def letter(self, request: Request, key: str, message: Any) -> Letter:
+    def letter(self, request: Request, key: str, message: bytes) -> Letter:
         return self.sessions.letter(
             key,
             message,
@@ -90,7 +90,7 @@ class SessionRoutes:
         patience, wait = requests.patience(request), parameter(request, "wait", flag)
         accept = request.headers.get("accept", "")
         with self.bodies.of(request) as body:
-            letter = self.letter(request, key, await body.json())
+            letter = self.letter(request, key, await body.message())
             if "text/event-stream" in accept or FORMATS["ndjson"].content_type in accept:
                 return await self._send_and_stream(request, letter, patience)
             if not wait:

@@ -31,12 +31,13 @@ class Books:
         self.checkpoints: dict[str, Checkpoint] = {}
         self.parts: list[Part] = []
         self.growth: dict[str, Backlog] = defaultdict(Backlog)
+        self._touched: dict[str, Session] = {}  # changed by more than events
         self._new_runs: dict[str, tuple[Run, bytes]] = {}
         self._changed_runs: dict[str, Run] = {}
         self._next_in_line = self.now
 
     def touch(self, session: Session, run: Run | None = None) -> None:
-        self.changed[session.key] = session
+        self.changed[session.key] = self._touched[session.key] = session
         if run is not None and run.id not in self._new_runs:
             self._changed_runs[run.id] = run
 
@@ -125,7 +126,10 @@ class Books:
         self.flush_runs()
         for session in self.changed.values():
             session.version += 1
-        self.store.sessions.save(list(self.changed.values()))
+        self.store.sessions.save(list(self._touched.values()))
+        self.store.sessions.advance(
+            [s for s in self.changed.values() if s.key not in self._touched]
+        )
         self.store.sessions.save_states(self.states)
         self.store.log.append([batch for batches in self.batches.values() for batch in batches])
         self.store.artifacts.add(self.parts)

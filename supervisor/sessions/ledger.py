@@ -146,7 +146,7 @@ class Ledger:
             if not (run := self._attempted(session, command.run, command.started)):
                 return None
             if save and (refusal := self._refusal_of(save.sends)):
-                books.end(session, run, refusal, command.at)
+                books.end(session, run, self._overruling(session, run) or refusal, command.at)
                 return self._revoke(session)
             if command.count and run.first_id is None:
                 run.first_id = session.next_id
@@ -167,12 +167,7 @@ class Ledger:
     def _settle(self, session: Session, command: do.Settle) -> None:
         if not (run := self._attempted(session, command.run, command.started)):
             return
-        if session.cancelling == run.id:
-            ending = do.CANCELLED
-        elif run.deadline is not None and run.deadline < self.books.now:
-            ending = do.OVERDUE
-        else:
-            ending = self._refusal_of(command.sends) or command.ending
+        ending = self._overruling(session, run) or self._refusal_of(command.sends) or command.ending
         if ending.status == "done":
             self._keep(session, command.state, command.sends)
         else:
@@ -191,7 +186,7 @@ class Ledger:
                 session.cancelling = run.id
                 self.books.touch(session)
             else:
-                self.books.end(session, run, command.ending)
+                self.books.end(session, run, self._overruling(session, run) or command.ending)
                 if under_way:
                     self._revoke(session)
         return runs
@@ -211,8 +206,8 @@ class Ledger:
         work: dict[str, list[Work]] = defaultdict(list)
         for stored, message, checkpoint in books.store.runs.work(sessions, depth):
             run = books.know(stored)
-            if run.deadline is not None and run.deadline <= books.now:
-                books.end(books.sessions[run.key], run, do.OVERDUE)
+            if ending := self._overruling(books.sessions[run.key], run):
+                books.end(books.sessions[run.key], run, ending)
             else:
                 work[run.key].append(Work(run, message, checkpoint))
         states = books.states_of(sessions, cached)
@@ -249,6 +244,12 @@ class Ledger:
             run.started = started
             self.books.touch(session, run)
         return run
+
+    def _overruling(self, session: Session, run: Run) -> do.Ending | None:
+        """How the run must end, whatever its attempt says."""
+        if session.cancelling == run.id:
+            return do.CANCELLED
+        return do.OVERDUE if run.deadline is not None and run.deadline <= self.books.now else None
 
     def _refusal_of(self, sends: Sequence[do.Letter]) -> do.Ending | None:
         refusal = self._mailboxes.refusal_of_any(sends) if sends else None

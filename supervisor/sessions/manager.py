@@ -50,15 +50,21 @@ class Sessions:
             raise _refusal(error) from None
         return key_of(worker, session)
 
+    def encode(self, message: Any) -> bytes:
+        try:
+            return self._codec.json(message, "the message", self._codec.message)
+        except Violation as error:
+            raise _refusal(error) from None
+
     def letter(
         self,
         key: str,
-        message: Any,
+        message: bytes,
         idempotency: str | None = None,
         timeout: float | None = None,
         deadline: float | None = None,
     ) -> do.Letter:
-        """Checks and encodes a message. `deadline` is in seconds since 1970."""
+        """`message` comes from `encode` or the codec. `deadline` is in seconds since 1970."""
         if idempotency is not None and not (
             0 < len(idempotency) <= _LONGEST_KEY and idempotency.isprintable()
         ):
@@ -66,11 +72,7 @@ class Sessions:
             raise BadRequest("bad_idempotency_key", problem)
         if timeout is not None and not 0 <= timeout <= _LONGEST_TIMEOUT:
             raise BadRequest("bad_parameter", "a timeout is between zero and 100 years")
-        try:
-            data = self._codec.json(message, "the message", self._codec.message)
-        except Violation as error:
-            raise _refusal(error) from None
-        return do.Letter(key, do.new_id(), data, do.node_time(), idempotency, timeout, deadline)
+        return do.Letter(key, do.new_id(), message, do.node_time(), idempotency, timeout, deadline)
 
     async def send(self, letter: do.Letter, patience: float = 0) -> Run:
         """Returns once it is on disk. Waits up to `patience` seconds for room."""

@@ -72,9 +72,7 @@ class Turn:
     def prepare(self) -> None:
         """Joins the pool's queue, once it has what the run logged after its last checkpoint."""
         run, _, checkpoint = self._work[0]
-        if self.session.cancelling == run.id:
-            self._settle(do.CANCELLED)
-        elif run.first_id is None:
+        if run.first_id is None:
             self._pool.enqueue(self)
         else:
             mark = max(run.first_id, checkpoint.mark if checkpoint else 0)

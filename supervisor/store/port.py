@@ -44,6 +44,9 @@ class Sessions(Protocol):
 
     def save(self, sessions: Sequence[Session]) -> None: ...
 
+    def advance(self, sessions: Sequence[Session]) -> None:
+        """As `save`, for stored sessions to which nothing has happened but events."""
+
     def states(self, keys: Collection[str]) -> dict[str, bytes]: ...
 
     def save_states(self, states: Mapping[str, bytes]) -> None: ...

@@ -51,6 +51,7 @@ def _singles(values: Collection[object]) -> list[tuple[object]]:
 
 SESSION = _columns(Session)
 _RUN = _columns(Run)
+_PLACE = "key, version, next_id, position"
 _BATCH = _columns(Batch)
 _RUN_CHANGES = "id, " + _RUN[_RUN.index("status") :]
 _OF_WORKER = "key > :worker || '/' AND key < :worker || '0'"  # '0' follows '/'
@@ -64,6 +65,7 @@ class _Table:
 class Sessions(_Table):
     _GET = f"SELECT {SESSION} FROM sessions WHERE key = :key"
     _SAVE = _upsert("sessions", "key", SESSION)
+    _ADVANCE = _update("sessions", "key", _PLACE)
     _SAVE_STATE = _upsert("states", "key", "key, data")
     # As two halves, each of which has an index.
     _BUSY = f"""
@@ -89,6 +91,11 @@ class Sessions(_Table):
 
     def save(self, sessions: Sequence[Session]) -> None:
         self._db.write_each(self._SAVE, SESSION, list(map(astuple, sessions)))
+
+    def advance(self, sessions: Sequence[Session]) -> None:
+        # SQLite rewrites the index entries of every column that an UPDATE names.
+        rows = [(one.key, one.version, one.next_id, one.position) for one in sessions]
+        self._db.write_each(self._ADVANCE, _PLACE, rows)
 
     def states(self, keys: Collection[str]) -> dict[str, bytes]:
         sql = "SELECT key, data FROM states WHERE key = :key"

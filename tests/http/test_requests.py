@@ -85,20 +85,21 @@ def test_bodies_as_people_write_them(launch):
         return node.http.post("/sessions/w/s?wait=1", content=body, headers=headers)
 
     text = '{\r\n\t"é": [1, 2.5, 12345678901234567890123]\r\n}\r\n'
-    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+    for encoding in ("utf-8", "utf-8-sig"):
         response = echo(
             text.encode(encoding), **{"Content-Type": "application/x-www-form-urlencoded"}
         )
         assert response.json()["result"] == json.loads(text)
     assert [echo(empty).json()["result"] for empty in (b"", b" \n")] == [None, None]
     for body, words in {
-        b"{'a': 1}": "double quotes",
-        b'{"a": 1} x': "column 10",
-        b'"\xe9"': "utf-8",
-        b'{"a": NaN}': "['a'] is the float nan",
-        b"1e999": "float inf",
-        b'"\\ud800"': "surrogate",
-        b"9" * 5000: "digits",
+        b"{'a': 1}": "near \"{'a': 1}\"",
+        b'{"a": 1} x': "trailing characters",
+        b'"\xe9"': "not UTF-8",
+        "[1]".encode("utf-16"): "not UTF-8",
+        b'{"a": NaN}': "(byte 6)",
+        b"1e999": "out of range",
+        b'"\\udc00"': "surrogate",
+        b"9" * 5000: "out of range",
         b"[" * 101 + b"]" * 101: "100 levels",
         b"[" * 10**6: "nested",
     }.items():
@@ -107,7 +108,7 @@ def test_bodies_as_people_write_them(launch):
             400,
             True,
         ), body[:20]
-    assert node.get("w/s")["handled"] == 5
+    assert node.get("w/s")["handled"] == 4
 
 
 def test_session_names(launch, either_store):

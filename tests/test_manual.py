@@ -1,0 +1,72 @@
+"""Runs the code in the README and in the pages that start from nothing, as it is written there."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from harness import ROOT, need
+from harness.node import ENV
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", (ROOT / page).read_text(), re.S | re.M)
+
+
+def shell(node, script):
+    path = f"{ROOT / 'bin'}:{os.environ['PATH']}"
+    env = os.environ | ENV | node.env | {"PATH": path}
+    return subprocess.check_output(["sh", "-ec", script], cwd=node.folder, env=env, text=True)
+
+
+def test_the_readme_runs_the_chat_example(example):
+    start, _, commands = blocks("README.md", "sh")
+    assert start == "bin/supervisord-lite run -c examples/chat/supervisord-lite.toml\n"
+    node = example("chat")
+    (node.folder / "bin").symlink_to(ROOT / "bin")
+    (node.folder / "examples").mkdir()
+    (node.folder / "examples" / "chat").symlink_to(node.folder)
+    output = shell(node, commands)
+    assert re.findall(r'token "(.*)"', output) == [f"tok-{i}" for i in range(20)]
+    assert "killed by SIGKILL" in output
+
+
+def test_the_readme_handler(launch):
+    [handler], [config] = blocks("README.md", "python"), blocks("README.md", "toml")
+    node = launch(config, files={"chat.py": handler})
+    assert len(list(node.stream("chat/s1"))) == 21
+    assert node.get("chat/s1/state") == {"answers": 1}
+
+
+def test_the_quick_start(launch):
+    page = "docs/quick-start.md"
+    node = launch(*blocks(page, "toml"), files={"poem.py": blocks(page, "python")[0]})
+    first, second = (shell(node, script) for script in blocks(page, "sh"))
+    assert '0 token "kill"' in first
+    assert second.endswith('12 token "repeat"\n13 done 1\npoem: restarted\n')
+
+
+def test_the_page_on_handlers():
+    code = "\n".join(blocks("docs/handlers.md", "python"))
+    assert "assert" in code
+    subprocess.run([sys.executable, "-P", "-c", code], check=True)
+
+
+def test_the_page_on_http(example):
+    need(shutil.which("curl"), "curl")
+    node, [script] = example("chat"), blocks("docs/http.md", "sh")
+    output = shell(node, script.replace("http://127.0.0.1:9911", node.url))
+    assert '"result":2}' in output
+    assert re.findall(r"id: (\d+)", output) == [*map(str, range(21)), "18", "19", "20"]
+    assert output.endswith(blocks("docs/http.md", "text")[0] + "\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
