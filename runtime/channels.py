@@ -1,22 +1,39 @@
 """The queue that feeds a worker process, and the pipe that it reports on."""
 
+import contextlib
 import multiprocessing
 import os
+import pickle
 import threading
 from multiprocessing.connection import Connection
 from multiprocessing.queues import Queue
+from multiprocessing.synchronize import BoundedSemaphore
 
 from . import wire
+
+_SMALL = 4000  # a pipe holds a page at least
 
 
 class JobQueue(Queue):  # type: ignore[type-arg]  # not subscriptable before Python 3.12
     """A bounded queue for one process. A reader that is killed keeps the lock: never reuse it."""
 
     _reader: Connection
+    _writer: Connection
+    _sem: BoundedSemaphore
+    _thread: threading.Thread | None
 
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity, ctx=multiprocessing.get_context("forkserver"))
         self._ignore_epipe = True
+
+    def hand_over(self, job: bytes) -> None:
+        """Never waits. An empty pipe takes a small job at once, which spares waking the feeder."""
+        if len(job) > _SMALL or self.qsize():
+            return self.put_nowait(job)
+        self._sem.acquire(False)
+        with contextlib.suppress(BrokenPipeError):
+            self._writer.send_bytes(pickle.dumps(job))
+        return None
 
     def fileno(self) -> int:
         return self._reader.fileno()
@@ -25,6 +42,11 @@ class JobQueue(Queue):  # type: ignore[type-arg]  # not subscriptable before Pyt
         """With no reader left, a write to a dead process fails and frees the feeder thread."""
         self._reader.close()
         self.cancel_join_thread()
+
+    def close(self) -> None:
+        if self._thread is None:  # else the feeder closes it, as it ends
+            self._writer.close()
+        super().close()
 
 
 class Uplink:

@@ -82,7 +82,9 @@ class Journal:
             self.checkpoint(progress, data)
         else:
             if self._resumed is not None:
-                self._check_saved()
+                if self._state is not None or self._sends:
+                    self._check_saved()
+                self._streaming = True
             self._link.event(self._use, data)
         self.logged += 1
 
@@ -177,7 +179,6 @@ class Journal:
             if self._codec.pack(self._state, "ctx.state") != self.saved_state:
                 raise _unsaved("changed ctx.state")
             self._watch = StateWatch(self._state, self._codec)
-        self._streaming = True
 
 
 def _unsaved(deed: str) -> Violation:

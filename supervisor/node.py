@@ -139,7 +139,9 @@ class Node:
             # First, so that it starts up while this process is importing the rest.
             if not self._forkserver:
                 preload = ["supervisord_lite.runtime.worker"]
-                self._forkserver = Forkserver(preload, self.folder.forkserver)
+                self._forkserver = Forkserver(
+                    preload, self.folder.forkserver, self._lineage.new_tag(worker=False)
+                )
                 self._resources.callback(self._forkserver.close)
             if any(worker.processes for worker in config.workers.values()):
                 self._forkserver.warm_up()

@@ -85,9 +85,11 @@ def readers():
         yield Figure("1,000 readers of one stream", "events/s", ours, BATCHED, theirs, 3)
 
 
-def median_delay(port):
-    job = {"n": 400, "kind": "stamp", "pause": 0.005}
-    return statistics.median(client.run(client.fetch(port, client.fresh("sync"), job)).delays(400))
+def median_delay(port, count=400):
+    job = {"n": count, "kind": "stamp", "pause": 0.005}
+    return statistics.median(
+        client.run(client.fetch(port, client.fresh("sync"), job)).delays(count)
+    )
 
 
 @benchmark
@@ -96,7 +98,9 @@ def latency():
         ours, [theirs] = median_delay(node.port), stage.peer_figures("dbos_side.py", "latency", 400)
     yield cost("yield to client, p50", "ms", ours, "DBOS, polling each 1 ms", theirs, 2)
     with stage.ours(SYNC, sync="os") as node, stage.redis_stack(1) as (port, _):
-        ours, theirs = median_delay(node.port), median_delay(port)
+        # In turns: at this scale, the machine's mood changes by more than the two differ.
+        turns = [(median_delay(node.port, 100), median_delay(port, 100)) for _ in range(21)]
+    ours, theirs = map(statistics.median, zip(*turns, strict=True))
     yield cost('yield to client, p50, `sync = "os"`', "ms", ours, PER_TOKEN, theirs, 1)
 
 

@@ -14,11 +14,11 @@ import shutil
 import signal
 import sys
 from collections.abc import Callable
-from multiprocessing import context, forkserver, popen_forkserver, reduction
+from multiprocessing import context, forkserver, popen_forkserver, reduction, resource_tracker
 from pathlib import Path
 from typing import Any
 
-from supervisord_lite.runtime.kernel import socket_address
+from supervisord_lite.runtime.kernel import set_tag, socket_address
 
 from .waiting import readable
 
@@ -63,9 +63,10 @@ class Forked:
 
 
 class Forkserver:
-    def __init__(self, preload: list[str], folder: Path) -> None:
+    def __init__(self, preload: list[str], folder: Path, tag: int) -> None:
         """`folder` is for its socket, and is its own to empty."""
         self._server: Any = forkserver.ForkServer()
+        self._tag = tag
         self._server.set_forkserver_preload(preload)
         self._proven: int | None = None  # the pid of a server that has answered
         self._turn = asyncio.Lock()  # a queue at the server would look like a server that is stuck
@@ -79,9 +80,12 @@ class Forkserver:
         method = multiprocessing.get_start_method(allow_none=True)
         settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
         usual, settings["tempdir"] = settings.get("tempdir"), str(self._folder)
+        resource_tracker.ensure_running()  # untagged: it removes the semaphores after a kill
+        own_tag = set_tag(self._tag)  # a server that is stopped would not see its pipe close
         try:
             self._server.ensure_running()
         finally:
+            set_tag(own_tag)
             settings["tempdir"] = usual
             multiprocessing.set_start_method(method, force=True)
 

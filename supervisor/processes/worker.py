@@ -87,7 +87,7 @@ class WorkerChild(Child):
 
     def submit(self, job: wire.Job | wire.Quit) -> None:
         if self._jobs:
-            self._jobs.put_nowait(wire.encode(job))
+            self._jobs.hand_over(wire.encode(job))
 
     def control(self, frame: wire.Control) -> None:
         if not self._ends:

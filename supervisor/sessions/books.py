@@ -11,7 +11,7 @@ from supervisord_lite.runtime.values import EMPTY_STATE
 from ..core.clocks import NodeTime
 from ..core.lifecycles import RUN, step
 from ..core.records import Backlog, Batch, Checkpoint, Part, Run, Session
-from ..store.port import Store
+from ..store.port import Store, Work
 from .commands import Ending
 
 _ROW = 2**16  # bytes up to which a run's consecutive events share a row
@@ -104,6 +104,22 @@ class Books:
     def open_runs(self, session: Session, limit: int) -> list[Run]:
         self.flush_runs()
         return list(map(self.know, self.store.runs.open([session], limit)))
+
+    def work_of(self, sessions: Collection[Session], limit: int) -> list[Work]:
+        """The first open runs of each. Runs that this commit adds need not be read back."""
+        added: dict[str, list[Work]] = defaultdict(list)
+        for run, message in self._new_runs.values():
+            if not run.ended:
+                added[run.key].append(Work(run, message, self.checkpoints.get(run.id)))
+        work, older = [], []
+        for session in sessions:
+            if len(added[session.key]) == session.pending:
+                work += added[session.key][:limit]
+            else:
+                older.append(session)
+        if older:
+            self.flush_runs()
+        return work + [w._replace(run=self.know(w.run)) for w in self.store.runs.work(older, limit)]
 
     def states_of(self, sessions: Collection[Session], cached: CachedStates) -> dict[str, bytes]:
         found, missing = {}, []

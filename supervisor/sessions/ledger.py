@@ -202,14 +202,13 @@ class Ledger:
 
     def _grant(self, sessions: list[Session], depth: int, cached: CachedStates) -> None:
         books = self.books
-        books.flush_runs()
         work: dict[str, list[Work]] = defaultdict(list)
-        for stored, message, checkpoint in books.store.runs.work(sessions, depth):
-            run = books.know(stored)
+        for one in books.work_of(sessions, depth):
+            run = one.run
             if ending := self._overruling(books.sessions[run.key], run):
                 books.end(books.sessions[run.key], run, ending)
             else:
-                work[run.key].append(Work(run, message, checkpoint))
+                work[run.key].append(one)
         states = books.states_of(sessions, cached)
         for session in sessions:
             if not work[session.key]:
