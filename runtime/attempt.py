@@ -1,26 +1,29 @@
 """The attempt loop: calls a handler for the runs of one job, and reports how each ended."""
 
 import asyncio
-import contextlib
 import inspect
 import sys
 import threading
 import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 from typing import Any
 
 from . import wire
 from .context import Context
 from .journal import Journal, Link
-from .signals import Fail
+from .signals import Fail, Violation
 from .values import Codec, decode_json
 
 Handler = Callable[[Context, Any], Any]
 
 _SLICE = 0.005  # seconds after which a job starts no further run
 _UNLIMITED = sys.maxsize
+_LONGEST_MESSAGE = 10_000
 _SHARE_EVERY = 64  # events after which a task that never awaits lets the others run
+
+_thread = threading.local()
 
 
 class Attempts:
@@ -59,7 +62,8 @@ class Attempts:
                 if isinstance(output, Iterator):
                     output = self._drain(output, journal)
                 elif inspect.iscoroutine(output) or isinstance(output, AsyncIterator):
-                    output = asyncio.run(self._resolve(output, journal))  # behind a decorator
+                    # An async handler behind a decorator that hides it.
+                    output = _own_loop().run_until_complete(self._resolve(output, journal))
                 self._finish(journal, ctx, output)
             except SystemExit as error:
                 if threading.current_thread() is threading.main_thread():
@@ -80,10 +84,10 @@ class Attempts:
     def _each_run(self) -> Iterator[tuple[Journal, Context, bytes]]:
         """Sets each run up and, once the caller has dealt with it, sends its ending."""
         job, began = self._job, time.monotonic()
-        tail, job.tail = job.tail, []
+        tail, job.tail = job.tail, b""
         for number, (run, attempt, message, progress) in enumerate(job.orders, 1):
             journal = Journal(self._link, self._codec, job.slot, self.state, progress, tail)
-            self._journal, tail = journal, []
+            self._journal, tail = journal, b""
             journal.cancelled = self._cancelled
             yield journal, Context(journal, job.session, run, attempt), message
             ending, more = self._ending, False
@@ -95,7 +99,7 @@ class Attempts:
                     and not ending.sends
                     and time.monotonic() - began < _SLICE
                 )
-            self._link.send(ending)
+            journal.close(ending)
             if not more:
                 return
 
@@ -106,11 +110,14 @@ class Attempts:
             self._ending = journal.finish(ctx.result if output is None else output)
 
     def _fail(self, error: BaseException) -> None:
+        if self._link.forked:
+            raise error  # this is the handler's own child, on its way out
         slot = self._job.slot
         if self._cancelled:
             self._ending = wire.Stopped(slot)
-        elif isinstance(error, Fail):
-            self._ending = wire.Failed(slot, error.reason, _encodable(str(error)))
+        elif failure := _failure_in(error):
+            reason = failure.reason if type(failure) is Violation else "fail"
+            self._ending = wire.Failed(slot, reason, _encodable(_text(failure)[:_LONGEST_MESSAGE]))
         else:
             self._ending = wire.Raised(slot, *describe(error))
 
@@ -177,29 +184,39 @@ class Attempts:
     async def _hold_async(self, journal: Journal) -> None:
         while self._held(journal):
             woken = asyncio.Event()
-            self._wake = _from_any_thread(woken.set)
+            self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
             if self._held(journal):
                 await woken.wait()
 
 
 def describe(error: BaseException) -> tuple[str, str]:
     """One line and the traceback, each of a size that is fit to keep."""
-    kind, text = type(error).__name__, ""
-    with contextlib.suppress(Exception):  # __str__ is the user's code too
-        text = str(error).partition("\n")[0]
+    kind, text = type(error).__name__, _text(error).partition("\n")[0]
     summary = f"{kind}: {text}" if text else kind
     return _encodable(summary[:300]), _encodable("".join(traceback.format_exception(error))[-8000:])
 
 
+def _failure_in(error: BaseException) -> Fail | None:
+    """A Fail that comes out of a TaskGroup is a Fail still."""
+    while isinstance(error, BaseExceptionGroup) and error.split(Fail)[1] is None:
+        error = error.exceptions[0]
+    return error if isinstance(error, Fail) else None
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # __str__ is the user's code too
+        return ""
+
+
+def _own_loop() -> asyncio.AbstractEventLoop:
+    """The same one for each run on this thread, because clients are bound to their loop."""
+    if not hasattr(_thread, "loop"):
+        _thread.loop = asyncio.new_event_loop()
+    loop: asyncio.AbstractEventLoop = _thread.loop
+    return loop
+
+
 def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
-
-
-def _from_any_thread(callback: Callable[[], None]) -> Callable[[], None]:
-    loop = asyncio.get_running_loop()
-
-    def call() -> None:
-        with contextlib.suppress(RuntimeError):  # the loop of a decorated handler has closed
-            loop.call_soon_threadsafe(callback)
-
-    return call

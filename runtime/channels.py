@@ -57,6 +57,8 @@ class Uplink:
         self._lock = threading.Lock()
         self._encoder = wire.Encoder()
         self._use: wire.Use | None = None
+        self.forked = False
+        os.register_at_fork(after_in_child=self._disown)
 
     def event(self, use: wire.Use, data: bytes) -> None:
         with self._lock:
@@ -67,8 +69,14 @@ class Uplink:
                 self._write(frame[written:])
 
     def send(self, frame: wire.Frame) -> None:
+        if self.forked:
+            raise RuntimeError("ctx works only in the handler's own process, not in one it forks")
         with self._lock:
             self._write(self._encoder.frame(frame))
+
+    def _disown(self) -> None:
+        """Two processes' writes would mix."""
+        self.forked, self._fd, self._lock = True, -1, threading.Lock()
 
     def _write(self, data: bytes) -> None:
         while data := data[os.write(self._fd, data) :]:

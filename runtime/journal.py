@@ -3,20 +3,25 @@
 import hashlib
 import io
 import os
+import re
+import sys
+import threading
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from . import wire
 from .replay import Tail
+from .resumption import Resumption
 from .signals import ARTIFACT, RESERVED, REWIND, TOKEN, Event, Violation
-from .unsaved import StateWatch
-from .values import Codec, decode_json, too_large, unpack_state
+from .values import Codec, too_large, unpack_state
 
 _PART = 2**18
 
 
 class Link(Protocol):
     """The way up to the supervisor."""
+
+    forked: bool  # this is a process that the handler forked, and it may not write
 
     def event(self, use: wire.Use, data: bytes) -> None: ...
 
@@ -31,7 +36,7 @@ class Journal:
         slot: int,
         state: bytes,
         progress: bytes | None,
-        tail: list[wire.Logged],
+        tail: bytes | str,
     ) -> None:
         self.cancelled = False
         self.logged = 0  # events sent up
@@ -43,11 +48,13 @@ class Journal:
         self._state: dict[Any, Any] | None = None  # decoded on first use
         self._progress = progress
         self._sends: list[wire.Send] = []
-        self._tail = Tail.of(tail)
-        self._resumed: list[wire.Logged] | None = None  # what resume() skipped, once it is called
-        self._streaming = False  # there has been a yield since resume()
-        self._watch: StateWatch | None = None
-        self._settled_sends = 0
+        self._tail = (Tail(tail) or None) if tail else None
+        self._resumption: Resumption | None = None
+        self._marked = -1 if self._tail else 0  # `logged` when the log last had no tail
+        self._held: wire.Checkpoint | None = None
+        self._open = True
+        self._sending = threading.Lock()  # a helper thread may use `ctx` as the run ends
+        self._attaching = threading.Lock()
 
     @property
     def state(self) -> dict[Any, Any]:
@@ -71,65 +78,71 @@ class Journal:
             item, name, progress = item.data, item.name, item.checkpoint
         if name != self._use.name:
             self._use = wire.Use(self._slot, _checked_name(name))
-        codec = self._codec
+        codec, resumption = self._codec, self._resumption
         data = codec.json(item, "event", codec.event)
-        if self._tail:
-            self._tail.match(name, data)
+        if self._tail is not None:
+            self._match(self._tail, name, data)
             if progress is not None:
-                self.checkpoint(progress)
+                self._send(self._save(progress))
             return
         if progress is not None:
-            self.checkpoint(progress, data)
+            self._send(self._save(progress, data))
+            self._marked = self.logged + 1
         else:
-            if self._resumed is not None:
-                if self._state is not None or self._sends:
-                    self._check_saved()
-                self._streaming = True
+            if resumption is not None and (self._state is not None or self._sends):
+                resumption.check(self._state, self.saved_state, len(self._sends))
+            if self._held is not None:
+                self._send()
             self._link.event(self._use, data)
+        if resumption is not None:
+            resumption.streaming = True
         self.logged += 1
 
-    def checkpoint(self, progress: Any, event: bytes | None = None) -> None:
-        packed = self._codec.pack(progress, "progress")
-        state, sends = self._take_changes()
-        self._progress = packed
-        self._link.send(
-            wire.Checkpoint(
-                self._slot, state, packed, sends, self._tail.first_id, self._use.name, event
-            )
-        )
-        if self._resumed is not None:
-            self._resumed, self._watch = [], None
-            self._streaming |= event is not None
+    def checkpoint(self, progress: Any) -> None:
+        before = self._progress
+        frame = self._save(progress)
+        says_where = progress is not True and frame.progress != before
+        if sys.exception() and not says_where and self.logged > self._marked and self._open:
+            # A `finally` meant for a cancel runs on a crash too. The retry would not know where
+            # this was, and would repeat the events before it. So it waits to see which this is.
+            self._send()
+            self._held = frame
+        else:
+            self._send(frame)
+            self._marked = self.logged
 
     def resume(self, name: str) -> list[Any]:
-        if self._resumed is None or self._streaming:
-            self._resumed = list(self._tail)
-            self._tail.clear()
-        if self._watch is not None:
-            self._check_saved()
-        self._streaming = False
-        lines = (data for _, logged_name, data in self._resumed if logged_name == name)
-        said: list[Any] = decode_json(b"[%b]" % b",".join(lines))
-        return said
+        if self._resumption is None:
+            self._resumption = Resumption(self._tail.rest() if self._tail else [], self._codec)
+            self._tail = None
+        return self._resumption.said(name)
 
     def rewind(self, run: str) -> None:
-        looked_at = self._resumed if self._resumed and not self._streaming else self._tail
-        if looked_at:
-            data = self._codec.json({"run": run, "from": looked_at[0][0]}, "event", 1000)
-            self._link.event(wire.Use(self._slot, REWIND), data)
-            self.logged += 1
-            looked_at.clear()
+        resumption = self._resumption
+        if self._tail:
+            first, self._tail = self._tail.first_id, None
+        elif resumption and resumption.skipped and not resumption.streaming:
+            first, resumption.skipped = resumption.skipped[0][0], []
+        else:
+            return
+        self._send()
+        data = self._codec.json({"run": run, "from": first}, "event", self._codec.event)
+        self._link.event(wire.Use(self._slot, REWIND), data)
+        self.logged += 1
 
     def send(self, worker: str, session: str, message: Any) -> None:
+        if not (isinstance(worker, str) and re.fullmatch(r"[\w.-]{1,100}", worker, re.ASCII)):
+            raise Violation("unknown_worker", f"{worker!r} is not a worker's name")
         self._codec.check_session_name(session)
-        data = self._codec.json(message, "message", self._codec.message)
-        self._sends.append((ascii(worker)[1:-1], session, data))
+        self._sends.append(
+            (worker, session, self._codec.json(message, "message", self._codec.message))
+        )
+        self._check_open()
 
     def attach(self, source: str | os.PathLike[str] | bytes, name: str) -> None:
         if not (isinstance(name, str) and 0 < len(name) <= 255 and name.isprintable()):
             raise Violation("unstorable", f"{name!r} is not a file name of 1 to 255 characters")
-        is_path = isinstance(source, str | os.PathLike)
-        with Path(source).open("rb") if is_path else io.BytesIO(source) as file:  # type: ignore[arg-type]
+        with _opened(source) as file, self._attaching:
             size = file.seek(0, os.SEEK_END)
             if size > self._codec.artifact:
                 raise too_large(f"artifact {name!r}", size, self._codec.artifact)
@@ -138,21 +151,59 @@ class Journal:
             while part := file.read(_PART):
                 digest.update(part)
                 if not self._tail:
-                    self._link.send(wire.Part(self._slot, part))
-        if self._tail:
-            facts = {"name": name, "bytes": size, "sha256": digest.hexdigest()}
-            self._tail.match(ARTIFACT, self._codec.json(facts, "event", self._codec.event))
-        else:
-            self._link.send(wire.Artifact(self._slot, name, size, digest.hexdigest()))
-            self.logged += 1
+                    self._send(wire.Part(self._slot, part))
+            if self._tail:
+                facts = {"name": name, "bytes": size, "sha256": digest.hexdigest()}
+                self._match(
+                    self._tail, ARTIFACT, self._codec.json(facts, "event", self._codec.event)
+                )
+            else:
+                self._send(wire.Artifact(self._slot, name, size, digest.hexdigest()))
+                self.logged += 1
 
     def heartbeat(self) -> None:
-        self._link.send(wire.Heartbeat(self._slot))
+        if self._open:
+            self._link.send(wire.Heartbeat(self._slot))
 
     def finish(self, result: Any) -> wire.Done:
-        self._tail.check_spent()
+        if self._tail:
+            raise self._tail.ended_early()
         data = self._codec.json(result, "result", self._codec.event)
         return wire.Done(self._slot, data, *self._take_changes())
+
+    def close(self, ending: wire.Ending) -> None:
+        """Sends the last frame. Any that came later would be taken for the next run's."""
+        if type(ending) is wire.Raised:
+            self._held = None
+        self._send(ending, last=True)
+
+    def _send(self, frame: wire.Report | None = None, *, last: bool = False) -> None:
+        """Sends the checkpoint that was held back, if any, and then the frame."""
+        with self._sending:
+            self._check_open()
+            self._open = not last
+            held, self._held = self._held, None
+            if held is not None:
+                self._link.send(held)
+            if frame is not None:
+                self._link.send(frame)
+
+    def _check_open(self) -> None:
+        if not self._open:
+            raise RuntimeError("this ctx is of a run that has ended, so nothing more can commit")
+
+    def _match(self, tail: Tail, name: str, data: bytes) -> None:
+        tail.match(name, data)
+        self._tail = tail or None
+
+    def _save(self, progress: Any, event: bytes | None = None) -> wire.Checkpoint:
+        packed = self._codec.pack(progress, "progress")
+        state, sends = self._take_changes()
+        self._progress = packed
+        if self._resumption is not None:
+            self._resumption.checkpointed()
+        mark = self._tail.first_id if self._tail else None
+        return wire.Checkpoint(self._slot, state, packed, sends, mark, self._use.name, event)
 
     def _take_changes(self) -> tuple[bytes | None, list[wire.Send]]:
         changed = None
@@ -160,33 +211,12 @@ class Journal:
             packed = self._codec.pack(self._state, "ctx.state")
             if packed != self.saved_state:
                 self.saved_state = changed = packed
-        sends, self._sends, self._settled_sends = self._sends, [], 0
+        sends, self._sends = self._sends, []
         return changed, sends
 
-    def _check_saved(self) -> None:
-        """A resumed attempt skips the code between the logged events, and all that it changed."""
-        if not self._streaming and self._watch is None:
-            # The code before the first yield runs in every attempt.
-            self._settled_sends = len(self._sends)
-            if self._state is not None:
-                self._watch = StateWatch(self._state, self._codec)
-        elif len(self._sends) > self._settled_sends:
-            raise _unsaved("sent a message")
-        elif self._watch is not None:
-            if self._watch.changed(self.state):
-                raise _unsaved("changed ctx.state")
-        elif self._state is not None:
-            if self._codec.pack(self._state, "ctx.state") != self.saved_state:
-                raise _unsaved("changed ctx.state")
-            self._watch = StateWatch(self._state, self._codec)
 
-
-def _unsaved(deed: str) -> Violation:
-    return Violation(
-        "unsaved_state",
-        f"the handler called ctx.resume() and then {deed} between two yields, which a crash "
-        "would lose. Do that after the last yield, or follow it with ctx.checkpoint().",
-    )
+def _opened(source: str | os.PathLike[str] | bytes) -> BinaryIO:
+    return Path(source).open("rb") if isinstance(source, str | os.PathLike) else io.BytesIO(source)
 
 
 def _checked_name(name: object) -> str:

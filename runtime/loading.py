@@ -1,5 +1,6 @@
 """Imports a handler, after the fork, and makes it callable."""
 
+import asyncio
 import importlib
 import inspect
 import os
@@ -30,6 +31,8 @@ def find(setup: Setup) -> Any:
     if setup.options and not inspect.isclass(found):
         raise TypeError(f"{setup.handler} is not a class, so it can't take `options`")
     if inspect.isclass(found):
+        if not any("__call__" in vars(base) for base in found.__mro__):
+            raise TypeError(f"{setup.handler} needs a method __call__(self, ctx, message)")
         # Not the class's own signature, which may be narrower than what it takes, as in pydantic.
         _check_call(
             f"`options` don't fit {setup.handler}", found.__init__, ("self",), setup.options
@@ -44,16 +47,32 @@ def build(found: Any, options: dict[str, Any]) -> Handler:
     if inspect.isclass(handler):
         handler = found(**options)
     _check_signature(handler)
-    return handler
+    wraps_async = any(_is_async(inspect.unwrap(function)) for function in _faces(handler))
+    return _off_the_loop(handler) if wraps_async and not is_async(handler) else handler
 
 
 def is_async(handler: Handler) -> bool:
+    return any(map(_is_async, _faces(handler)))
+
+
+def _faces(handler: Handler) -> tuple[Any, Any]:
     while isinstance(handler, partial):
         handler = handler.func
-    return any(
-        inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
-        for function in (handler, inspect.unwrap(handler), type(handler).__call__)
-    )
+    return handler, type(handler).__call__
+
+
+def _is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _off_the_loop(wrapper: Handler) -> Handler:
+    """A plain decorator on async code may pass the coroutine on, or may run it to its end."""
+
+    async def handler(ctx: Any, message: Any) -> Any:
+        output = await asyncio.to_thread(wrapper, ctx, message)
+        return await output if inspect.isawaitable(output) else output
+
+    return handler
 
 
 def _check_signature(handler: Any) -> None:

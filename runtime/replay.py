@@ -1,7 +1,11 @@
 """The events that clients may already have from after a run's last checkpoint."""
 
+import io
 from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
 
+import msgpack
 import msgspec
 
 from .signals import ARTIFACT, REWIND, Violation
@@ -14,48 +18,65 @@ _ADVICE = (
 )
 
 
-class Tail(deque[Logged]):
-    """Those that the attempt has yet to account for, one event to an item."""
+class Tail:
+    """Those that the attempt has yet to account for. It holds one batch at a time."""
 
-    @classmethod
-    def of(cls, batches: list[Logged]) -> "Tail":
-        tail = cls()
-        for first, name, lines in batches:
-            for number, data in enumerate(lines.split(b"\n"), first):
-                if name == REWIND:
-                    tail._void_from(decode_json(data)["from"])
-                else:
-                    tail.append((number, name, data))
-        return tail
+    def __init__(self, source: bytes | str) -> None:
+        self._batches = _standing(source)
+        self._lines: deque[bytes] = deque()
+        self._name = ""
+        self.first_id = 0
+        self._fill()
 
-    @property
-    def first_id(self) -> int | None:
-        return self[0][0] if self else None
+    def __bool__(self) -> bool:
+        return bool(self._lines)
 
     def match(self, name: str, data: bytes) -> None:
         """Drops the next event if this is its duplicate, and fails the run if not."""
-        number, logged_name, logged = self[0]
-        if name != logged_name or (
+        logged = self._lines[0]
+        if name != self._name or (
             data != logged and _content(name, data) != _content(name, logged)
         ):
             raise Violation(
                 "diverged",
-                f"after a crash the handler gave {name} {_excerpt(data)} where event {number} is "
-                f"{logged_name} {_excerpt(logged)}. {_ADVICE}",
+                f"after a crash the handler gave {name} {_excerpt(data)} where event "
+                f"{self.first_id} is {self._name} {_excerpt(logged)}. {_ADVICE}",
             )
-        self.popleft()
+        self._lines.popleft()
+        self.first_id += 1
+        self._fill()
 
-    def check_spent(self) -> None:
-        if self:
-            raise Violation(
-                "diverged",
-                f"after a crash the handler ended before it repeated event {self.first_id}. "
-                + _ADVICE,
-            )
+    def rest(self) -> list[Logged]:
+        return [(self.first_id, self._name, b"\n".join(self._lines)), *self._batches]
 
-    def _void_from(self, number: int) -> None:
-        while self and self[-1][0] >= number:
-            self.pop()
+    def ended_early(self) -> Violation:
+        problem = f"after a crash the handler ended before it repeated event {self.first_id}"
+        return Violation("diverged", f"{problem}. {_ADVICE}")
+
+    def _fill(self) -> None:
+        if not self._lines and (batch := next(self._batches, None)):
+            self.first_id, self._name, lines = batch
+            self._lines.extend(lines.split(b"\n"))
+
+
+def _standing(source: bytes | str) -> Iterator[Logged]:
+    """The batches without the rewinds, and without what those voided."""
+    voided = [
+        range(decode_json(line)["from"], first)
+        for first, name, lines in _read(source)
+        if name == REWIND
+        for line in lines.split(b"\n")
+    ]
+    for first, name, lines in _read(source):
+        ends = [void.start for void in voided if first < void.stop]
+        standing = min(ends) - first if ends else None
+        if name != REWIND and (standing is None or standing > 0):
+            yield first, name, b"\n".join(lines.split(b"\n")[:standing]) if ends else lines
+
+
+def _read(source: bytes | str) -> Iterator[Logged]:
+    with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
+        yield from msgpack.Unpacker(file, max_buffer_size=0, read_size=2**16)
 
 
 def _content(name: str, data: bytes) -> bytes:

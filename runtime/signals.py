@@ -26,8 +26,6 @@ class Event(Struct):
 class Fail(Exception):
     """Raise it to end the run as `failed` at once, with no retry. Clients see the message."""
 
-    reason = "fail"
-
 
 class Violation(Fail):
     """The handler broke a rule, and would break it again on a retry."""

@@ -71,6 +71,8 @@ def run(
 class _Recorder:
     """Stands where the supervisor would."""
 
+    forked = False
+
     def __init__(self, state: bytes, crash_after: int | None, cancel_after: int | None) -> None:
         self.outcome = Outcome()
         self.state = state
@@ -87,7 +89,8 @@ class _Recorder:
         self.crashed = False
         self.outcome.attempts += 1
         order = ("test-run", self.outcome.attempts, message, self._progress)
-        job = wire.Job(1, "test", self.state, [order], self._log[self._mark :], None)
+        tail = b"".join(map(wire.Encoder().logged, self._log[self._mark :]))
+        job = wire.Job(1, "test", self.state, [order], tail, None)
         self._attempts = Attempts(job, self.state, self, codec)
         self._interrupt_if_due()
         return self._attempts

@@ -33,7 +33,9 @@ class StateWatch:
             self._small += opened
             level = containers_in(opened)
         # Shallow copies share their items, so comparing them is a walk over pointers, in C.
-        self._copies = [item if isinstance(item, tuple) else item.copy() for item in self._small]
+        self._copies = [
+            item.copy() if isinstance(item, dict | list) else item for item in self._small
+        ]
         self._lengths = list(map(len, self._big))
         self._packed = codec.pack(state, "ctx.state") if self._big else None
         self._due = 0.0

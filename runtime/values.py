@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any, NoReturn
 
@@ -15,6 +16,9 @@ EMPTY_STATE = b"\x80"
 
 _TUPLE = 1  # msgpack has no tuple, and a list in its place would differ after a crash
 _CONTAINERS = (dict, list, tuple)
+_BUFFERS = (bytearray, memoryview)  # msgpack would take them, and give bytes back
+_CONTAINERS_AND_BUFFERS = _CONTAINERS + _BUFFERS
+_BINARY = b"\xc4"  # how a short one begins
 _NOT_IN_NAMES = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff/]")
 _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_A_MARK = bytes(set(range(256)) - set(b'[]{}"'))
@@ -80,8 +84,10 @@ class Codec(msgspec.Struct, frozen=True):
             data = pack_state(value)
         except _UNENCODABLE as error:
             self._refuse(value, what, _msgpack_flaw, error)
-        if len(data) > self.nesting:  # each level takes a byte at least
-            self._check_depth(value, what)
+        if len(data) > self.nesting or _BINARY in data:  # each level takes a byte at least
+            for level in self._levels(value, what):
+                if any(isinstance(item, _BUFFERS) for item in level):
+                    self._inspect(value, what, _msgpack_flaw)
         if len(data) > self.state:
             raise too_large(what, len(data), self.state)
         return data
@@ -109,9 +115,11 @@ class Codec(msgspec.Struct, frozen=True):
     def _too_deep(self, what: str) -> Violation:
         return Violation("too_deep", f"{what} is nested past the limit of {self.nesting} levels")
 
-    def _check_depth(self, value: Any, what: str) -> None:
-        level = [value] if isinstance(value, _CONTAINERS) else []
+    def _levels(self, value: Any, what: str) -> Iterator[list[Any]]:
+        """The containers at each depth, up to the limit."""
+        level = containers_in([[value]])
         for _ in range(self.nesting):
+            yield level
             # Keyed by identity, so that a cycle can't make a level grow without end.
             level = list({id(inner): inner for inner in containers_in(level)}.values())
             if not level:
@@ -119,7 +127,7 @@ class Codec(msgspec.Struct, frozen=True):
         raise self._too_deep(what)
 
     def _inspect(self, value: Any, what: str, flaw: "_Flaw") -> None:
-        self._check_depth(value, what)
+        deque(self._levels(value, what), 0)  # so that the search below ends
         if found := _find_flaw(value, flaw):
             raise Violation("unstorable", f"{what}{found}")
 
@@ -147,12 +155,12 @@ def too_large(what: str, size: int, limit: int) -> Violation:
 
 
 def containers_in(level: list[Any]) -> list[Any]:
-    """The dicts, lists and tuples directly inside those of `level`."""
+    """The containers directly inside those of `level`."""
     return [
         inner
         for outer in level
         for inner in (outer.values() if isinstance(outer, dict) else outer)
-        if isinstance(inner, _CONTAINERS)
+        if isinstance(inner, _CONTAINERS_AND_BUFFERS)
     ]
 
 

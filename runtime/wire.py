@@ -41,7 +41,7 @@ class Job(Struct):
     session: str
     state: bytes | None  # None: as this process's last `done` left it
     orders: list[Order]
-    tail: list[Logged]  # what the first run logged after its last checkpoint
+    tail: bytes | str  # the first run's Logged since its last checkpoint, or a file of them
     credit: int | None
 
 
@@ -150,6 +150,10 @@ class Encoder:
 
     def __init__(self) -> None:
         self.event = msgpack.Packer(buf_size=4096).pack
+
+    def logged(self, batch: Logged) -> bytes:
+        data: bytes = self.event(batch)
+        return data
 
     def frame(self, frame: Frame) -> bytes:
         data: bytes = self.event((_NUMBERS[type(frame)], *astuple(frame)))

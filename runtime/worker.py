@@ -1,11 +1,14 @@
 """The life of a worker process: load the handler, then take jobs until told to quit."""
 
 import asyncio
+import contextlib
 import faulthandler
+import multiprocessing
 import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -31,7 +34,27 @@ class Pipes(NamedTuple):
     lifeline: Connection
 
 
+@contextlib.contextmanager
+def _or_exit() -> Iterator[None]:
+    """Ends the process at once. An orderly exit would wait for the handler's threads."""
+    try:
+        yield
+    except BaseException as error:
+        status = error.code or 0 if isinstance(error, SystemExit) else None
+        with contextlib.suppress(Exception):
+            if not isinstance(status, int):
+                traceback.print_exception(error)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status & 255 if isinstance(status, int) else 1)
+
+
 def main(setup: wire.Setup, tag: int, jobs: JobQueue, pipes: Pipes) -> None:
+    with _or_exit():
+        _serve(setup, tag, jobs, pipes)
+
+
+def _serve(setup: wire.Setup, tag: int, jobs: JobQueue, pipes: Pipes) -> None:
     _detach(tag, jobs, pipes)
     link = Uplink(pipes.reports.fileno())
     try:
@@ -61,6 +84,7 @@ def _detach(tag: int, jobs: JobQueue, pipes: Pipes) -> None:
         os.set_inheritable(end.fileno(), False)
     sys.stdout = os.fdopen(1, "w", buffering=1, errors="backslashreplace", closefd=False)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    multiprocessing.set_start_method(None, force=True)  # that is the handler's to choose
     faulthandler.enable(2)
     faulthandler.register(DUMP_STACKS, 2)
 
@@ -92,11 +116,13 @@ class _Desk:
         return job.slot, attempts
 
     def run(self, slot: int, attempts: Attempts, handler: Handler) -> None:
-        attempts.run(handler)
+        with _or_exit():
+            attempts.run(handler)
         del self._active[slot]
 
     async def run_async(self, slot: int, attempts: Attempts, handler: Handler) -> None:
-        await attempts.run_async(handler)
+        with _or_exit():
+            await attempts.run_async(handler)
         del self._active[slot]
 
     def obey(self, control: Connection) -> None:

@@ -21,6 +21,7 @@ class StateFolder:
         self.http_socket = path / "http.sock"
         self.token = path / "token"
         self.forkserver = path / "forkserver"
+        self.spool = path / "spool"
         self._lock = path / "lock"
 
     def log(self, service: str) -> Path:
@@ -34,13 +35,20 @@ class StateFolder:
         """Gives a name that is the same each time this folder is locked."""
         try:
             self._make_private()
-            for folder in (self.log("x").parent, self.history("x").parent, self.forkserver):
+            for folder in (
+                self.log("x").parent,
+                self.history("x").parent,
+                self.forkserver,
+                self.spool,
+            ):
                 folder.mkdir(mode=0o700, exist_ok=True)
             lock = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
             raise self.unusable(error) from None
         try:
             self._take(lock)
+            for leftover in self.spool.iterdir():
+                leftover.unlink()
             found = os.fstat(lock)
             yield f"{found.st_dev}:{found.st_ino}"
         finally:

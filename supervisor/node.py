@@ -151,7 +151,7 @@ class Node:
 
             store = await asyncio.to_thread(self._open_store)
             self._resources.callback(store.close)
-            engine = Engine(store, config.settings)
+            engine = Engine(store, config.settings, self.folder.spool)
             self._resources.callback(engine.reading.close)
             engine.lease.on_deadline = self._lineage.kill_workers_at
             engine.configure(config.workers)

@@ -42,6 +42,10 @@ class Session(Struct, gc=False):
     def waiting(self) -> int:
         return max(self.pending - (self.owner is not None and not self.revoked), 0)
 
+    def has(self, run: "Run") -> bool:
+        """A deleted session's runs stay in the store until retention reaches them."""
+        return run.key == self.key and run.seq >= self.first_seq
+
     @property
     def claimable(self) -> bool:
         return self.pending > 0 and self.owner is None

@@ -15,6 +15,7 @@ from supervisord_lite.runtime.signals import Violation
 from ..config import Limits
 from ..core.errors import BadRequest, TooLarge, Unavailable
 from ..core.units import duration
+from ..sessions.manager import refusal_of
 
 PATIENCE = 30.0  # seconds that a client may stall in the middle of a request
 _BODIES_AT_ONCE = 16  # of the largest size
@@ -72,7 +73,7 @@ class Body:
         try:
             return self._bodies.codec.message_from(data)
         except Violation as error:
-            raise BadRequest(error.reason, str(error)) from None
+            raise refusal_of(error) from None
 
     def release(self) -> None:
         self._count(0)

@@ -1,7 +1,7 @@
 """JSON answers, errors, and streams that end when their client hangs up."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any, TypeVar
 
 from msgspec import json
@@ -12,12 +12,12 @@ from starlette.types import Receive, Scope, Send
 
 from ..core import errors
 from ..core.records import Batch
-from ..sessions.feeds import STALLED_AFTER
 from ..sessions.reader import Reader
 from .formats import Format, error_body
+from .outgoing import Renderings, write
 
 _KEEP_ALIVE = 15.0
-_SHARED_BYTES = 2**21
+_WITH_THE_END = 2**16  # last bytes that go in one write with the end of the response
 _STATUS = {
     errors.TooLarge: 413,
     errors.BadRequest: 400,
@@ -57,7 +57,8 @@ async def on_error(request: Request, error: Exception) -> Response:
         return refusal(error)
     if isinstance(error, HTTPException):
         reason = {404: "unknown_route", 405: "method_not_allowed"}.get(error.status_code, "refused")
-        body = error_body(errors.Error(reason, str(error.detail)))
+        hint = "; a session is at /sessions/{worker}/{session}" * (reason == "unknown_route")
+        body = error_body(errors.Error(reason, f"{error.detail}{hint}"))
         return Response(body, error.status_code, error.headers, "application/json")
     return Response(status_code=499)  # nobody is there to read it
 
@@ -83,23 +84,6 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
             raise
         finally:
             watcher.cancel()
-
-
-class Renderings:
-    """The newest batches as they were written out, for all readers of a stream to share."""
-
-    def __init__(self) -> None:
-        self._kept: dict[tuple[object, str, int, int], bytes] = {}
-        self._size = 0
-
-    def of(self, batch: Batch, render: Callable[[Batch], bytes]) -> bytes:
-        key = render, batch.run, batch.first_id, batch.last_id
-        if (text := self._kept.get(key)) is None:
-            if self._size > _SHARED_BYTES:
-                self._kept, self._size = {}, 0
-            text = self._kept[key] = render(batch)
-            self._size += len(text) + 200
-        return text
 
 
 class EventStream(Response):
@@ -139,7 +123,7 @@ class EventStream(Response):
                 else await while_connected(receive, self._pump(send))
             )
             await send({"type": "http.response.body", "body": last})
-        except (ClientDisconnect, OSError):  # the latter is also a paced reader's timeout
+        except (ClientDisconnect, OSError):  # the latter is also a reader being dropped
             pass
         finally:
             self._timer.cancel()
@@ -151,16 +135,14 @@ class EventStream(Response):
         body = self._opening
         try:
             while True:
-                message = {"type": "http.response.body", "body": body, "more_body": True}
-                if body and reader.paced:
-                    async with asyncio.timeout(STALLED_AFTER):
-                        await send(message)
-                elif body:
-                    await send(message)
+                if body:
+                    await write(send, body, reader.paced)
+                del body  # it may be large, and the wait long
                 if (batches := await reader.next()) is None:
                     return b""
                 body = self._render(batches) if batches else format.keep_alive
-                if reader.finished:
+                del batches
+                if reader.finished and len(body) <= _WITH_THE_END:
                     return body
         except errors.Error as error:
             return format.cut_short(error)

@@ -19,8 +19,9 @@ from ..sessions.links import session_path
 from ..sessions.manager import Sessions, result_of
 from . import requests
 from .formats import FORMATS, Format
+from .outgoing import Renderings
 from .requests import Bodies, flag, parameter, whole_number
-from .responses import EventStream, Renderings, answer, while_connected
+from .responses import EventStream, answer, while_connected
 
 #: Says whether a request may use a worker's session. It may be async, and may raise.
 Authorize = Callable[[Request, str, str], bool | Awaitable[bool]]

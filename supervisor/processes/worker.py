@@ -154,7 +154,13 @@ class WorkerChild(Child):
         elif not self._trusted:
             return
         elif self.runner:
-            self.runner.receive(self._decoder.feed(data))
+            try:
+                frames = list(self._decoder.feed(data))
+            except (ValueError, TypeError, LookupError):
+                self._trusted = False
+                self.kill("exit", "something other than the runtime wrote to its pipe")
+            else:
+                self.runner.receive(frames)
         else:
             for frame in self._decoder.feed(data):
                 if isinstance(frame, wire.LoadFailed):

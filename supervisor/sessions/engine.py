@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Mapping
+from pathlib import Path
 from typing import Any
 
 from ..config import Settings, Worker
@@ -28,7 +29,7 @@ Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 
 class Engine:
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(self, store: Store, settings: Settings, spool: Path) -> None:
         try:
             backlogs, self.links = store.sessions.backlogs(), Links(store.secret())
         except StoreError as error:
@@ -47,7 +48,7 @@ class Engine:
         self.committer = Committer(store, self.lease.node, capacity, self._wants, self._committed)
         self.intake = Intake(self.committer, self.feeds)
         self._services = Services(
-            self.committer, self.reading, self.feeds, self.lease, self.links, self.limits
+            self.committer, self.reading, self.feeds, self.lease, self.links, self.limits, spool
         )
         self._all_pools: dict[str, Pool] = {}  # a removed worker's runs may still be ending
         self._watcher = Watcher(self._services, self._all_pools)

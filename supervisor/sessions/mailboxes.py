@@ -114,7 +114,7 @@ class Mailboxes:
         if letter.idempotency is None:
             return None
         earlier = self._earlier.get((letter.key, letter.idempotency))
-        if earlier is None or earlier.seq < session.first_seq:
+        if earlier is None or not session.has(earlier):
             return None
         return earlier if earlier.digest == _digest(letter.message) else _key_reused()
 

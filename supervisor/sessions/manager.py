@@ -47,14 +47,14 @@ class Sessions:
         try:
             self._codec.check_session_name(session)
         except Violation as error:
-            raise _refusal(error) from None
+            raise refusal_of(error) from None
         return key_of(worker, session)
 
     def encode(self, message: Any) -> bytes:
         try:
             return self._codec.json(message, "the message", self._codec.message)
         except Violation as error:
-            raise _refusal(error) from None
+            raise refusal_of(error) from None
 
     def letter(
         self,
@@ -250,5 +250,5 @@ def _is_news(run: Run, letter: do.Letter, feed: Feed) -> bool:
     return run.id == letter.run and not run.ended and not feed.ahead
 
 
-def _refusal(error: Violation) -> BadRequest:
+def refusal_of(error: Violation) -> BadRequest:
     return (TooLarge if error.reason == "too_large" else BadRequest)(error.reason, str(error))

@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..config import Limits, Worker
 from ..core.exits import Exit
@@ -34,6 +35,7 @@ class Services:
     lease: Lease
     links: Links
     limits: Limits
+    spool: Path  # a folder for files on their way to a process
 
 
 class Pool:

@@ -39,7 +39,7 @@ class Queries:
     async def run(self, key: str, run_id: str) -> Run:
         session = await self.session(key)
         for run in await self._read(self._store.runs.get, [run_id] if run_id.isalnum() else []):
-            if run.key == key and run.seq >= session.first_seq:
+            if session.has(run):
                 return run
         raise unknown_run(run_id)
 

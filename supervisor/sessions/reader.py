@@ -73,7 +73,7 @@ class Reader:
         if cursor is not None and cursor > head.next_id:
             raise BadRequest("bad_cursor", f"the log ends before id {head.next_id}")
         if run_id is not None:
-            if run is None or run.key != self.key or run.seq < head.first_seq:
+            if run is None or not head.has(run):
                 if cursor is not None and cursor < head.first_id:
                     raise expired(cursor)
                 raise unknown_run(run_id)

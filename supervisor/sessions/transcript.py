@@ -24,7 +24,6 @@ class Transcript:
         self, claim: do.Claim, state: bytes, runner: "Runner", services: "Services"
     ) -> None:
         self.position = 0  # events passed on
-        self.advanced = False  # a checkpoint has recorded new progress
         self._claim = claim
         self._state = state
         self._runner = runner
@@ -34,14 +33,18 @@ class Transcript:
         self._saved: wire.Checkpoint | None = None  # it comes after the lines
 
     def begin(self, run: Run, checkpoint: Checkpoint | None, tail_bytes: int) -> None:
-        self.advanced = False
         self._run = run
         self._started = do.node_time()
         self._announced = self._has_logged = False
-        self._progress = checkpoint and checkpoint.progress
+        self._first_progress = self._progress = checkpoint.progress if checkpoint else None
         self._logged = (checkpoint.logged if checkpoint else 0) + tail_bytes
         self._artifacts = 0
         self._begin_artifact()
+
+    @property
+    def advanced(self) -> bool:
+        """Whether the next attempt would start from somewhere else than this one did."""
+        return self._progress != self._first_progress
 
     def announce(self) -> None:
         """Says that the attempt has started, unless something else has said so by now."""
@@ -102,7 +105,7 @@ class Transcript:
         if frame.state is None and self._saved:
             frame.state = self._saved.state
         self._saved = frame
-        self.advanced |= frame.progress != self._progress
+        self._progress = frame.progress
         if frame.sends:
             self._pass_on()
 

@@ -17,6 +17,7 @@ from ..core.suspicion import Cohort
 from ..core.units import show_duration
 from . import commands as do
 from .ledger import Grant
+from .tails import TailCopy
 from .transcript import Transcript
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Turn:
         run = grant.work[0].run
         self.retried = record is not None and record.run == run.id
         self.record = record if record and self.retried else Record(run.id, run.streak)
-        self._tail: list[wire.Logged] = []
+        self._tail: TailCopy | None = None
         self._credit: int | None = None
         self._cancelling = False
         self._timer: asyncio.Handle | asyncio.Task[None] | None = None
@@ -91,7 +92,7 @@ class Turn:
                 break
             attempt = run.attempts if not orders else 1
             orders.append((run.id, attempt, message, checkpoint.progress if checkpoint else None))
-        tail, self._tail = self._tail, []
+        tail = self._tail.source if self._tail else b""
         state = None if runner.has_state(self._state) else self._state
         runner.keep_state(self._state)
         return wire.Job(slot, self.session.name, state, orders, tail, self._credit)
@@ -185,11 +186,11 @@ class Turn:
         return self.session.position + self._pool.config.window - backlog
 
     async def _load_tail(self, mark: int) -> None:
-        run = self._work[0].run.id
-        batches = self._pool.services.reading.between(self.claim.key, mark, self.session.next_id)
+        services = self._pool.services
+        self._tail = TailCopy(services.spool, self.claim, self.record.run)
         try:
-            self._tail = [(b.first_id, b.name, b.data) async for b in batches if b.run == run]
-        except (Unavailable, Expired):
+            await self._tail.load(services.reading, mark, self.session.next_id)
+        except (Unavailable, Expired, OSError):
             self._timer = None
             self._after(0.25, self.abandon)
         else:
@@ -202,7 +203,7 @@ class Turn:
         self.heard_at = self.since = time.monotonic()
         if self.record.began is None:
             self.record.began = self.since
-        self._transcript.begin(run, checkpoint, sum(len(data) for *_, data in self._tail))
+        self._transcript.begin(run, checkpoint, self._tail.size if self._tail else 0)
         if self._pool.config.run_timeout is not None and not self.stopping:
             self._after(self._time_left(), lambda: self._overrule(self._timed_out()))
 
@@ -210,12 +211,14 @@ class Turn:
         assert self.runner and self._transcript
         runner, transcript = self.runner, self._transcript
         self.flush()
-        runner.count_run()
+        if type(frame) is not wire.Raised:
+            runner.count_run()
         self._pool.note_duration(self.heard_at - self.since)
         if type(frame) is wire.Done:
             runner.keep_state(None if self.void else transcript.finish(frame))
             if frame.more:
                 self._work.popleft()
+                self._drop_tail()
                 self.record = Record(self._work[0].run.id, 0)
                 self._begin_run()
                 return
@@ -263,15 +266,21 @@ class Turn:
         self._close(do.Release(self.claim, self.record.run, unstarted=self._transcript is None))
 
     def _close(self, command: do.OwnerCommand) -> None:
-        self._clear_timer()
+        self._leave_process()
         self._pool.forget(self)
         self._pool.services.committer.submit(command)
 
     def _leave_process(self) -> None:
         self._clear_timer()
+        self._drop_tail()
         if runner := self.runner:
             self.runner = None
             runner.vacate(self.slot)
+
+    def _drop_tail(self) -> None:
+        if self._tail:
+            self._tail.discard()
+            self._tail = None
 
     def _time_left(self) -> float:
         timeout = self._pool.config.run_timeout

@@ -1,8 +1,11 @@
 """Handlers for the tests of sessions."""
 
 import asyncio
+import multiprocessing
 import os
 import random
+import sys
+import threading
 import time
 
 from basics import CRASHES, note, wait_at, wait_at_async
@@ -115,3 +118,49 @@ def grows(ctx, message):
     ctx.state.setdefault("blob", b"\xff" * message)
     ctx.state[1] = ctx.state.get(1, 0) + 1
     return [len(ctx.state["blob"]), ctx.state[1]]
+
+
+def goes_in_circles(ctx, message):
+    ctx.checkpoint("fetching")
+    ctx.checkpoint("parsing")
+    raise ValueError
+
+
+def saves_on_the_way_out(ctx, message):
+    said = ctx.resume()
+    try:
+        for i in range(len(said), 4):
+            if i == ctx.attempt:
+                raise ValueError
+            said.append(i)
+            yield i
+    finally:
+        ctx.state["history"] = [*ctx.state.get("history", []), said]
+        ctx.checkpoint()
+
+
+def exits_with_a_thread(ctx, message):
+    if ctx.attempt == 1:
+        threading.Thread(target=threading.Event().wait, daemon=False).start()
+        sys.exit(4)
+    multiprocessing.set_start_method("spawn")
+
+
+async def forks(ctx, message):
+    if not (child := os.fork()):
+        try:
+            ctx.heartbeat()
+        except RuntimeError:
+            sys.exit(7)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def long_tail(ctx, way):
+    """Logs 10 MB, and dies once."""
+    done = len(ctx.resume()) if way == "resume" else 0
+    if way == "rewind":
+        ctx.rewind()
+    for i in range(done, 1 if way == "rewind" and ctx.attempt > 1 else 1000):
+        yield f"{i:x<10000}"
+    if ctx.attempt == 1:
+        CRASHES["kill"]()

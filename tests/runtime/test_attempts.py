@@ -299,6 +299,7 @@ def test_an_event_that_cannot_be_stored_fails_the_run_by_name(value, words):
     [
         ({"b": [{1}]}, "ctx.state['a']['b'][0] has type set"),
         (collections.Counter("ab"), "ctx.state['a'] has type Counter"),
+        (bytearray(b"x"), "ctx.state['a'] has type bytearray"),
         (2**64, "ctx.state['a'] is an int of more than 64 bits"),
         (nested(100), "100 levels"),
         (cycle(), "100 levels"),
@@ -373,3 +374,89 @@ def test_an_artifact_is_logged_once_across_a_crash(tmp_path):
     outcome = run(handler, crash_after=1)
     assert [event.name for event in outcome.events] == ["artifact", "token"]
     assert outcome.artifacts == {"out.bin": content}
+
+
+def saves_on_the_way_out(ctx, message):
+    said = ctx.resume()
+    try:
+        for token in TOKENS[len(said) :]:
+            said.append(token)
+            yield token
+    finally:
+        ctx.state["history"] = [*ctx.state.get("history", []), said]
+        ctx.checkpoint()
+
+
+def test_a_checkpoint_in_finally_counts_on_a_cancel_and_at_the_end():
+    assert run(saves_on_the_way_out, cancel_after=1).state == {"history": [["a"]]}
+    assert run(saves_on_the_way_out).state == {"history": [TOKENS]}
+
+
+def test_a_checkpoint_while_an_exception_is_handled_stays_ahead_of_later_events():
+    def handler(ctx, message):
+        if ctx.progress is None:
+            yield "trying"
+            try:
+                raise ValueError
+            except ValueError:
+                ctx.state["fell_back"] = ctx.attempt
+                ctx.checkpoint()
+        yield "fallback"
+
+    outcome = run(handler, crash_after=2)
+    assert (outcome.data, outcome.state) == (["trying", "fallback"], {"fell_back": 1})
+
+
+def test_resume_in_a_loop_needs_a_checkpoint_between_the_steps():
+    def handler(ctx, checkpoints):
+        for step in range(ctx.progress or 0, 2):
+            yield from TOKENS[len(ctx.resume()) :]
+            if checkpoints:
+                ctx.checkpoint(step + 1)
+
+    assert run(handler, False).reason == "bad_resume"
+    assert run(handler, True, crash_after=6).data == TOKENS * 2
+
+
+def test_a_ctx_that_is_kept_can_commit_nothing_after_its_run():
+    kept = []
+    run(lambda ctx, message: kept.append(ctx))
+    for use in (
+        kept[0].checkpoint,
+        lambda: kept[0].send("w", "s", 1),
+        lambda: kept[0].attach(b"x", "x"),
+    ):
+        with pytest.raises(RuntimeError, match="has ended"):
+            use()
+
+
+def test_a_fail_is_a_fail_in_a_task_group_and_whatever_its_class_says():
+    class Quota(Fail):
+        reason = object()
+
+    async def handler(ctx, message):
+        async def task():
+            raise Quota("x" * 10**6)
+
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(task())
+
+    outcome = run(handler)
+    assert (outcome.reason, len(outcome.message)) == ("fail", 10_000)
+
+
+@pytest.mark.parametrize("call", [lambda work: work, asyncio.run])
+def test_a_plain_decorator_may_pass_a_coroutine_on_or_run_it(call):
+    wrapper = functools.wraps(coroutine)(lambda *args: call(coroutine(*args)))
+    assert run(wrapper, 1).result == 1
+
+
+def test_files_can_be_attached_from_several_threads():
+    async def handler(ctx, message):
+        await asyncio.gather(*(asyncio.to_thread(ctx.attach, n.encode() * 10**7, n) for n in "ab"))
+
+    assert run(handler).artifacts == {"a": b"a" * 10**7, "b": b"b" * 10**7}
+
+
+def test_a_send_needs_a_name_that_a_worker_could_have():
+    assert run(lambda ctx, message: ctx.send("w/a", "b", 1)).reason == "unknown_worker"

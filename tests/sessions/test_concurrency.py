@@ -1,6 +1,7 @@
 """Many runs in one process, and readers that hold their handler back."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
@@ -55,8 +56,8 @@ def test_threads_share_a_process_and_their_large_events_stay_whole(launch):
 
 @pytest.mark.parametrize("handler", ["traced", "traced_async"])
 def test_a_paced_reader_holds_its_handler_back_and_no_other(make_node, handler):
-    config = f'[worker.w]\nhandler = "flows:{handler}"\nslow_readers = "pace"\nwindow = 3\nconcurrency = 2'
-    node = make_node(config, settings={"listen": "off"})
+    config = f'[worker.w]\nhandler = "flows:{handler}"\nslow_readers = "pace"\nwindow = 3\n'
+    node = make_node(config + "concurrency = 2", settings={"listen": "off"})
 
     async def main():
         async with Supervisor.from_file(node.folder / "supervisord-lite.toml") as embedded:
@@ -114,3 +115,17 @@ def test_a_lagging_reader_holds_nothing_back_and_misses_nothing(launch, either_s
     first = next(stream)
     assert node.wait_row("/w/sessions/s", state="idle")["backlog_len"] > 64
     assert [event.id for event in (first, *stream)] == list(range(401))
+
+
+def test_stalled_readers_are_dropped_once_they_hold_too_much_between_them(launch):
+    node = launch('[worker.w]\nhandler = "flows:traced"')
+    with contextlib.ExitStack() as stack:
+        readers = []
+        for number in range(10):
+            node.ask(f"w/{number}", {"n": 1, "size": 15_000_000})
+            readers.append(stack.enter_context(stall(node, f"w/{number}")))
+        node.ask("w/0", {"n": 0})
+        node.wait_row("/w/sessions/0", backlog_len=0)
+        with readers[0].makefile("rb") as rest:
+            assert len(rest.read()) < 15_000_000
+    assert [event.id for event in node.events("w/0")] == [0, 1, 2]

@@ -213,3 +213,34 @@ def test_runs_of_a_worker_that_was_removed_fail(launch):
     node.stop()
     node.configure(CHAT)
     assert node.start().get(f"chat/s/runs/{run}")["error"]["reason"] == "worker_removed"
+
+
+def test_progress_that_goes_in_circles_does_not_end_a_streak(launch):
+    node = launch('[worker.w]\nhandler = "flows:goes_in_circles"\n' + QUICK)
+    assert node.post("w/s", wait=1).json()["error"]["reason"] == "max_restarts"
+
+
+def test_a_checkpoint_in_finally_does_not_make_a_retry_repeat_itself(launch):
+    node = launch('[worker.w]\nhandler = "flows:saves_on_the_way_out"\n' + QUICK)
+    assert [event.data for event in node.stream("w/s")] == [0, 1, 2, 3, None]
+    assert node.get("w/s/state") == {"history": [[0, 1, 2, 3]]}
+
+
+def test_an_exit_does_not_wait_for_the_handlers_threads(launch):
+    node = launch('[worker.w]\nhandler = "flows:exits_with_a_thread"')
+    node.ask("w/s")
+    row = node.rows()["/w/processes/0"]
+    assert (row["last_exit"]["code"], row["restarts"]) == (4, 1)
+
+
+def test_a_process_that_the_handler_forks_cannot_speak_for_it(launch):
+    node = launch('[worker.w]\nhandler = "flows:forks"\nrestart.max_restarts = 0')
+    assert node.ask("w/s") == 7
+
+
+@pytest.mark.parametrize(("way", "events"), [("replay", 1001), ("resume", 1001), ("rewind", 1003)])
+def test_a_long_tail_reaches_the_next_attempt_by_a_file_that_is_then_removed(launch, way, events):
+    node = launch('[worker.w]\nhandler = "flows:long_tail"')
+    node.ask("w/s", way)
+    assert node.get("w/s")["next_id"] == events
+    assert list((node.folder / ".supervisord-lite" / "spool").iterdir()) == []

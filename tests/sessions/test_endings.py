@@ -165,3 +165,12 @@ def test_delete_cancels_and_forgets_and_ids_go_on(launch, either_store):
     assert list(node.events("n/s")) == [(1, "done", 1)]
     assert len(node.get("n/s/runs")["runs"]) == 1
     assert node.http.get("/sessions/n/s/events?from=0").status_code == 410
+
+
+def test_a_cancel_that_was_acknowledged_wins_over_a_refused_send(launch):
+    node = launch(STEPS)
+    node.send("w/s", [["wait", "gate"], ["send", "nobody", "s", 1], ["checkpoint"]])
+    node.wait_file("at-gate")
+    assert cancel(node, "w/s")
+    node.touch("gate")
+    assert [event.event for event in node.events("w/s")] == ["cancelled"]

@@ -1,0 +1,64 @@
+"""The rules for a handler that has called `resume`.
+
+Its next attempt will skip the code between the logged events, and all that this changed.
+"""
+
+from typing import Any
+
+from .signals import Violation
+from .unsaved import StateWatch
+from .values import Codec, decode_json
+from .wire import Logged
+
+
+class Resumption:
+    def __init__(self, skipped: list[Logged], codec: Codec) -> None:
+        self.skipped = skipped
+        self.streaming = False  # there has been a yield since `said` was called
+        self._codec = codec
+        self._asked: set[str] = set()
+        self._watch: StateWatch | None = None
+        self._early_sends = 0
+
+    def said(self, name: str) -> list[Any]:
+        if self.streaming:
+            if name in self._asked:
+                raise Violation(
+                    "bad_resume",
+                    f"the handler called ctx.resume({name!r}) again after a yield, so after a "
+                    "crash both calls would get all the events. Call it once, or put a checkpoint "
+                    "between the steps.",
+                )
+            self.streaming = False
+        self._asked.add(name)
+        lines = b"\n".join(lines for _, logged_name, lines in self.skipped if logged_name == name)
+        said: list[Any] = decode_json(b"[%b]" % lines.replace(b"\n", b","))
+        return said
+
+    def checkpointed(self) -> None:
+        self.skipped, self._asked, self._watch, self._early_sends = [], set(), None, 0
+
+    def check(self, state: dict[Any, Any] | None, saved: bytes, sends: int) -> None:
+        """Called at a yield, if the handler has looked at its state or has sends pending."""
+        if not self.streaming and self._watch is None:
+            self._early_sends = sends  # the code before the first yield runs in every attempt
+        elif sends > self._early_sends:
+            raise _unsaved("sent a message")
+        elif state is not None and self._changed(state, saved):
+            raise _unsaved("changed ctx.state")
+        if state is not None and self._watch is None:
+            self._watch = StateWatch(state, self._codec)
+
+    def _changed(self, state: dict[Any, Any], saved: bytes) -> bool:
+        if self._watch is None:
+            return self._codec.pack(state, "ctx.state") != saved
+        return self._watch.changed(state)
+
+
+def _unsaved(deed: str) -> Violation:
+    return Violation(
+        "unsaved_state",
+        f"the handler called ctx.resume() and then {deed} between two yields, which a crash "
+        "would lose. Do that after the last yield, or commit it with the next event by yielding "
+        "Event(data, checkpoint=progress).",
+    )
