@@ -42,6 +42,8 @@ class Committer:
     ) -> None:
         self.capacity = capacity
         self.failure: str | None = None  # why the store is not taking commits
+        self.duration = 0.0  # of a commit, lately
+        self.loop_is_needed: Callable[[], bool] = lambda: False
         self.observe: Callable[[float], None] = lambda seconds: None
         self._store = store
         self._node = node
@@ -113,7 +115,7 @@ class Committer:
         self._commits += 1
         commands = [entry.command for entry in entries]
         try:
-            if size < _QUICK_BYTES and self._disk_is_quick():
+            if size < _QUICK_BYTES and self._disk_is_quick() and not self.loop_is_needed():
                 ledger = self._write(commands, wants, look)
             else:
                 ledger = await self.call(self._write, commands, wants, look)
@@ -122,7 +124,8 @@ class Committer:
             if not (recovered := await self._recover(entries, error)):
                 return False
             ledger = recovered
-        self.observe(time.monotonic() - began)
+        self.observe(took := time.monotonic() - began)
+        self.duration += (took - self.duration) / 8
         self._deliver(entries, ledger)
         return True
 

@@ -46,6 +46,7 @@ class Engine:
         self.feeds = Feeds(self._pace)
         capacity = Capacity(self.limits, {}, backlogs)
         self.committer = Committer(store, self.lease.node, capacity, self._wants, self._committed)
+        self.committer.loop_is_needed = lambda: any(p.is_hurried for p in self.pools.values())
         self.intake = Intake(self.committer, self.feeds)
         self._services = Services(
             self.committer, self.reading, self.feeds, self.lease, self.links, self.limits, spool

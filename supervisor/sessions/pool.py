@@ -19,8 +19,10 @@ from .reading import Reading
 from .runner import Process, Runner
 from .turn import Turn
 
-# When runs are much shorter than a commit, this many seconds of them are claimed at once.
-_AHEAD = 0.005
+# When runs are shorter than a commit, enough are claimed at once to last for a few commits.
+_COMMITS_AHEAD = 3
+_LEAST_AHEAD = 0.005  # seconds
+_SLOW_RUN = 0.05
 _MOST_AHEAD = 256
 _TICK = 0.05
 _HOARDING = 0.1  # seconds after which a session that has found no process is given back
@@ -50,7 +52,7 @@ class Pool:
         self.note_exception: Callable[[Exit], None] = lambda exit: None
         self._queue: dict[Turn, None] = {}
         self._resting: set[Turn] = set()
-        self._duration = _AHEAD  # of a run, lately
+        self._duration = _SLOW_RUN  # of a run, lately
         self._timer: asyncio.TimerHandle | None = None
         self._checked_at = time.monotonic()
 
@@ -60,12 +62,18 @@ class Pool:
             return None
         config = self.config
         one_by_one = config.slow_readers == "pace" or config.max_runs is not None
-        ahead = 1 if one_by_one else min(max(int(_AHEAD / self._duration), 1), _MOST_AHEAD)
+        span = min(max(self.services.committer.duration * _COMMITS_AHEAD, _LEAST_AHEAD), _SLOW_RUN)
+        ahead = 1 if one_by_one else min(max(int(span / self._duration), 1), _MOST_AHEAD)
         room = sum(max(runner.room, 0) + len(runner.turns) for runner in self.runners)
         if room:
             room += (ahead - 1) * len(self.runners)
         sessions = room - len(self.turns) + len(self._resting)
         return Want(sessions, ahead) if sessions > 0 else None
+
+    @property
+    def is_hurried(self) -> bool:
+        """Whether it has quick runs lined up, each of which needs the event loop to start it."""
+        return bool(self._queue) and self._duration < _LEAST_AHEAD
 
     def add(self, process: Process, concurrency: int) -> Runner:
         """Takes on a process that has loaded. It gets work once it is opened."""
@@ -135,8 +143,8 @@ class Pool:
 
     def note_duration(self, seconds: float) -> None:
         """Quick to see that runs have become slow, and slow to believe that they are quick."""
-        seconds = min(max(seconds, 1e-6), _AHEAD)
-        self._duration += (seconds - self._duration) * (0.25 if seconds > self._duration else 0.1)
+        change = min(max(seconds, 1e-6), _SLOW_RUN) / self._duration
+        self._duration *= change ** (0.5 if change > 1 else 0.2)
 
     def close(self) -> None:
         """Claims nothing more, and gives back every session that is not running."""
@@ -174,7 +182,7 @@ class Pool:
         for turn in list(self._queue):
             if not turn.retried and now - turn.since > _HOARDING:
                 turn.abandon()
-                self._duration = _AHEAD
+                self._duration = _SLOW_RUN
 
 
 def _urgency(turn: Turn) -> tuple[bool, tuple[int, ...]]:
