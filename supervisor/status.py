@@ -87,7 +87,7 @@ def _replica_row(service: Service, replica: Replica, history: bool) -> Row:
     seat, child = service.history.seat(replica.seat), replica.child
     row = _row(f"/{service.name}/{replica.seat}", f"/{service.name}", "process", replica.state)
     row["restarts"], row["handled"] = seat.restarts, seat.handled + (child.handled if child else 0)
-    row |= _child_fields(child, seat) | {"note": replica.note}
+    row |= _child_fields(child, seat) | {"note": replica.note or (child and child.note)}
     if history:
         row |= {"exits": to_builtins(list(seat.exits)), "samples": seat.series()}
     return row

@@ -1,4 +1,7 @@
-"""A FastAPI application with a supervisor inside it. In this folder, run `uvicorn app:app`."""
+"""A FastAPI application with a supervisor inside it.
+
+It needs `pip install fastapi`. In this folder, run `uvicorn app:app`.
+"""
 
 import asyncio
 import json

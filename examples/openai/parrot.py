@@ -15,8 +15,8 @@ def text_of(message):
 
 
 async def reply(ctx, request):
-    if not request.get("messages"):
-        raise Fail("send at least one message")
+    if not isinstance(request, dict) or not request.get("messages"):
+        raise Fail('send at least one message: {"messages": [{"role": "user", "content": "hi"}]}')
     words = re.findall(r"\s*\S+", f"You said: {text_of(request['messages'][-1])}")
     for word in words[len(ctx.resume()) :]:  # after a crash, it goes on from the same word
         await asyncio.sleep(0.03)

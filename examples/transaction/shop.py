@@ -1,5 +1,6 @@
 """Saves an order and sends its message as one: both happen, or neither does.
 
+It needs the postgres extra: `pip install '.[postgres]'` in a checkout.
 Run it as: DATABASE_URL=postgresql://localhost/shop python examples/transaction/shop.py
 """
 

@@ -13,6 +13,7 @@ from supervisord_lite.runtime.signals import TERMINAL, Violation
 from supervisord_lite.runtime.values import Codec
 
 from ..core.errors import BadRequest, MailboxFull
+from ..core.units import duration
 
 UNLIMITED = 2**62
 CODEC = Codec(message=UNLIMITED, nesting=400, session_name=UNLIMITED)  # the node knows its limits
@@ -37,7 +38,7 @@ class LoggedEvent(Struct, frozen=True):
 
 class Options(TypedDict, total=False):
     idempotency_key: str  # the same key and message come to the same run
-    timeout: float  # seconds after which the run is failed
+    timeout: float | str  # seconds, or like "30s", after which the run is failed
     deadline: datetime  # likewise, with a time zone
 
 
@@ -155,4 +156,9 @@ def _checked(options: Options) -> Options:
     if key is not None and not _FITS_A_HEADER.fullmatch(key):
         problem = "an idempotency key is printable ASCII, with no space at either end"
         raise BadRequest("bad_idempotency_key", problem)
+    if not isinstance(timeout := options.get("timeout"), int | float | None):
+        try:
+            options["timeout"] = duration(timeout)
+        except ValueError as error:
+            raise BadRequest("bad_parameter", f"timeout: {error}") from None
     return options

@@ -5,7 +5,7 @@ import random
 import secrets
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, Self
 from urllib.parse import quote
 from weakref import WeakValueDictionary
@@ -51,7 +51,7 @@ class AsyncClient:
         self._patience = patience
         self._lanes = _Lanes()
         self._http = httpx.AsyncClient(
-            base_url=url,
+            base_url=_checked_url(url),
             headers={"Authorization": f"Bearer {token.strip()}"} if token else None,
             timeout=httpx.Timeout(_SILENCE, connect=5),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
@@ -75,7 +75,8 @@ class AsyncClient:
 class _Retries:
     """The pauses between the tries of one request."""
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, url: httpx.URL, patience: float) -> None:
+        self._url = url
         self._patience = patience
         self._failing_since: float | None = None
         self._pause = 0.01
@@ -89,7 +90,8 @@ class _Retries:
             if out_of_patience or error.reason == "worker_failed":
                 raise error
         elif out_of_patience:
-            raise errors.Unavailable("unreachable", f"can't reach the node: {error!r}") from error
+            problem = f"can't reach the node at {self._url.copy_with(userinfo=b'')}: {error!r}"
+            raise errors.Unavailable("unreachable", problem) from error
         self._pause = min(self._pause * 2, 0.5)
         await asyncio.sleep(self._pause * random.uniform(0.5, 1))
 
@@ -168,7 +170,7 @@ class _Remote:
             return await self._insist(request, streamed=streamed)
 
     async def _insist(self, request: httpx.Request, *, streamed: bool) -> httpx.Response:
-        retries = _Retries(self._patience)
+        retries = _Retries(self._http.base_url, self._patience)
         while True:
             try:
                 response = await self._http.send(request, stream=streamed)
@@ -178,7 +180,9 @@ class _Remote:
                 raise _error_in(response)
             except _PASSING as error:
                 if isinstance(error, httpx.ReadTimeout) and await self._is_alive():
-                    retries = _Retries(self._patience)  # it was waiting for room, and goes on
+                    retries = _Retries(
+                        self._http.base_url, self._patience
+                    )  # it was waiting for room, and goes on
                 else:
                     await retries.after(error)
 
@@ -211,7 +215,7 @@ class _Remote:
                 raise errors.Unavailable("cut_short", "the stream ended early")  # by a proxy, say
             except _PASSING as error:
                 response = None
-                await _Retries(self._patience).after(error)
+                await _Retries(self._http.base_url, self._patience).after(error)
 
 
 async def _records(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:
@@ -231,6 +235,13 @@ def _page(record: dict[str, Any]) -> list[LoggedEvent]:
         raise kind(error["reason"], error["message"])
     times = record["occurred_at"], record["recorded_at"]
     return page_of(record["id"], record["event"], record["data"], record["run"], *times)
+
+
+def _checked_url(url: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL):
+        if (parsed := httpx.URL(url)).scheme in ("http", "https") and parsed.host:
+            return parsed
+    raise errors.BadRequest("bad_url", f'{url!r} is not a URL; write like "http://127.0.0.1:9911"')
 
 
 def _encoded(message: Any) -> bytes:

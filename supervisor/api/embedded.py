@@ -7,7 +7,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -201,7 +201,7 @@ class _Local:
             self._key,
             self._sessions.encode(message),
             options.get("idempotency_key"),
-            options.get("timeout"),
+            cast("float | None", options.get("timeout")),  # Address has parsed it
             deadline.timestamp() if deadline else None,
         )
 

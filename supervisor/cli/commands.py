@@ -1,5 +1,6 @@
 """The commands and their help. Each imports what it needs, so that `status` starts fast."""
 
+import contextlib
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ import click
 
 from ..config import load
 from ..core.errors import Error
-from .remote import call
+from .remote import PATIENCE, call
 from .text import printable
 
 _STATUS_OF_REASON = {"bad_config": 2, "bad_json": 2, "no_supervisor": 3}
@@ -123,7 +124,7 @@ def status(name: str | None, as_json: bool, watch: bool, config: Path) -> None:
     from . import views
 
     def fetch() -> Any:
-        return call(config, "status", name=name, history=name is not None)
+        return call(config, "status", timeout=PATIENCE, name=name, history=name is not None)
 
     if watch:
         return views.watch(fetch, as_json)
@@ -134,11 +135,13 @@ def status(name: str | None, as_json: bool, watch: bool, config: Path) -> None:
 @main.command(context_settings={"ignore_unknown_options": True})  # -1 is a message
 @worker_argument
 @click.argument("session")
-@click.argument("message", metavar="[JSON]", default="")
+@click.argument("message", metavar="[JSON]", required=False)
 @json_option
 @text_option
 @config_option
-def send(worker: str, session: str, message: str, as_json: bool, text: bool, config: Path) -> None:
+def send(
+    worker: str, session: str, message: str | None, as_json: bool, text: bool, config: Path
+) -> None:
     """Send a message and print the run's events.
 
     JSON is null if left out, and is read from standard input if it is "-". The exit status is 0
@@ -146,7 +149,10 @@ def send(worker: str, session: str, message: str, as_json: bool, text: bool, con
     """
     from . import talking
 
-    body = sys.stdin.buffer.read() if message == "-" else os.fsencode(message)
+    with contextlib.suppress(ValueError, RecursionError):
+        if message is None and isinstance(json.loads(session), dict | list):
+            raise click.UsageError("SESSION is missing; put a name, such as s1, before the JSON")
+    body = sys.stdin.buffer.read() if message == "-" else os.fsencode(message or "")
     sys.exit(talking.send(config, worker, session, body, talking.printer(as_json, text)))
 
 
@@ -234,8 +240,13 @@ def logs(name: str, follow: bool, lines: int, config: Path) -> None:
 
 
 @main.command("dead-letters")
-@click.argument("action", type=click.Choice(["list", "retry", "purge"]), default="list")
-@click.argument("worker", required=False, shell_complete=_names("workers"))
+@click.argument(
+    "action",
+    type=click.Choice(["list", "retry", "purge"]),
+    default="list",
+    metavar="[list|retry|purge [WORKER]]",
+)
+@click.argument("worker", required=False, metavar="", shell_complete=_names("workers"))
 @click.option("--run", metavar="RUN", help="Retry that run alone.")
 @json_option
 @config_option
@@ -244,7 +255,8 @@ def dead_letters(
 ) -> None:
     """List, retry or purge failed runs and refused messages.
 
-    A retry sends a failed run's message again, as a new run that starts from the last checkpoint.
+    Alone it lists those of every worker; for one, write `dead-letters list WORKER`. A retry sends
+    a failed run's message again, as a new run that starts from the last checkpoint.
     """
     from . import views
 

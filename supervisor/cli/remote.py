@@ -11,9 +11,12 @@ from ..config import find_state_dir
 from ..core.errors import Error
 from ..folder import StateFolder
 
+PATIENCE = 10.0  # seconds, for a question; a command takes as long as its work does
 
-def connect(config: Path) -> tuple[socket.socket, StateFolder]:
+
+def connect(config: Path, timeout: float | None = None) -> tuple[socket.socket, StateFolder]:
     folder, connection = StateFolder(find_state_dir(config)), socket.socket(socket.AF_UNIX)
+    connection.settimeout(timeout)
     try:
         with socket_address(folder.socket) as address:
             connection.connect(address)
@@ -21,6 +24,8 @@ def connect(config: Path) -> tuple[socket.socket, StateFolder]:
         connection.close()
         if isinstance(error, PermissionError):
             raise Error("forbidden", f"{folder.path} is another user's; run this as them") from None
+        if isinstance(error, BlockingIOError):  # its backlog is full
+            raise no_answer(folder) from None
         problem = (
             f"no supervisor is running on {folder.path}; start one with `supervisord-lite run`"
         )
@@ -28,14 +33,21 @@ def connect(config: Path) -> tuple[socket.socket, StateFolder]:
     return connection, folder
 
 
-def call(config: Path, command: str, **arguments: Any) -> Any:
-    connection, _ = connect(config)
+def call(config: Path, command: str, *, timeout: float | None = None, **arguments: Any) -> Any:
+    connection, folder = connect(config, timeout)
     try:
         with connection, connection.makefile("rb") as replies:
             connection.sendall(json.dumps([command, arguments]).encode() + b"\n")
             reply = json.load(replies)
+    except TimeoutError:
+        raise no_answer(folder) from None
     except (ConnectionError, ValueError):
         raise Error("no_supervisor", "the supervisor stopped before it answered") from None
     if "result" not in reply:
         raise Error(reply["reason"], reply["message"])
     return reply["result"]
+
+
+def no_answer(folder: StateFolder) -> Error:
+    problem = f"the supervisor on {folder.path} does not answer"
+    return Error("no_answer", f"{problem}; its process may be frozen, overloaded or gone")

@@ -1,5 +1,6 @@
 """`logs`: prints the end of log files, and follows them across rotations."""
 
+import contextlib
 import itertools
 import os
 import sys
@@ -8,21 +9,26 @@ from collections import deque
 from pathlib import Path
 from typing import BinaryIO
 
-from ..config import find_state_dir
-from ..core.errors import Error
+from ..config import find_state_dir, load
+from ..core.errors import ConfigError, Error
 from ..folder import StateFolder
-from .remote import call
+from .remote import PATIENCE, call
 from .text import printable
 
 
 def log_files(config: Path, name: str) -> list[Path]:
     try:
-        return list(map(Path, call(config, "log_files", name=name)))
-    except Error:
+        return list(map(Path, call(config, "log_files", timeout=PATIENCE, name=name)))
+    except Error as error:
         # The last words of a node that has stopped are worth reading too.
-        path = StateFolder(find_state_dir(config)).log(name)
+        folder = StateFolder(find_state_dir(config))
+        path = folder.log(name)
         if os.path.isfile(path):  # noqa: PTH113 (Path raises for a name that is too long)
             return [path]
+        with contextlib.suppress(ConfigError):
+            known = load(config)
+            if error.reason == "no_supervisor" and name in (*known.services, *known.groups):
+                return list(map(folder.log, known.services_in(name)))
         raise
 
 

@@ -1,6 +1,8 @@
 """`send`, `events` and `cancel`: the Python client, over the socket in the state folder."""
 
 import asyncio
+import contextlib
+import shlex
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -10,17 +12,19 @@ import httpx
 from msgspec import json
 
 from supervisord_lite.runtime.kernel import socket_address
-from supervisord_lite.runtime.signals import DONE, RESERVED, TOKEN, Violation
+from supervisord_lite.runtime.signals import DONE, FAILED, RESERVED, TOKEN, Violation
 from supervisord_lite.runtime.values import decode_json
 
 from ..api.address import CODEC, Address, LoggedEvent, Pages
 from ..api.client import AsyncClient
-from ..core.errors import BadRequest, NotFound
-from .remote import connect
+from ..core.errors import BadRequest, Error, NotFound, Unavailable
+from .remote import PATIENCE, call, connect, no_answer
 from .text import printable
 
 Printer = Callable[[list[LoggedEvent]], None]
 T = TypeVar("T")
+
+_SILENCE = 1.0  # seconds with no event, after which `send` looks for a reason
 
 
 def printer(as_json: bool, text: bool) -> Printer:
@@ -37,9 +41,7 @@ def printer(as_json: bool, text: bool) -> Printer:
         else:
             out = "\n" if page[0].terminal else ""
             for event in page if page[0].name in RESERVED - {DONE} else ():
-                print(
-                    printable(f"[{event.name}] {json.encode(event.data).decode()}"), file=sys.stderr
-                )
+                _say(f"[{event.name}] {json.encode(event.data).decode()}")
         sys.stdout.buffer.write((printable(out) if sys.stdout.isatty() else out).encode())
         sys.stdout.buffer.flush()
 
@@ -50,9 +52,38 @@ def send(config: Path, worker: str, session: str, body: bytes, show: Printer) ->
     try:
         message = decode_json(CODEC.message_from(body))
     except Violation as error:
-        raise BadRequest("bad_json", f"{error}; a string needs its own quotes: '\"hi\"'") from None
-    last = _at(config, worker, session, lambda to: _show_all(to.stream_pages(message), show))
-    return 0 if last and last.name == DONE else 1
+        structured = body.lstrip().startswith((b"{", b"["))
+        advice = "" if structured else "; a string needs its own quotes: '\"hi\"'"
+        raise BadRequest("bad_json", f"{error}{advice}") from None
+    run = None
+
+    def explain_silence(fate: str) -> None:
+        with contextlib.suppress(Error):
+            if why := _why_not_running(config, worker):
+                _say(f"the message {fate}: {why}")
+
+    async def converse(to: Address) -> LoggedEvent:
+        nonlocal run
+        later = asyncio.get_running_loop().call_later
+        silence = later(_SILENCE, explain_silence, "waits for room in the mailbox")
+        run = await to.send(message)
+        silence.cancel()
+        silence = later(_SILENCE, explain_silence, "is queued")
+        async for page in to.event_pages(run=run):
+            silence.cancel()
+            show(page)
+        return page[-1]
+
+    try:
+        end = _at(config, worker, session, converse)
+    except KeyboardInterrupt:
+        if run:
+            how = _command(config, "cancel", worker, session, "--run", run)
+            _say(f"\nthe run goes on; {how} cancels it")
+        raise
+    if end.name == FAILED and end.data["reason"] == "max_restarts":
+        _say(f"{_command(config, 'status', worker)} shows the traceback")
+    return 0 if end.name == DONE else 1
 
 
 def events(
@@ -66,12 +97,29 @@ def cancel(config: Path, worker: str, session: str, run: str | None) -> bool:
     return _at(config, worker, session, lambda to: to.cancel(run))
 
 
-async def _show_all(pages: Pages, show: Printer) -> LoggedEvent | None:
-    last = None
+async def _show_all(pages: Pages, show: Printer) -> None:
     async for page in pages:
         show(page)
-        last = page[-1]
-    return last
+
+
+def _why_not_running(config: Path, worker: str) -> str | None:
+    rows = call(config, "status", timeout=PATIENCE, name=worker)
+    if not rows or rows[0]["state"] == "running":
+        return None
+    if rows[0]["state"] in ("stopping", "stopped"):
+        return f"{worker} is stopped; {_command(config, 'start', worker)} starts it"
+    why = next((row["note"] for row in rows if row.get("note")), "it is loading")
+    return f"{worker} is not ready, as {why}; see {_command(config, 'status')}"
+
+
+def _command(config: Path, *words: str) -> str:
+    """One to suggest, which can be pasted."""
+    file = () if config == Path("supervisord-lite.toml") else ("-c", str(config))
+    return f"`{shlex.join(['supervisord-lite', *words, *file])}`"
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def _at(config: Path, worker: str, session: str, use: Callable[[Address], Awaitable[T]]) -> T:
@@ -86,4 +134,7 @@ def _at(config: Path, worker: str, session: str, use: Callable[[Address], Awaita
             return await use(client.session(worker, session))
 
     with socket_address(folder.http_socket) as address:
-        return asyncio.run(talk(address))
+        try:
+            return asyncio.run(talk(address))
+        except Unavailable as error:  # the client would name a URL that means nothing here
+            raise no_answer(folder) if error.reason == "unreachable" else error from None

@@ -37,22 +37,21 @@ def watch(fetch: Callable[[], list[Row]], as_json: bool) -> None:
     from rich.live import Live
     from rich.text import Text
 
-    rows = fetch()
+    rows, problem = fetch(), ""
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         live = None
         if sys.stdout.isatty() and not as_json:
             live = stack.enter_context(Live(screen=True, auto_refresh=False))
         while True:
             if live:
-                text = _status_text(rows) if rows else "no supervisor is running"
-                live.update(Text.from_ansi(text, no_wrap=True), refresh=True)
+                live.update(Text.from_ansi(_status_text(rows) or problem), refresh=True)
             else:
                 show_status(rows, as_json)
             time.sleep(1)
             try:
                 rows = fetch()
-            except Error:
-                rows = []
+            except Error as error:
+                rows, problem = [], printable(error.message)
 
 
 def show_dead_letters(action: str, result: list[Row]) -> None:
@@ -89,7 +88,8 @@ def _status_text(rows: list[Row]) -> str:
     blocks = [_columns([head, *_tree(rows[0], children, "", "")])]
     if nodes := rows[0].get("nodes"):
         blocks.append(_columns([["NODE", "STATE", "SKEW", "SERVES", ""], *map(_node, nodes)]))
-    blocks += [_history(row) for row in rows if "exits" in row]
+    shown: set[str] = set()
+    blocks += [_history(row, shown) for row in rows if "exits" in row]
     return "\n\n".join(blocks)
 
 
@@ -140,7 +140,8 @@ def _node(node: Row) -> list[str]:
     ]
 
 
-def _history(row: Row) -> str:
+def _history(row: Row, shown: set[str]) -> str:
+    """`shown` gathers the tracebacks and last words, so that each appears once."""
     lines, samples = [click.style(row["path"], bold=True)], row["samples"]
     if samples["at"]:
         lines[0] += f", over {show_duration(max(samples['at'][-1] - samples['at'][0], 0))}"
@@ -151,9 +152,12 @@ def _history(row: Row) -> str:
     for exit in row["exits"][-_EXITS_SHOWN:]:
         run = f", in run {exit['run']}" if exit["run"] else ""
         lines.append(f"  {_when(exit['at'])}  {exit['cause']}: {_cell(exit['message'])}{run}")
-        if exit["cause"] not in ("stopped", "recycled"):
-            detail = printable(exit["traceback"] or exit["output"]).splitlines()[-20:]
-            lines += [click.style(f"      {line}", dim=True) for line in detail]
+        detail = printable(exit["traceback"] or exit["output"])
+        if detail in shown:
+            lines[-1] += click.style(" (as above)", dim=True)
+        elif detail and exit["cause"] not in ("stopped", "recycled"):
+            shown.add(detail)
+            lines += [click.style(f"      {line}", dim=True) for line in detail.splitlines()[-20:]]
     return "\n".join(lines)
 
 

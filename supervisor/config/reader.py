@@ -207,10 +207,10 @@ def _value(kind: Any, raw: Any, key: str) -> Any:
 def _check_known(given: Iterable[str], known: Iterable[str], prefix: str) -> None:
     for name in given:
         if name not in known:
-            problem = f"unknown key; the nearest is {_nearest(name, known)}"
+            advice = f"the nearest is {_nearest(name, known)}"
             if (ours := _SUPERVISORD_KEYS.get(name, "")).partition(".")[0] in known:
-                problem += f", and supervisord's {name} is {ours} here"
-            raise _BadKey(f"{prefix}{name}", problem)
+                advice = f"supervisord's {name} is {ours} here (by spelling, {advice})"
+            raise _BadKey(f"{prefix}{name}", f"unknown key; {advice}")
 
 
 def _nearest(name: str, known: Iterable[str]) -> str:

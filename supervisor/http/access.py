@@ -40,8 +40,9 @@ class Access:
             return
         raise Unauthorized(
             "unauthorized",
-            "send the token as `Authorization: Bearer TOKEN`; for the dashboard, open the link "
-            "that `supervisord-lite dashboard` prints",
+            "send the token as `Authorization: Bearer TOKEN`; by default it is in "
+            "state_dir/token. For the dashboard, open the link that "
+            "`supervisord-lite dashboard` prints",
         )
 
     def authorize(self, request: Request, worker: str, session: str) -> bool:

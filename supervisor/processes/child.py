@@ -83,6 +83,11 @@ class Child(ABC):
     def handled(self) -> int:
         return 0
 
+    @property
+    def note(self) -> str | None:
+        """Why it is not ready yet."""
+        return None
+
     def kill(self, cause: Cause, message: str, traceback: str | None = None) -> None:
         self._sentence(cause, message, traceback)
         self._doomed = True

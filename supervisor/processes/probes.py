@@ -1,6 +1,10 @@
 """Asks a program's port or URL whether it is up."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterable
+
+import psutil
 
 from ..config import Ready
 
@@ -15,6 +19,16 @@ async def probe(ready: Ready, timeout: float) -> bool:
             return True
     except OSError:
         return False
+
+
+def listens(pids: Iterable[int], port: int | None) -> bool:
+    """Whether any of these processes holds that port."""
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            for found in psutil.Process(pid).net_connections("tcp"):
+                if found.status == psutil.CONN_LISTEN and found.laddr and found.laddr.port == port:
+                    return True
+    return False
 
 
 def _answers(url: str, timeout: float) -> bool:

@@ -1,12 +1,14 @@
 """A child that is an ordinary command."""
 
 import asyncio
+import logging
 import os
 import pwd
 import re
 import signal
 import subprocess
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +21,11 @@ from .child import Child, Keeper
 from .lineage import Lineage
 from .notify import NotifySocket
 from .output import LogFile
-from .probes import probe
+from .probes import listens, probe
 
+log = logging.getLogger("supervisord_lite")
+
+_SLOW_START = 3.0  # seconds, after which the log says what a program is waiting for
 _LONGEST_PAUSE = 0.1  # between probes of a program that is not ready
 
 
@@ -34,7 +39,11 @@ class ProgramChild(Child):
         lineage: Lineage,
         directory: Path,
         env: dict[str, str],
+        kin: Collection[Child],
     ) -> None:
+        """`kin` is a live view of all the program's children, this one included."""
+        self._kin = kin
+        self._port_taken = False  # by a stranger, since before the launch
         self._config = config
         self._ready = config.ready if isinstance(config.ready, Ready) else Ready()
         self._probed = self._ready.port is not None or self._ready.http is not None
@@ -43,6 +52,29 @@ class ProgramChild(Child):
         self._notify: NotifySocket | None = None
         self._heard_at = 0.0
         super().__init__(keeper, config, label, file, lineage, lineage.new_tag(worker=False))
+
+    @property
+    def note(self) -> str | None:
+        if self.ready_at is not None or self._verdict:
+            return None
+        match self._config.ready:
+            case Ready(port=int(port)):
+                what = f"port {port}" + (
+                    ", which another process holds" if self._port_taken else ""
+                )
+            case Ready(http=str(url)):
+                what = url
+            case Ready(log=str(pattern)):
+                what = f"a line of output that matches '{pattern}'"
+            case Ready(after=float(seconds)):
+                what = f"{show_duration(seconds)} to pass"
+            case "notify":
+                what = "READY=1 on $NOTIFY_SOCKET"
+            case "exit":
+                what = "its command to end"
+            case _:
+                return None
+        return f"it is waiting for {what}"
 
     def stop(self, patience: float | None) -> None:
         if self._verdict is None:
@@ -65,6 +97,8 @@ class ProgramChild(Child):
         config = self._config
         if not self._directory.is_dir():
             raise OSError(f"its directory, {self._directory}, does not exist")
+        if self._ready.port is not None and await probe(self._ready, timeout=1):
+            self._port_taken = not await self._port_is_ours()
         # Python would keep its last words, and the line that says it is ready, in a buffer.
         env = {"PYTHONUNBUFFERED": "1", **os.environ, **self._env}
         identity = _become(config.user, env) if config.user else {}
@@ -92,6 +126,7 @@ class ProgramChild(Child):
         finally:
             kernel.set_tag(own_tag)
         self._timers.append(asyncio.create_task(self._watch()))
+        self._timers.append(asyncio.get_running_loop().call_later(_SLOW_START, self._log_the_wait))
         return self._process.pid
 
     async def _reap(self) -> int | None:
@@ -100,6 +135,12 @@ class ProgramChild(Child):
     def _clean_up(self, exit: Exit) -> None:
         if self._notify:
             self._notify.close()
+        if self._port_taken and exit.cause != "stopped":
+            exit.message += f", and another process holds port {self._ready.port}"
+
+    def _log_the_wait(self) -> None:
+        if self.note:
+            log.info("%s (pid %s) is not ready yet: %s", self.label, self.pid, self.note)
 
     async def _watch(self) -> None:
         await self._wait_until_ready()
@@ -121,11 +162,25 @@ class ProgramChild(Child):
             await self.settled.wait()
             return
         pause = 0.002
-        while self._probed and not await probe(self._ready, timeout=5):
+        while self._probed and not await self._answers():
             await asyncio.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
         if self._ready.after:
             await asyncio.sleep(self._ready.after)
         self._become_ready()
+
+    async def _answers(self) -> bool:
+        answered = await probe(self._ready, timeout=5)
+        if self._port_taken and (not answered or await self._port_is_ours()):
+            self._port_taken = False
+        return answered and not self._port_taken
+
+    async def _port_is_ours(self) -> bool:
+        """Asked only of a port that was taken: a free one may be opened for it, as Docker does."""
+        members = await asyncio.to_thread(self._lineage.members)
+        pids = {
+            pid for child in self._kin for pid in (child.pid, *members.get(child.tag, ())) if pid
+        }
+        return await asyncio.to_thread(listens, pids, self._ready.port)
 
     def _hear(self, lines: bytes) -> None:
         if not self._probed and self._config.ready != "notify":

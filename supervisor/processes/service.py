@@ -267,7 +267,9 @@ class ProgramService(Service):
         config, lineage = self.config, self._host.lineage
         directory = self._host.config.resolve(config.directory)
         env = identity(self.name, replica.seat)
-        return ProgramChild(replica, config, label, self._file, lineage, directory, env)
+        return ProgramChild(
+            replica, config, label, self._file, lineage, directory, env, self.children
+        )
 
     async def _renew(self, replica: Replica, patience: float | None) -> None:
         # The old process goes first, because it may hold a port or a lock that the new one needs.

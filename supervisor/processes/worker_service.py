@@ -1,5 +1,6 @@
 """A worker's processes: spares, restarts with no gap, and what their state means for its pool."""
 
+import logging
 import time
 
 from supervisord_lite.runtime import wire
@@ -14,6 +15,8 @@ from .forkserver import Forkserver
 from .replica import Replica
 from .service import Host, Service, identity
 from .worker import WorkerChild
+
+log = logging.getLogger("supervisord_lite")
 
 _ACCOUNTED_FOR = ("running", "stopping", "stopped")
 
@@ -44,6 +47,7 @@ class WorkerService(Service):
         spares = [r for r in self.replicas if _is_spare(r) and r.state == "running"]
         lost = [r for r in self.replicas if not _is_spare(r) and r.state not in _ACCOUNTED_FOR]
         for spare, replica in zip(spares, lost, strict=False):
+            log.info("%s takes over as %s", self._label(spare), self._label(replica))
             replica.seat, spare.seat = spare.seat, replica.seat
             for moved in (replica, spare):
                 if moved.child:
@@ -74,6 +78,7 @@ class WorkerService(Service):
         if child.exit:
             problem = f"the new code of {self.name} did not start, so the old goes on"
             raise Error("start_failed", f"{problem}: {child.exit.message}")
+        child.label = self._label(replica)  # its seat may have changed while it loaded
         if replica.state in ("stopping", "stopped"):
             child.stop(0)
         elif old := replica.take_over(child):

@@ -224,6 +224,8 @@ async def test_an_unknown_worker_is_not_found(door, worker):
         ({"hold": True}, {"timeout": 0.01}, RunFailed, "deadline"),
         ({}, {"deadline": datetime.now(UTC) - timedelta(1)}, RunFailed, "deadline"),
         ({}, {"deadline": datetime.now()}, BadRequest, "bad_parameter"),
+        ({"hold": True}, {"timeout": "10ms"}, RunFailed, "deadline"),
+        ({}, {"timeout": "soon"}, BadRequest, "bad_parameter"),
         ({}, {"timeout": -1}, BadRequest, "bad_parameter"),
         ({}, {"idempotency_key": "a\nb"}, BadRequest, "bad_idempotency_key"),
         ({}, {"idempotency_key": ""}, BadRequest, "bad_idempotency_key"),

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from harness import free_port, wait_for
-from supervisord_lite.supervisor import AsyncClient, Client, Unauthorized, Unavailable
+from supervisord_lite.supervisor import AsyncClient, BadRequest, Client, Unauthorized, Unavailable
 
 CONFIG = """
 [worker.chat]
@@ -102,7 +102,10 @@ def test_a_client_is_shared_between_threads_and_a_wrong_token_is_refused(launch)
     with Client(node.url, token="test-token\n") as client, ThreadPoolExecutor(8) as threads:
         counts = threads.map(lambda _: client.session("count", "s").ask(), range(40))
         assert sorted(counts) == list(range(1, 41))
-    with Client(node.url, token="wrong") as client, pytest.raises(Unauthorized):
+    with (
+        Client(node.url, token="wrong") as client,
+        pytest.raises(Unauthorized, match="state_dir/token"),
+    ):
         client.session("count", "s").tell()
 
 
@@ -117,11 +120,18 @@ def test_a_dropped_stream_frees_a_paced_handler(launch):
 
 def test_a_client_runs_out_of_patience_and_leaves_no_thread():
     before = set(threading.enumerate())
-    with Client(f"http://localhost:{free_port()}", patience=0.05) as client:
+    port = free_port()
+    with Client(f"http://me:secret@localhost:{port}", patience=0.05) as client:
         session = client.session("chat", "s")
-        with pytest.raises(Unavailable) as raised:
+        with pytest.raises(Unavailable, match=f"at http://localhost:{port}") as raised:
             session.ask()
     assert raised.value.reason == "unreachable"
     assert set(threading.enumerate()) <= before
     with pytest.raises(RuntimeError, match="closed"):
         session.ask()
+
+
+@pytest.mark.parametrize("url", ["127.0.0.1:9911", "localhost:9911", "http://localhost:port", ""])
+def test_what_is_not_a_url_is_refused_at_once(url):
+    with pytest.raises(BadRequest, match="write like"):
+        Client(url)

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shlex
 import signal
 import subprocess
 
@@ -69,9 +70,9 @@ def test_status_imports_no_server_and_no_event_loop(node):
     assert imported.isdisjoint({"asyncio", "httpx", "psutil", "rich", "uvloop", "multiprocessing"})
 
 
-def test_watch_redraws_a_terminal_until_ctrl_c(node):
+def test_watch_redraws_a_narrow_terminal_until_ctrl_c(node):
     ours, terminal = pty.openpty()
-    env = os.environ | ENV | {"TERM": "xterm", "COLUMNS": "150", "LINES": "50"}
+    env = os.environ | ENV | {"TERM": "xterm", "COLUMNS": "80", "LINES": "50"}
     with (
         os.fdopen(ours, "rb", buffering=0) as screen,
         subprocess.Popen(
@@ -86,7 +87,7 @@ def test_watch_redraws_a_terminal_until_ctrl_c(node):
         while b"NAME" not in seen:
             seen += screen.read(4096)
         node.ask("echo/watched")
-        while b"sessions/watched" not in seen:
+        while b"sessions/watched" not in seen or b"0/64" not in seen:  # the note is whole
             seen += screen.read(4096)
         watcher.send_signal(signal.SIGINT)
         while b"\x1b[?1049l" not in seen:  # it gives the screen back
@@ -111,12 +112,67 @@ def test_send_takes_no_message_a_negative_number_or_standard_input(node):
 
 
 def test_a_failed_run_is_status_1_and_a_dead_letter_that_can_be_retried(node):
-    assert invoke(node, "send", "chat", "c", '{"crash_at": 0, "always": true}').exit_code == 1
+    sent = invoke(node, "send", "chat", "c", '{"crash_at": 0, "always": true}')
+    assert sent.exit_code == 1
+    assert "supervisord-lite status chat" in sent.stderr
     assert "chat/c" in invoke(node, "dead-letters").stdout
     assert invoke(node, "dead-letters", "retry", "--run", "nope").exit_code == 1
     assert invoke(node, "dead-letters", "retry", "chat").stdout.endswith("retried 1\n")
     assert [event.event for event in node.events("chat/c")] == ["failed", "failed"]
     assert invoke(node, "dead-letters", "purge").stdout == "purged 1 failed, 0 refused\n"
+
+
+def test_send_gives_advice_that_fits_the_mistake(node):
+    forgotten = invoke(node, "send", "echo", '{"n": 2}')
+    assert (forgotten.exit_code, "SESSION is missing" in forgotten.stderr) == (2, True)
+    assert invoke(node, "send", "echo", "[1]", "null").exit_code == 0
+    assert invoke(node, "send", "echo", "7").exit_code == 0
+    broken = invoke(node, "send", "echo", "s", "{n: 2}")
+    assert (broken.exit_code, "own quotes" in broken.stderr) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("key", "why"),
+    [("autostart = false", "w is stopped"), ('depends_on = ["db"]', "it is waiting for db")],
+)
+def test_send_says_why_it_waits_and_on_ctrl_c_how_to_cancel(launch, key, why):
+    never_ready = program("db", "sleep 600", 'ready = "notify"')
+    node = launch(worker("w", "basics:echo", key) + never_ready, ready=False)
+    with subprocess.Popen(
+        ["env", "--default-signal=INT", LAUNCHER, "send", "w", "s"],
+        cwd=node.folder,
+        env=os.environ | ENV,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as sender:
+        notice = next(line for line in sender.stderr if "is queued" in line)
+        sender.send_signal(signal.SIGINT)
+        farewell = sender.stderr.read()
+    assert why in notice
+    assert sender.returncode == 130
+    assert node.cli(*shlex.split(farewell.split("`")[1])[1:]).stdout == "cancelled\n"
+
+
+def test_status_shows_a_repeated_traceback_once(launch):
+    node = launch(worker("w", "basics:chat", "restart.backoff.initial = 0", "processes = 2"))
+    invoke(node, "send", "w", "s", '{"crash_at": 0, "always": true, "how": "raise"}')
+    shown = invoke(node, "status", "w").stdout
+    assert (shown.count("Traceback"), "(as above)" in shown) == (1, True)
+
+
+def test_status_gives_up_on_a_frozen_supervisor(launch, monkeypatch):
+    monkeypatch.setattr("supervisord_lite.supervisor.cli.commands.PATIENCE", 0.05)
+    node = launch(puppet("p"))
+    node.process.send_signal(signal.SIGSTOP)
+    os.waitpid(node.process.pid, os.WUNTRACED)
+    result = invoke(node, "status")
+    assert (result.exit_code, "does not answer" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("name", ["chat", "web"])
+def test_logs_of_what_never_printed_are_empty_with_no_supervisor(make_node, name):
+    result = invoke(make_node(CONFIG), "logs", name)
+    assert (result.exit_code, result.output) == (0, "")
 
 
 def test_cancel_ends_the_current_run(node):
@@ -153,7 +209,7 @@ def test_a_mistake_is_one_line_on_standard_error(node, args, status, message):
     assert message in result.stderr
 
 
-@pytest.mark.parametrize("args", [["status"], ["reload"], ["send", "chat", "s"], ["logs", "chat"]])
+@pytest.mark.parametrize("args", [["status"], ["reload"], ["send", "chat", "s"], ["logs", "caht"]])
 def test_with_no_supervisor_the_status_is_3(make_node, args):
     result = invoke(make_node(CONFIG), *args)
     assert result.exit_code == 3
@@ -185,7 +241,11 @@ def test_a_bad_file_is_status_2_and_one_line(make_node, args):
         ("", "", "no attribute 'f'"),
         ("f = 1", "", "can't be called"),
         ("def f(message): ...", "", "handler(ctx, message)"),
-        ("class f:\n def __init__(self, model): ...", "options.modle = 1", "`options` don't fit"),
+        (
+            "class f:\n def __init__(self, model): ...\n __call__ = print",
+            "options.modle = 1",
+            "`options` don't fit",
+        ),
         ("import os; os._exit(0)", "", "died while importing"),
         ("import time; time.sleep(600)", 'start_timeout = "100ms"', "longer than start_timeout"),
     ],

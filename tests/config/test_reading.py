@@ -130,7 +130,11 @@ MISTAKES = [
     (WORKER + "env.PYTHON = 3.10", "worker.w.env", "quotes"),
     (WORKER + 'env."\\u0000" = "x"', "worker.w.env", "not a variable"),
     (PROGRAM + "numprocs = 2", "program.p.numprocs", "is processes here"),
-    (PROGRAM + "autorestart = true", "program.p.autorestart", "is restart.when here"),
+    (
+        PROGRAM + "autorestart = true",
+        "program.p.autorestart",
+        "key; supervisord's autorestart is restart.when here (by spelling, the nearest is",
+    ),
     (PROGRAM + 'ready = { log = ["up"] }', "program.p.ready.log", "in quotes"),
     (PROGRAM + 'ready = { log = "(" }', "program.p.ready.log", "regular expression"),
     (PROGRAM + "ready = { port = 1, after = 1 }", "program.p.ready", "port, http, log or after"),

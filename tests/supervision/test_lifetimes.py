@@ -84,6 +84,14 @@ def test_kill_9_of_the_supervisor_ends_every_descendant(families, guardian):
     wait_until_gone(pids)
 
 
+def test_kill_9_of_the_supervisor_ends_a_forkserver_that_is_frozen(launch):
+    node = launch(worker("w", "basics:echo"))
+    (forkserver := helper(node, "forkserver")).suspend()
+    wait_for(lambda: forkserver.status() == psutil.STATUS_STOPPED)
+    node.kill()
+    wait_until_gone([forkserver.pid])
+
+
 def test_the_next_start_clears_up_when_the_guardian_was_killed_too(launch):
     node = launch(program("p", FAMILY))
     pids = [int(pid) for pid in lines_of(node, "p.pids", 3)]

@@ -3,6 +3,7 @@
 import os
 import pwd
 import signal
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -88,9 +89,37 @@ def test_a_dependent_waits_for_every_kind_of_readiness(launch):
     rows = node.rows()
     for name in gated:
         assert rows[f"/{name}"]["state"] == "starting"
+        assert rows[f"/{name}"]["note"].startswith("it is waiting for ")
         assert rows[f"/after-{name}"]["note"] == f"it is waiting for {name}"
+    wait_for(lambda: f"is not ready yet: it is waiting for port {tcp}\n" in node.log)
     node.touch("gate")
     assert all(running(node, f"/after-{name}") for name in gated)
+    assert node.rows()["/port"]["note"] is None
+
+
+def test_a_port_that_a_stranger_holds_is_not_readiness(launch):
+    port = free_port()
+    serve = f"{sys.executable} -m http.server -b 127.0.0.1 {port}"
+    with socket.create_server(("127.0.0.1", port), backlog=1000):
+        node = launch(
+            program("loops", serve, f"ready.port = {port}", NO_BACKOFF)
+            + program("late", f"{WAIT_FOR_GATE}; {serve}", f"ready.port = {port}")
+            + puppet("after", 'depends_on = ["loops"]')
+        )
+        note = node.wait_row("/loops", state="failed")["note"]
+        assert note.endswith(f"another process holds port {port}")
+        assert node.rows()["/late"]["note"].endswith("which another process holds")
+        assert "is ready" not in node.log
+    node.touch("gate")
+    running(node, "/late")
+
+
+def test_a_port_that_another_replica_holds_is_readiness(launch):
+    port = free_port()
+    serve = f"{sys.executable} -m http.server -b 127.0.0.1 {port}"
+    script = f'[ "$SUPERVISORD_LITE_INDEX" = 0 ] && {serve}; sleep 600'
+    node = launch(program("p", script, f"ready.port = {port}", "processes = 2"))
+    running(node, "/p/processes/1", other_than=crash(node, "/p/processes/1"))
 
 
 def test_dependencies_start_first_and_stop_last(launch):

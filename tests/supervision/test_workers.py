@@ -24,6 +24,7 @@ FILES = {
                     os._exit(9)
 
             def __call__(self, ctx, message):
+                print("served by", os.getpid(), flush=True)
                 return os.getpid()
 
         def stuck_in_c(ctx, message):
@@ -110,3 +111,5 @@ def test_a_spare_takes_over_while_nothing_can_load(launch):
     running(node, "/w/spares/0")
     node.stop()
     assert f"w/0 (pid {spare}) ended" in node.log
+    assert "w/spares/0 takes over as w/0" in node.log
+    assert f"w/0 | served by {spare}" in node.log
