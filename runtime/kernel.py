@@ -46,8 +46,9 @@ def kill_tagged(tags: range) -> int:
     alive = 0
     for pid, _ in tagged(tags):
         with contextlib.suppress(OSError):
+            state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1]
             os.kill(pid, signal.SIGKILL)
-            alive += Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] not in b"ZX"
+            alive += state not in b"ZX"
     return alive
 
 

@@ -57,11 +57,11 @@ class StateFolder:
     @contextlib.contextmanager
     def listening(self, path: Path) -> Iterator[socket.socket]:
         """Only the holder of the lock may call this, as it replaces whatever is there."""
-        with socket.socket(socket.AF_UNIX) as listener:
+        # The address must stay good: from Python 3.13, the event loop looks the socket up by it.
+        with socket.socket(socket.AF_UNIX) as listener, socket_address(path) as address:
             try:
                 path.unlink(missing_ok=True)
-                with socket_address(path) as address:
-                    listener.bind(address)
+                listener.bind(address)
             except OSError as error:
                 raise self.unusable(error) from None
             try:
