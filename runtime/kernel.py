@@ -17,6 +17,7 @@ from pathlib import Path
 
 LINUX = sys.platform == "linux"
 _RLIMIT_LOCKS = 10
+_SYS_PIDFD_OPEN = 434
 
 
 def set_tag(tag: int) -> int:
@@ -69,10 +70,13 @@ def die_with(lifeline: int) -> None:
 
 def open_exit_watch(pid: int) -> int | None:
     """A descriptor that is readable once the process has ended, or None: poll instead."""
-    try:
-        return os.pidfd_open(pid) if LINUX else None
-    except OSError:
+    if not LINUX:
         return None
+    import ctypes  # only a running node needs it
+
+    # Not os.pidfd_open, which is missing from builds for an old C library, such as conda's.
+    fd: int = ctypes.pythonapi.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
+    return None if fd < 0 else fd
 
 
 def widen_pipe(fd: int, size: int) -> None:
