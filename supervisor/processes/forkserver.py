@@ -14,6 +14,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import context, forkserver, popen_forkserver, reduction, resource_tracker
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,7 @@ class Forkserver:
         self._proven: int | None = None  # the pid of a server that has answered
         self._turn = asyncio.Lock()  # a queue at the server would look like a server that is stuck
         self._open = contextlib.ExitStack()
+        self._thread = self._open.enter_context(ThreadPoolExecutor(1, "fork"))
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
         self._folder = Path(self._open.enter_context(socket_address(folder / "socket"))).parent
@@ -92,7 +94,7 @@ class Forkserver:
     async def fork(self, launch: Launch) -> Forked:
         async with self._turn:
             for _ in range(3):
-                with contextlib.suppress(ConnectionError, FileNotFoundError):
+                with contextlib.suppress(ConnectionError, EOFError, FileNotFoundError):
                     if forked := await self._try_fork(launch):
                         return forked
                 self._kill()
@@ -111,10 +113,16 @@ class Forkserver:
 
     async def _try_fork(self, launch: Launch) -> Forked | None:
         self.warm_up()
-        status, parenthood = self._server.connect_to_new_process(launch.fds)
         server, pid = self._server._forkserver_pid, None
+        patience = _QUICK_ANSWER if server == self._proven else _ANSWER
+        # From Python 3.14, connecting waits for the server, so it has to be off the loop.
+        connect = self._server.connect_to_new_process
+        connecting = asyncio.get_running_loop().run_in_executor(self._thread, connect, launch.fds)
+        if not (await asyncio.wait([connecting], timeout=patience))[0]:
+            self._kill()
+        status, parenthood = await connecting
         try:
-            pid = await _read_number(status, _QUICK_ANSWER if server == self._proven else _ANSWER)
+            pid = await _read_number(status, patience)
             if pid is None:
                 return None
             self._proven = server

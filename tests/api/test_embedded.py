@@ -82,7 +82,8 @@ def supervisor(folder):
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
 def test_a_script_with_no_main_guard_runs_once_and_keeps_its_settings(folder, loop):
     (folder / "host.py").write_text(textwrap.dedent(HOST))
-    command = [sys.executable, "-W", "error::ResourceWarning", "host.py", loop]
+    warnings = ["-Werror::ResourceWarning", "-Wignore::DeprecationWarning:__main__"]
+    command = [sys.executable, *warnings, "host.py", loop]
     done = subprocess.run(command, cwd=folder, env=os.environ | ENV, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "the script ran\n")
     count, tasks, before, during, after = json.loads(done.stdout)
