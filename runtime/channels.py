@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.queues import Queue
 from multiprocessing.synchronize import BoundedSemaphore
 
-from . import wire
+from . import kernel, wire
 
 _SMALL = 4000  # a pipe holds a page at least
 
@@ -22,8 +22,13 @@ class JobQueue(Queue):  # type: ignore[type-arg]  # not subscriptable before Pyt
     _sem: BoundedSemaphore
     _thread: threading.Thread | None
 
-    def __init__(self, capacity: int) -> None:
-        super().__init__(capacity, ctx=multiprocessing.get_context("forkserver"))
+    def __init__(self, capacity: int, tag: int) -> None:
+        settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+        usual, settings["semprefix"] = settings["semprefix"], kernel.semaphore_prefix(tag)
+        try:
+            super().__init__(capacity, ctx=multiprocessing.get_context("forkserver"))
+        finally:
+            settings["semprefix"] = usual
         self._ignore_epipe = True
 
     def hand_over(self, job: bytes) -> None:

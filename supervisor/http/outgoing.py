@@ -12,6 +12,7 @@ from ..sessions.feeds import STALLED_AFTER
 
 _SLICE = 2**16
 _SHARED_BYTES = 2**21
+_SHARED_FOR = 1.0  # seconds
 _HELD_BYTES = 2**27  # past this, readers that have stalled are dropped; they can resume
 _STALLED = 2.0  # seconds
 
@@ -22,15 +23,23 @@ class Renderings:
     def __init__(self) -> None:
         self._kept: dict[tuple[object, str, int, int], bytes] = {}
         self._size = 0
+        self._timer: asyncio.TimerHandle | None = None
 
     def of(self, batch: Batch, render: Callable[[Batch], bytes]) -> bytes:
         key = render, batch.run, batch.first_id, batch.last_id
         if (text := self._kept.get(key)) is None:
             if self._size > _SHARED_BYTES:
-                self._kept, self._size = {}, 0
+                self._forget()
+            if self._timer is None:
+                self._timer = asyncio.get_running_loop().call_later(_SHARED_FOR, self._forget)
             text = self._kept[key] = render(batch)
             self._size += len(text) + 200
         return text
+
+    def _forget(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._kept, self._size, self._timer = {}, 0, None
 
 
 class _Writes:

@@ -113,7 +113,7 @@ class WorkerChild(Child):
             pipes = worker.Pipes(their_reports, their_control, their_output, their_lifeline)
             for pipe in pipes:
                 theirs.callback(pipe.close)
-            self._jobs = JobQueue(self._capacity)
+            self._jobs = JobQueue(self._capacity, self.tag)
             theirs.callback(self._jobs.leave_reading_to_the_child)
             launch = Launch(worker.main, (self._setup, self.tag, self._jobs, pipes))
             self._forked = await self._forkserver.fork(launch)

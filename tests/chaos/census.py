@@ -19,7 +19,7 @@ class Census(NamedTuple):
 
 
 # For each node. Thread pools, connection pools and caches fill on demand, up to their bounds.
-# SQLite's page caches and the shared renderings of events account for most of the memory.
+# SQLite's page caches account for most of the memory.
 _SLACK = Census(processes=0, threads=6, descriptors=8, semaphores=0, memory=8192)
 _SETTLING = 3.0  # seconds
 

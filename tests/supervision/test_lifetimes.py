@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from chaos.census import semaphores_of
 from supervision.tools import (
     DAEMONIZE,
     NO_BACKOFF,
@@ -269,3 +270,11 @@ def test_systemd_hears_ready_watchdog_and_stopping_and_children_cannot_reach_it(
         while (message := systemd.recv(99)) == b"WATCHDOG=1":
             pass
         assert message == b"STOPPING=1"
+
+
+def test_no_semaphore_is_left_when_their_tracker_is_killed_with_the_supervisor(launch):
+    node = launch(worker("w", "basics:echo"))
+    semaphores = semaphores_of(node.process.pid)
+    assert semaphores
+    os.killpg(node.process.pid, signal.SIGKILL)
+    wait_for(lambda: not any(path.exists() for path in semaphores))
