@@ -30,7 +30,10 @@ log = logging.getLogger("supervisord_lite")
 class _Outbox(list[Letter]):
     """The messages of one transaction. Tasks inherit it with their context, and may outlive it."""
 
-    open = True
+    def __init__(self, outer: "_Outbox | None") -> None:
+        self.open = True
+        # The run for each session and idempotency key.
+        self.runs: dict[tuple[str, str], str] = {} if outer is None else outer.runs
 
 
 class Supervisor:
@@ -114,7 +117,7 @@ class Supervisor:
 
         Given a psycopg connection to the store's database, they commit with its transaction.
         """
-        outer, outbox = self._open_outbox(), _Outbox()
+        outbox = _Outbox(outer := self._open_outbox())
         if connection is not None:
             if outer is not None:
                 raise BadRequest(
@@ -155,7 +158,11 @@ class _Local:
         letter = self._letter(message, options)
         if (outbox := self._supervisor._open_outbox()) is not None:
             outbox.append(letter)
-            return letter.run
+            if letter.idempotency is None:
+                return letter.run
+            letter.run = outbox.runs.setdefault((letter.key, letter.idempotency), letter.run)
+            earlier = await self._sessions.queries.run_with_key(letter.key, letter.idempotency)
+            return earlier.id if earlier else letter.run
         return (await self._sessions.send(letter, math.inf if wait_for_room else 0)).id
 
     async def ask(self, message: Any, options: Options) -> Any:

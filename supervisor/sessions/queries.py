@@ -43,6 +43,11 @@ class Queries:
                 return run
         raise unknown_run(run_id)
 
+    async def run_with_key(self, key: str, idempotency: str) -> Run | None:
+        runs = await self._read(self._store.runs.with_idempotency, [(key, idempotency)])
+        sessions = await self._read(self._store.sessions.get, [key]) if runs else []
+        return next((run for session in sessions for run in runs if session.has(run)), None)
+
     async def describe(self, key: str) -> View:
         session = await self.session(key)
         current = await self._read(self._store.runs.open, [session], 1)

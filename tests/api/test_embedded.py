@@ -140,6 +140,17 @@ async def test_a_transaction_accepts_all_of_its_messages_or_none(supervisor):
         assert (await a.ask(), await b.ask()) == (2, 2)
 
 
+async def test_a_repeated_key_in_a_transaction_gives_the_first_runs_id(supervisor):
+    async with supervisor as node:
+        session = node.session("count", "s")
+        old = await session.send(idempotency_key="old")
+        async with node.transaction():
+            ids = [await session.send(idempotency_key=key) for key in ("old", "new", "new")]
+        runs = [event.run async for event in session.events() if event.terminal]
+        assert ids == [old, runs[1], runs[1]]
+        assert len(runs) == 2
+
+
 async def test_a_task_that_outlives_its_transaction_sends_on_its_own(supervisor):
     async with supervisor as node:
         async with node.transaction():
