@@ -80,6 +80,13 @@ class Connection:
             [(self.began,)] = cursors[1].fetchall()
         return cursors[-1].fetchall() if cursors[-1].rownumber is not None else []
 
+    def listen(self, channel: str) -> None:
+        """LISTEN takes no parameter, and monitoring roles can read a statement's text."""
+        self.send("SELECT set_config('supervisord_lite.channel', %s, false)", [channel])
+        self.fetch("""DO $$ BEGIN
+            EXECUTE 'LISTEN ' || quote_ident(current_setting('supervisord_lite.channel'));
+        END $$""")
+
     def sever(self) -> None:
         """Wakes the thread that is waiting on it, with an error."""
         with contextlib.suppress(OSError):
@@ -233,7 +240,7 @@ def relay(connections: Connections, channel: str, hear: Callable[[str], None]) -
     while not connections.closed.is_set():
         with contextlib.suppress(psycopg.Error, StoreError), connections.taken() as connection:
             while True:
-                connection.fetch(f'LISTEN "{channel}"')  # again and again, as a ping
+                connection.listen(channel)  # again and again, as a ping
                 hear("")
                 for notice in connection.raw.notifies(timeout=_PING):
                     hear(notice.payload)

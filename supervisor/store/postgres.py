@@ -1,5 +1,6 @@
 """The store as a PostgreSQL schema, which any number of nodes share."""
 
+import hashlib
 import re
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -28,7 +29,7 @@ _TYPES = {
     name: kind
     for kind, names in {
         "text": "id key name worker workers serving owner cancelling idempotency status run "
-        "artifact reason payload",
+        "artifact reason channel payload",
         "bytea": "data digest message progress",
         "boolean": "revoked dead",
         "float8": "now lease skew deadline accepted submitted started finished claimed settled "
@@ -100,7 +101,7 @@ class PostgresStore(Database, tables.Repositories):
         self._schema = schema
         check_url(url)
         try:
-            _migrate(url, schema)
+            self._channel = _prepare(url, schema)
         except StoreError as error:
             raise StartError(f"can't open the store: {error}") from None
         self._connections = Connections(url, patience, fsync)
@@ -122,8 +123,8 @@ class PostgresStore(Database, tables.Repositories):
         payload = msgspec.json.encode((sender, *hint))
         if len(payload) > _LONGEST_HINT:
             payload = msgspec.json.encode((sender, None, []))
-        sql = _for_one("SELECT pg_notify('{schema}', :payload)", self._schema)
-        self._send(sql, {"payload": payload.decode()})
+        sql = _for_one("SELECT pg_notify(:channel, :payload)", self._schema)
+        self._send(sql, {"channel": self._channel, "payload": payload.decode()})
 
     def listen(self, receiver: str, callback: Callable[[Hint], None]) -> None:
         def hear(payload: str) -> None:
@@ -131,13 +132,13 @@ class PostgresStore(Database, tables.Repositories):
                 sender, *hint = msgspec.json.decode(
                     payload, type=tuple[str, list[str] | None, list[str]]
                 )
-            except msgspec.DecodeError:  # anyone may notify
+            except msgspec.DecodeError:  # some may have been missed
                 callback(Hint(None, ()))
             else:
                 if sender != receiver:
                     callback(Hint(*hint))  # type: ignore[arg-type]
 
-        arguments = self._connections, self._schema, hear
+        arguments = self._connections, self._channel, hear
         threading.Thread(target=relay, args=arguments, name="store-listen", daemon=True).start()
 
     def compact(self) -> bool:
@@ -182,8 +183,8 @@ class PostgresStore(Database, tables.Repositories):
             yield begun
 
 
-def _migrate(url: str, schema: str) -> None:
-    """One node at a time, and all or nothing."""
+def _prepare(url: str, schema: str) -> str:
+    """Migrates, one node at a time and all or nothing. Returns the channel for hints."""
     connections = Connections(url, _MIGRATION_PATIENCE, fsync=True)
     with failures(), closing(connections), connections.transaction() as connection:
         fetch, quoted = connection.fetch, f'"{schema}"'
@@ -201,6 +202,11 @@ def _migrate(url: str, schema: str) -> None:
         for number, script in migrations_after("postgres", version, f"the schema {quoted}"):
             connection.raw.execute(script, prepare=False)
             fetch("INSERT INTO versions VALUES (%s)", [number])
+        # Any role may listen on any channel that it can name, and hints name sessions.
+        [(secret,)] = fetch("SELECT value FROM secret")
+        channel = hashlib.sha256(b"hints" + secret).hexdigest()[:32]  # a name has under 64 bytes
+        connection.listen(channel)  # a role that can't is told now; the relay would only retry
+        return channel
 
 
 def _in_dialect(sql: str, schema: str, each: str = "") -> str:

@@ -6,6 +6,7 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
+import psycopg
 import pytest
 
 from harness import free_port, run_cli, wait_for
@@ -131,6 +132,32 @@ def test_hints_reach_the_other_nodes_on_commit_and_long_ones_become_vague(store)
     store.hint("other", Hint(["w/é"], ["w"]))
     store.hint("other", Hint(["w/" + "é" * 200] * 20, ["w"]))
     assert [heard.get(timeout=30) for _ in range(2)] == [(["w/é"], ["w"]), (None, [])]
+
+
+def test_another_role_can_neither_guess_nor_see_the_channel_of_hints(postgres, either_store, store):
+    role, heard = f"role_{uuid.uuid4().hex}", queue.SimpleQueue()
+    postgres.execute(f"CREATE ROLE {role} LOGIN IN ROLE pg_monitor")
+    with psycopg.connect(postgres.url.replace("tester", role), autocommit=True) as other:
+        other.execute(f"LISTEN {either_store['schema']}")
+        store.listen("me", heard.put)
+        heard.get(timeout=30)
+        store.hint("other", Hint(["w/private"], []))
+        assert heard.get(timeout=30).keys == ["w/private"]
+        statements = str(other.execute("SELECT query FROM pg_stat_activity").fetchall())
+        assert "pg_notify" in statements
+        assert store._channel not in statements
+        assert not list(other.notifies(timeout=0.2))
+    with contextlib.closing(open_store(postgres.settings())) as another_service:
+        assert another_service._channel != store._channel
+
+
+def test_a_role_that_could_not_listen_is_refused_at_the_start(postgres):
+    url, role = postgres.new_database(""), f"role_{uuid.uuid4().hex}"
+    with psycopg.connect(url, autocommit=True) as owner:
+        owner.execute(f"""CREATE ROLE {role} LOGIN; CREATE SCHEMA s AUTHORIZATION {role};
+            REVOKE USAGE ON LANGUAGE plpgsql FROM PUBLIC""")
+    with pytest.raises(StartError, match="plpgsql"):
+        open_store({"store": url.replace("tester", role), "schema": "s"})
 
 
 def test_a_streams_commit_takes_three_round_trips(store, monkeypatch):
