@@ -69,7 +69,7 @@ class Connection:
     def fetch(self, sql: str, parameters: Any = None) -> list[Any]:
         unsent, self._unsent = self._unsent, []
         statements = [*(() if sql.startswith("ROLLBACK") else unsent), (sql, parameters)]
-        size = sum(_size(values) for _, values in statements)
+        size = sum(blob_bytes(values) for _, values in statements)
         self.overdue_at = time.monotonic() + self._patience + size / _SLOWEST_LINK
         try:
             with self.raw.pipeline() if len(statements) > 1 else contextlib.nullcontext():
@@ -247,7 +247,7 @@ def relay(connections: Connections, channel: str, hear: Callable[[str], None]) -
         connections.closed.wait(0.2)
 
 
-def _size(parameters: Any) -> int:
+def blob_bytes(parameters: Any) -> int:
     columns = parameters if isinstance(parameters, list) else ()
     blobs = (c for c in columns if isinstance(c, list) and isinstance(c[0], bytes))
     return sum(len(blob or b"") for column in blobs for blob in column)

@@ -16,12 +16,13 @@ from ..core.errors import StartError
 from ..core.records import Session, worker_of
 from . import tables
 from .database import Database, Rows, migrations_after
-from .pg_connections import NOW, Connections, check_url, failures, relay
+from .pg_connections import NOW, Connections, blob_bytes, check_url, failures, relay
 from .pg_loans import Loan
 from .port import Hint, StoreError
 
 _MIGRATION_PATIENCE = 60
 _LONGEST_HINT = 7900  # NOTIFY takes under 8,000 bytes
+_LARGEST_WRITE = 2**28  # an array, and a statement's parameters together, must be under 1 GB
 _TABLES = re.compile(r"\b(FROM|INTO|JOIN|UPDATE) (?!SET|SKIP|unnest)([a-z]+)\b")
 # Given `=` in a join, a plan made while the table was small may read its whole index instead.
 _JOINS = re.compile(r"\b(ON [\w.]+|t\.\w+) = ([:\w.]+)")
@@ -161,8 +162,16 @@ class PostgresStore(Database, tables.Repositories):
         return self._fetch(_for_each(sql, names, self._schema), _arrays(names, rows))
 
     def write_each(self, sql: str, names: str, rows: Rows) -> None:
-        if rows:
-            self._send(_for_each(sql, names, self._schema), _arrays(names, rows))
+        if not rows:
+            return
+        arrays = _arrays(names, rows)
+        if len(rows) == 1 or blob_bytes(arrays) <= _LARGEST_WRITE:
+            self._send(_for_each(sql, names, self._schema), arrays)
+            return
+        rows, half = list(rows), len(rows) // 2
+        with self.transaction():
+            self.write_each(sql, names, rows[:half])
+            self.write_each(sql, names, rows[half:])
 
     def _fetch(self, sql: str, parameters: Any) -> list[Any]:
         with failures():

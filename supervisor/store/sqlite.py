@@ -21,7 +21,8 @@ _APPLICATION_ID = 0x53564C54
 _PAGE = 4096
 _MOST_PAGES = 2**32 - 2
 _SPARE_PAGES = 64  # free pages that are not worth giving back
-_RESTORE = "restore it from a backup, or move it away to start afresh"
+# A WAL that is left behind would be replayed into the restored file, and corrupt it.
+_RESTORE = "move it away with its -wal and -shm files, and restore it from a backup or start anew"
 _ADVICE = {
     sqlite3.SQLITE_FULL: "free some disk space, or delete sessions",
     sqlite3.SQLITE_CORRUPT: _RESTORE,

@@ -116,7 +116,7 @@ def test_a_read_only_folder_is_a_clear_error(disk, make_node, store_exists):
     [
         ("PRAGMA user_version = 99", "has format 99.*upgrade"),
         ("PRAGMA application_id = 1", "another program's"),
-        (lambda data: b"not a database" * 1000, "restore it from a backup"),
+        (lambda data: b"not a database" * 1000, "with its -wal and -shm files"),
         (lambda data: data[:5000], "restore it from a backup"),
     ],
     ids=["newer", "foreign", "overwritten", "truncated"],

@@ -2,6 +2,8 @@
 
 import contextlib
 import queue
+import random
+import string
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -16,7 +18,7 @@ from supervisord_lite.supervisor.core.errors import StartError
 from supervisord_lite.supervisor.core.records import Session
 from supervisord_lite.supervisor.sessions import commands as do
 from supervisord_lite.supervisor.sessions.ledger import DEFERRED
-from supervisord_lite.supervisor.store.pg_connections import Connection
+from supervisord_lite.supervisor.store.pg_connections import Connection, blob_bytes
 from supervisord_lite.supervisor.store.port import Hint, StoreError
 
 WORKER = '[worker.w]\nhandler = "basics:echo"\nprocesses = 0'
@@ -158,6 +160,35 @@ def test_a_role_that_could_not_listen_is_refused_at_the_start(postgres):
             REVOKE USAGE ON LANGUAGE plpgsql FROM PUBLIC""")
     with pytest.raises(StartError, match="plpgsql"):
         open_store({"store": url.replace("tester", role), "schema": "s"})
+
+
+def test_the_longest_names_fit_in_an_index_entry(store):
+    """It may take a third of a page. The characters are random, so that it can't be compressed."""
+    draw = random.Random(0).choices
+    worker = "".join(draw(string.ascii_letters, k=100))
+    session = "".join(map(chr, draw(range(0x10000, 0x110000), k=500)))
+    header = bytes(draw(range(0xC0, 0x100), k=255)).decode("latin-1")
+    commit(store, do.Accept([letter("w/a")]))
+    [run] = store.runs.page("w/a", 0, 1)
+    run.id, run.key, run.idempotency = do.new_id(), f"{worker}/{session}", header
+    store.runs.add([(run, b"null")])
+    assert store.runs.with_idempotency([(run.key, header)]) == [run]
+
+
+def test_a_write_that_is_too_large_for_one_statement_takes_several(store, monkeypatch):
+    sizes, send = [], Connection.send
+
+    def measured(connection, sql, parameters):
+        sizes.append(blob_bytes(parameters))
+        send(connection, sql, parameters)
+
+    monkeypatch.setattr("supervisord_lite.supervisor.store.postgres._LARGEST_WRITE", 250)
+    monkeypatch.setattr(Connection, "send", measured)
+    states = {f"w/{number}": bytes(size) for number, size in enumerate([100, 100, 300, 100, 100])}
+    with store.transaction():
+        store.sessions.save_states(states)
+    assert sizes == [200, 300, 200]
+    assert store.sessions.states(states) == states
 
 
 def test_a_streams_commit_takes_three_round_trips(store, monkeypatch):
