@@ -14,7 +14,6 @@ import time
 from . import kernel
 
 _PATIENCE = 5.0  # for a process that is stuck in the kernel
-_TRACKER = 0.2  # seconds for multiprocessing to remove the semaphores that it knows of
 
 
 def guard(workers: range, everything: range) -> None:
@@ -27,19 +26,13 @@ def guard(workers: range, everything: range) -> None:
         elif lines := os.read(0, 2**16).split():
             deadline = float(lines[-1])
         else:
-            kill_all(everything)
-            _pause(_TRACKER)
-            return kernel.remove_semaphores(everything)
+            return kill_all(everything)
 
 
 def kill_all(tags: range) -> None:
     give_up_at = time.monotonic() + _PATIENCE
     while kernel.kill_tagged(tags) and time.monotonic() < give_up_at:
-        _pause(0.002)
-
-
-def _pause(seconds: float) -> None:
-    select.select([], [], [], seconds)  # time.sleep fails under libfaketime
+        select.select([], [], [], 0.002)  # time.sleep fails under libfaketime
 
 
 if __name__ == "__main__":

@@ -53,18 +53,6 @@ def kill_tagged(tags: range) -> int:
     return alive
 
 
-def semaphore_prefix(tag: int) -> str:
-    return f"/supervisord-lite-{tag}" if LINUX else "/mp"
-
-
-def remove_semaphores(tags: range) -> None:
-    """multiprocessing's tracker misses one that was made in the instant before a kill."""
-    for path in Path("/dev/shm").glob("sem.supervisord-lite-*"):
-        with contextlib.suppress(OSError, ValueError):
-            if int(path.name.split("-")[2]) in tags:
-                path.unlink()
-
-
 def die_with(lifeline: int) -> None:
     """Has the kernel kill this process group when the pipe's other end closes.
 

@@ -18,7 +18,8 @@ import uvloop
 
 from . import kernel, loading, wire
 from .attempt import Attempts, Handler, describe
-from .channels import JobQueue, Uplink
+from .jobs import JobQueue
+from .uplink import Uplink
 from .values import EMPTY_STATE, Codec
 
 DUMP_STACKS = signal.SIGUSR2
@@ -80,7 +81,8 @@ def _detach(tag: int, jobs: JobQueue, pipes: Pipes) -> None:
     for fd in (1, 2):
         os.dup2(pipes.output.fileno(), fd)
     pipes.output.close()
-    for end in (jobs, pipes.reports, pipes.control, pipes.lifeline):
+    jobs.keep_from_grandchildren()
+    for end in (pipes.reports, pipes.control, pipes.lifeline):
         os.set_inheritable(end.fileno(), False)
     sys.stdout = os.fdopen(1, "w", buffering=1, errors="backslashreplace", closefd=False)
     signal.signal(signal.SIGINT, signal.SIG_DFL)

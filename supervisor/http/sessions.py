@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from supervisord_lite.runtime.signals import DONE
 
-from ..core.errors import BadRequest, Forbidden
+from ..core.errors import BadRequest, Forbidden, Unavailable
 from ..core.units import duration
 from ..sessions.commands import Letter
 from ..sessions.links import session_path
@@ -119,7 +119,14 @@ class SessionRoutes:
         format, cursor = _format(request), requests.cursor(request)
         run, follow = request.query_params.get("run"), parameter(request, "follow", flag)
         with self.sessions.reader(key) as reader:
-            await reader.seek(cursor, run, follow=bool(follow))
+            try:
+                await reader.seek(cursor, run, follow=bool(follow))
+            except Unavailable as error:
+                if "text/event-stream" not in request.headers.get("accept", ""):
+                    raise
+                # EventSource gives up for good on a 503, and tries again after a short stream.
+                headers = {"Content-Type": format.content_type, "Cache-Control": "no-store"}
+                return Response(format.cut_short(error), headers=headers)
             if reader.finished:
                 return Response(status_code=204)
             return EventStream(reader.keep_open(), format, self._renderings)

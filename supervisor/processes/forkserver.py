@@ -82,7 +82,7 @@ class Forkserver:
         method = multiprocessing.get_start_method(allow_none=True)
         settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
         usual, settings["tempdir"] = settings.get("tempdir"), str(self._folder)
-        resource_tracker.ensure_running()  # untagged: it removes the semaphores after a kill
+        resource_tracker.ensure_running()  # untagged: it cleans up for handlers after a kill
         own_tag = set_tag(self._tag)  # a server that is stopped would not see its pipe close
         try:
             self._server.ensure_running()

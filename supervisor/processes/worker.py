@@ -8,7 +8,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 from supervisord_lite.runtime import kernel, wire, worker
-from supervisord_lite.runtime.channels import JobQueue
+from supervisord_lite.runtime.jobs import JobQueue
 
 from ..config import Worker
 from ..core.exits import Cause, Exit
@@ -113,8 +113,8 @@ class WorkerChild(Child):
             pipes = worker.Pipes(their_reports, their_control, their_output, their_lifeline)
             for pipe in pipes:
                 theirs.callback(pipe.close)
-            self._jobs = JobQueue(self._capacity, self.tag)
-            theirs.callback(self._jobs.leave_reading_to_the_child)
+            self._jobs = JobQueue(self._capacity)
+            theirs.callback(self._jobs.leave_to_the_child)
             launch = Launch(worker.main, (self._setup, self.tag, self._jobs, pipes))
             self._forked = await self._forkserver.fork(launch)
         kernel.widen_pipe(self._reports, _PIPE)

@@ -1,3 +1,4 @@
+import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -5,7 +6,8 @@ from itertools import islice
 import httpx
 import pytest
 
-from harness import wait_for
+from harness import need, wait_for
+from harness.postgres import Postgres, find_binaries
 
 CHAT = '[worker.chat]\nhandler = "basics:chat"\n'
 EACH = '[worker.w]\nhandler = "basics:each"\n'
@@ -124,3 +126,13 @@ def test_a_page_can_be_rebuilt_from_runs(launch, either_store):
     assert node.get(f"w/s/runs/{runs[0]['run']}") == runs[0]
     assert all(runs[0]["times"]["node"][name] for name in ("accepted", "started", "finished"))
     assert all(runs[0]["times"]["store"][name] for name in ("submitted", "claimed", "settled"))
+
+
+def test_an_event_source_is_not_turned_away_for_good_while_the_store_is_down(launch):
+    with contextlib.closing(Postgres(need(find_binaries(), "PostgreSQL's initdb"))) as server:
+        node = launch(CHAT, settings=server.settings())
+        url = node.post("chat/s").json()["events"]
+        server.stop()
+        assert node.http.get(url).status_code == 503
+        response = node.http.get(url, headers=SSE)
+        assert (response.status_code, response.text) == (200, ": store_unavailable\n\n")

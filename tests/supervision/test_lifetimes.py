@@ -272,9 +272,7 @@ def test_systemd_hears_ready_watchdog_and_stopping_and_children_cannot_reach_it(
         assert message == b"STOPPING=1"
 
 
-def test_no_semaphore_is_left_when_their_tracker_is_killed_with_the_supervisor(launch):
+def test_a_node_has_no_named_semaphore_to_leave_behind(launch):
     node = launch(worker("w", "basics:echo"))
-    semaphores = semaphores_of(node.process.pid)
-    assert semaphores
-    os.killpg(node.process.pid, signal.SIGKILL)
-    wait_for(lambda: not any(path.exists() for path in semaphores))
+    assert node.ask("w/s", "x" * 100_000) == "x" * 100_000
+    assert semaphores_of(node.process.pid) == []
