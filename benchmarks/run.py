@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import resource
 import subprocess
 from pathlib import Path
@@ -11,6 +12,7 @@ import click
 from figures import BENCHMARKS
 
 HERE = Path(__file__).parent
+PEERS = re.compile("Redis|LitServe|DBOS|xoscar|supervisor")  # other rows compare us with ourselves
 
 
 def number(value):
@@ -48,7 +50,7 @@ def main(names, list_them, plot):
             print(row(figure), flush=True)
             figures.append(figure)
     if plot:
-        bars = [(f"{f.work} ({f.peer})", f.advantage) for f in figures if f.advantage]
+        bars = [(f"{f.work} ({f.peer})", f.advantage) for f in figures if PEERS.search(f.peer)]
         command = [Path(os.environ["PEERS_VENV"]) / "bin" / "python", HERE / "plot.py", plot]
         subprocess.run(command, input=json.dumps(bars), text=True, check=True)
     return None
