@@ -10,6 +10,8 @@ need() {
     echo "Installing into $venv ..." >&2
     [ -x "$venv/bin/pip" ] || "$(find_python)" -m venv "$venv" >&2
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable "$root${1:+[$1]}" >&2
+    # An editable install has no bytecode, and with PYTHONDONTWRITEBYTECODE it never would.
+    "$venv/bin/python" -m compileall -q "$root/runtime" "$root/supervisor" >&2
     touch "$stamp" "$venv/.installed-base"
 }
 

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import secrets
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -73,7 +72,7 @@ class StateFolder:
         try:
             if not (self.token.exists() and self.token.read_text().strip()):
                 self.token.touch(mode=0o600)
-                self.token.write_text(secrets.token_urlsafe(32))
+                self.token.write_text(os.urandom(24).hex())
             return self.token.read_text().strip()
         except OSError as error:
             raise self.unusable(error) from None

@@ -138,7 +138,7 @@ class Node:
 
             # First, so that it starts up while this process is importing the rest.
             if not self._forkserver:
-                preload = ["supervisord_lite.runtime.worker"]
+                preload = ["supervisord_lite.runtime.template"]
                 self._forkserver = Forkserver(
                     preload, self.folder.forkserver, self._lineage.new_tag(worker=False)
                 )

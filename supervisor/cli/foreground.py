@@ -61,6 +61,7 @@ async def _supervise(node: Node) -> None:
     await node.start()
     try:
         gc.freeze()  # the imports' objects would be walked in every full collection
+        gc.set_threshold(20_000)  # a commit's many objects die young, if they are given the time
         _greet(node)
         systemd.tell("READY=1")
         errands.add(asyncio.create_task(systemd.feed_watchdog()))
