@@ -149,7 +149,11 @@ def large_artifact():
             yield growth(f"storing a 500 MB artifact ({store})", "ms", put, 500 * 10**6)
             yield growth(f"downloading it ({store})", "ms", get, 500 * 10**6)
             held = worst_delay(node, lambda n=node: n.ask("attach/again", "file"))
-            yield cost(f"another stream's worst delay while it is stored ({store})", "ms", held)
+            yield cost(
+                f"another stream's worst delay while a 500 MB artifact is stored ({store})",
+                "ms",
+                held,
+            )
 
 
 async def post_many(port, paths, message):

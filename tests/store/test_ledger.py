@@ -119,3 +119,22 @@ def test_node_times_are_kept_as_given_and_never_ordered(store, accepted):
     assert (run.status, run.accepted, run.started, run.finished) == ("done", accepted, 5000, 1400)
     assert [found.occurred_at for found in store.log.read({KEY: 0}, 2**20)] == [5000, 1400]
     assert run.settled == pytest.approx(store.now(), abs=60)
+
+
+def test_one_sessions_refusal_leaves_the_rest_of_its_batch_alone(store, owner):
+    refused = owner.done(sends=[letter("nobody/b")])
+    commit(store, do.Accept([letter("w/before")]), refused, do.Accept([letter("w/after")]))
+    assert [name for name, _ in logged(store, KEY)] == ["failed"]
+    assert [session.pending for session in store.sessions.get(["w/before", "w/after"])] == [1, 1]
+
+
+def test_only_the_last_checkpoint_of_a_batch_is_written(store, owner, monkeypatch):
+    written, save = [], store.runs.save_checkpoints
+    monkeypatch.setattr(
+        store.runs, "save_checkpoints", lambda all: save(all) or written.extend(all)
+    )
+    commit(
+        store, *(owner.says(n, b"0", save=do.Save(None, b"%d" % n, [], None, 0)) for n in range(3))
+    )
+    assert [checkpoint.progress for checkpoint in written] == [b"2"]
+    assert store.runs.checkpoint(owner.run).mark == 3
