@@ -148,7 +148,9 @@ async def _one_by_one(pages: Pages) -> Events:
 
 
 def _checked(options: Options) -> Options:
-    if options and (unknown := options.keys() - Options.__optional_keys__):
+    if not options:
+        return options
+    if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unknown option {unknown.pop()!r}")
     if (deadline := options.get("deadline")) and deadline.tzinfo is None:
         raise BadRequest("bad_parameter", "a deadline needs a time zone")

@@ -203,10 +203,10 @@ class _Local:
         return self._sessions.key(self._worker, self._name)
 
     def _letter(self, message: Any, options: Options) -> Letter:
-        deadline = options.get("deadline")
-        return self._sessions.letter(
-            self._key,
-            self._sessions.encode(message),
+        sessions, deadline = self._sessions, options.get("deadline")
+        return sessions.letter(
+            sessions.key(self._worker, self._name),
+            sessions.encode(message),
             options.get("idempotency_key"),
             cast("float | None", options.get("timeout")),  # Address has parsed it
             deadline.timestamp() if deadline else None,

@@ -67,12 +67,17 @@ class Command(Struct, gc=False):
         """The sessions it must lock."""
         return ()
 
-    def runs(self) -> Sequence[str]:
-        """The runs it will look at."""
+    def runs(self) -> Sequence[tuple[str, str]]:
+        """The runs it will look at, each with its session."""
         return ()
 
     def size(self) -> int:
         return 0
+
+    @property
+    def more_follows(self) -> bool:
+        """Whether another is likely to come sooner than a commit would take."""
+        return False
 
 
 class Accept(Command):
@@ -85,11 +90,11 @@ class Accept(Command):
     def keys(self) -> Sequence[str]:
         return [letter.key for letter in self.letters]
 
-    def runs(self) -> Sequence[str]:
-        return [letter.revives for letter in self.letters if letter.revives]
+    def runs(self) -> Sequence[tuple[str, str]]:
+        return [(letter.revives, letter.key) for letter in self.letters if letter.revives]
 
     def size(self) -> int:
-        return sum(len(letter.message) for letter in self.letters)
+        return _size(self.letters)
 
 
 class SessionCommand(Command):
@@ -110,8 +115,8 @@ class Stop(SessionCommand):
     count: int = 1
     gentle: bool = False
 
-    def runs(self) -> Sequence[str]:
-        return (self.run,) if self.run else ()
+    def runs(self) -> Sequence[tuple[str, str]]:
+        return ((self.run, self.key),) if self.run else ()
 
 
 class Forget(SessionCommand):
@@ -133,8 +138,8 @@ class OwnerCommand(Command):
     def keys(self) -> Sequence[str]:
         return (self.claim.key,)
 
-    def runs(self) -> Sequence[str]:
-        return (self.run,)
+    def runs(self) -> Sequence[tuple[str, str]]:
+        return ((self.run, self.claim.key),)
 
 
 class Progress(OwnerCommand):
@@ -147,16 +152,15 @@ class Progress(OwnerCommand):
     save: Save | None = None
 
     def keys(self) -> Sequence[str]:
-        return (self.claim.key, *(letter.key for letter in (self.save.sends if self.save else ())))
+        return _keys(self.claim, self.save.sends) if self.save else (self.claim.key,)
 
-    def runs(self) -> Sequence[str]:
-        return (self.run,) if self.started is not None or self.save else ()
+    def runs(self) -> Sequence[tuple[str, str]]:
+        return ((self.run, self.claim.key),) if self.started is not None or self.save else ()
 
     def size(self) -> int:
         if not (save := self.save):
             return len(self.data)
-        sent = sum(len(letter.message) for letter in save.sends)
-        return len(self.data) + len(save.state or b"") + len(save.progress) + sent
+        return len(self.data) + len(save.state or b"") + len(save.progress) + _size(save.sends)
 
 
 class Attach(OwnerCommand):
@@ -174,12 +178,15 @@ class Settle(OwnerCommand):
     sends: Sequence[Letter] = ()
     release: bool = True
 
+    @property
+    def more_follows(self) -> bool:
+        return not self.release and self.ending.status == "done"
+
     def keys(self) -> Sequence[str]:
-        return (self.claim.key, *(letter.key for letter in self.sends))
+        return _keys(self.claim, self.sends)
 
     def size(self) -> int:
-        sent = sum(len(letter.message) for letter in self.sends)
-        return len(self.ending.result) + len(self.state or b"") + sent
+        return len(self.ending.result) + len(self.state or b"") + _size(self.sends)
 
 
 class Retry(OwnerCommand):
@@ -192,3 +199,11 @@ class Release(OwnerCommand):
     """Gives the session up, and keeps its place in line. No attempt may be alive."""
 
     unstarted: bool = False
+
+
+def _keys(claim: Claim, sends: Sequence[Letter]) -> Sequence[str]:
+    return (claim.key, *(letter.key for letter in sends)) if sends else (claim.key,)
+
+
+def _size(letters: Sequence[Letter]) -> int:
+    return sum(len(letter.message) for letter in letters) if letters else 0

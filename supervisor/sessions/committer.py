@@ -4,15 +4,17 @@ import asyncio
 import logging
 import math
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from ..core.errors import Unavailable
 from ..core.records import Backlog
 from ..store.port import Store, StoreError
-from .books import Books
+from .cache import Cache
 from .commands import Command
 from .inbox import Entry, Inbox
 from .ledger import DEFERRED, Ledger, Want
@@ -20,8 +22,6 @@ from .mailboxes import Capacity
 
 log = logging.getLogger("supervisord_lite")
 
-_CACHED_BYTES = 2**26
-_CACHED_STATES = 1000
 _QUICK_BYTES = 2**20
 _QUICK_FLUSH = 0.002
 _AFTER_FAILURE = 0.2
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 class Committer:
-    """There is no timer: batches grow with the load."""
+    """Batches grow with the load."""
 
     def __init__(
         self,
@@ -51,8 +51,7 @@ class Committer:
         self._announce = announce
         self._inbox = Inbox()
         self._look: set[str] = set()  # workers that may have sessions to claim
-        self._states: OrderedDict[str, tuple[int, bytes]] = OrderedDict()
-        self._state_bytes = 0
+        self._cache = Cache()
         self._commits = 0
         self._flushes = deque([math.inf], maxlen=5)  # seconds that the last COMMITs took
         self._in_doubt: Ledger | None = None
@@ -62,14 +61,14 @@ class Committer:
 
     def submit(self, command: Command, reply: Callable[[Any], object] | None = None) -> None:
         """Commits it, however long the store is down. Its sender must bound what it submits."""
-        self._inbox.put(Entry(command, reply, False))
+        self._inbox.put(Entry(command, command.size(), reply, False))
 
     def offer(self, command: Command, reply: Callable[[Any], object]) -> None:
         """Replies with its outcome, or with an Unavailable."""
         if self._closed:
             self._loop.call_soon(reply, stopping())
         else:
-            self._inbox.put(Entry(command, reply, True))
+            self._inbox.put(Entry(command, command.size(), reply, True))
 
     async def ask(self, command: Command) -> Any:
         future = self._loop.create_future()
@@ -132,8 +131,8 @@ class Committer:
     def _write(self, commands: list[Command], wants: Mapping[str, Want], look: set[str]) -> Ledger:
         self._in_doubt = None
         with self._store.transaction():
-            ledger = Ledger(self._store, self._node, self.capacity, commands)
-            ledger.claim(wants, look, self._states)
+            ledger = Ledger(self._store, self._node, self.capacity, commands, self._cache)
+            ledger.claim(wants, look)
             if ledger.close() or self.failure:  # only a write shows that the store works again
                 self._store.nodes.mark(self._node, self._commits)
                 self._in_doubt = ledger
@@ -155,6 +154,7 @@ class Committer:
         if not self.failure:
             log.error("the store is failing; new messages are refused until it works: %s", error)
         self.failure = str(error)
+        self._cache.clear()
         self._inbox.woken.set()
         refusal = Unavailable("store_unavailable", f"{error}; nothing was changed")
         while self._in_doubt:
@@ -166,7 +166,7 @@ class Committer:
                 doubt = f"{error}; this may yet take effect, so repeat it with an Idempotency-Key"
                 _turn_away(entries, Unavailable("store_unavailable", doubt))
                 _turn_away(self._inbox.take_all_that_may_fail(), refusal)
-                entries[:] = [e._replace(reply=None) if e.may_fail else e for e in entries]
+                entries[:] = [replace(e, reply=None) if e.may_fail else e for e in entries]
                 await asyncio.sleep(_AFTER_FAILURE)
         self._inbox.put_back([entry for entry in entries if not entry.may_fail])
         _turn_away(entries, refusal)
@@ -194,17 +194,7 @@ class Committer:
             backlog = self.capacity.backlogs.setdefault(worker, Backlog())
             backlog.runs += growth.runs
             backlog.size += growth.size
-        for key, state in books.states.items():
-            self._cache(books, key, state)
-        for grant in ledger.grants:
-            self._cache(books, grant.session.key, grant.state)
-
-    def _cache(self, books: Books, key: str, state: bytes) -> None:
-        states = self._states
-        self._state_bytes += len(state) - len(states.pop(key, (0, b""))[1])
-        states[key] = books.sessions[key].state_version, state
-        while self._state_bytes > _CACHED_BYTES or len(states) > _CACHED_STATES:
-            self._state_bytes -= len(states.popitem(last=False)[1][1])
+        books.committed()
 
 
 def stopping() -> Unavailable:

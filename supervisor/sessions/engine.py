@@ -49,7 +49,14 @@ class Engine:
         self.committer.loop_is_needed = lambda: any(p.is_hurried for p in self.pools.values())
         self.intake = Intake(self.committer, self.feeds)
         self._services = Services(
-            self.committer, self.reading, self.feeds, self.lease, self.links, self.limits, spool
+            self.committer,
+            self.reading,
+            self.feeds,
+            self.intake,
+            self.lease,
+            self.links,
+            self.limits,
+            spool,
         )
         self._all_pools: dict[str, Pool] = {}  # a removed worker's runs may still be ending
         self._watcher = Watcher(self._services, self._all_pools)
@@ -109,6 +116,7 @@ class Engine:
 
     def _committed(self, ledger: Ledger) -> None:
         self._watcher.committed(ledger)
+        self.upkeep.expect_deadline(ledger.books.soonest_deadline)
         self.on_commit(ledger)
 
     def _workers(self) -> tuple[list[str], list[str]]:

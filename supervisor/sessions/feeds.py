@@ -105,8 +105,8 @@ class Feed:
         self._endings.setdefault(run, []).append(future)
 
     def forget_ending(self, run: str) -> None:
-        if all(future.done() for future in self._endings.get(run, ())):
-            self._endings.pop(run, None)
+        if run in self._endings and all(future.done() for future in self._endings[run]):
+            del self._endings[run]
 
     def backlog(self, next_id: int) -> int:
         """How many events, of those logged since it came, the slowest reader has yet to take."""

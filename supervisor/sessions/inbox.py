@@ -3,18 +3,22 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from .commands import Command, Forget, Stop, Sweep
 
 _BATCH_BYTES = 2**23
 _BATCH_COMMANDS = 2000
+_LINGER = 0.003  # seconds that a command waits for those that are about to follow it
 _SHORTEST_LOCKOUT = 0.002
 _LONGEST_LOCKOUT = 0.05
 
 
-class Entry(NamedTuple):
+class Entry(Struct, gc=False):
     command: Command
+    size: int
     reply: Callable[[Any], object] | None
     may_fail: bool  # someone waits for it who can be told that the store is down
 
@@ -30,10 +34,14 @@ class Inbox:
         self._lockout = _SHORTEST_LOCKOUT
         self._timer: asyncio.TimerHandle | None = None
         self._retry_due = False
+        self._linger: asyncio.TimerHandle | None = None
 
     def put(self, entry: Entry) -> None:
         self._queue.append(entry)
-        self.woken.set()
+        if not entry.command.more_follows:
+            self.woken.set()
+        elif self._linger is None:
+            self._linger = asyncio.get_running_loop().call_later(_LINGER, self.woken.set)
 
     def put_back(self, entries: list[Entry]) -> None:
         self._queue.extendleft(reversed(entries))
@@ -41,6 +49,9 @@ class Inbox:
 
     def take(self) -> tuple[list[Entry], int]:
         """The next batch, and its size in bytes."""
+        if self._linger:
+            self._linger.cancel()
+            self._linger = None
         if self._retry_due:
             self.put_back(self._parked)
             self._parked, self._locked, self._timer, self._retry_due = [], set(), None, False
@@ -52,7 +63,7 @@ class Inbox:
                 self._set_aside([entry])
             else:
                 entries.append(entry)
-                size += entry.command.size()
+                size += entry.size
         if queue:
             self.woken.set()
         return entries, size

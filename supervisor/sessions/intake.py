@@ -2,28 +2,17 @@
 
 import asyncio
 import math
-from collections.abc import Callable
 from itertools import islice
 
 from ..core.errors import Error, MailboxFull
 from ..core.records import Run, worker_of
-from .commands import Accept, Letter
+from .commands import Accept
 from .committer import Committer
 from .feeds import Feed, Feeds
+from .postings import Posting
 
 _LOOK_AGAIN = 0.25  # a worker's own limits ease without any change to this session
-
-
-class Posting:
-    """A letter, and who to tell what became of it."""
-
-    __slots__ = ("letter", "patient", "reply", "timer")
-
-    def __init__(self, letter: Letter, reply: Callable[[Run | Error], None]) -> None:
-        self.letter = letter
-        self.reply = reply
-        self.patient = False
-        self.timer: asyncio.TimerHandle | None = None
+_MORE_ROOM = 0.005  # seconds that a long line waits for more than a little room
 
 
 class Intake:
@@ -33,7 +22,7 @@ class Intake:
         self._lines: dict[str, _Line] = {}
 
     def post(self, posting: Posting, patience: float) -> None:
-        """The reply comes in the same step of the event loop as the commit's news."""
+        """Waits up to `patience` seconds for room. Withdraw it afterwards, whatever came of it."""
         if not patience:
             self._offer_once(posting)
             return
@@ -52,6 +41,11 @@ class Intake:
             posting.timer.cancel()
         line = self._lines.get(posting.letter.key)
         return line is not None and line.leave(posting)
+
+    def expect_room(self, run: Run) -> None:
+        """The next commit ends this run and those before it, so it can accept as many more."""
+        if line := self._lines.get(run.key):
+            line.offer_if_room(run.seq)
 
     def refuse_all(self, error: Error) -> None:
         for line in list(self._lines.values()):
@@ -84,8 +78,9 @@ class _Line:
         self._intake = intake
         self._offered: list[Posting] = []
         self._timer: asyncio.Handle | None = None
+        self._gathering = False  # the timer is the short one
         self._loop = asyncio.get_running_loop()
-        feed.on_change = self._offer_if_room
+        feed.on_change = self.offer_if_room
 
     def join(self, posting: Posting) -> None:
         self.postings[posting] = None
@@ -97,20 +92,37 @@ class _Line:
         self.postings.pop(posting, None)
         return found
 
-    def _room(self) -> int:
-        head = self._feed.head
-        mailbox = self._committer.capacity.mailboxes.get(worker_of(self._feed.key), 1)
-        return mailbox - (head.waiting if head else 0)
+    def offer_if_room(self, ending: int | None = None) -> None:
+        if self._offered or not self.postings or (room := self._room(ending)) <= 0:
+            return
+        if room >= min(len(self.postings), self._mailbox / 2):
+            self._offer(ending)
+        elif not self._gathering:
+            self._offer_after(_MORE_ROOM)
+            self._gathering = True
 
-    def _offer_if_room(self) -> None:
-        if not self._offered and self.postings and self._room() > 0:
-            self._offer()
+    @property
+    def _mailbox(self) -> int:
+        return self._committer.capacity.mailboxes.get(worker_of(self._feed.key), 1)
 
-    def _offer(self) -> None:
+    def _room(self, ending: int | None = None) -> int:
+        """`ending` is the number of a run that will have ended by the time of the offer."""
+        if not (head := self._feed.head):
+            return self._mailbox
+        return self._mailbox - (head.waiting if ending is None else head.next_seq - 1 - ending)
+
+    def _offer_after(self, seconds: float) -> None:
+        self._clear_timer()
+        self._timer = self._loop.call_later(seconds, self._offer)
+
+    def _clear_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
-            self._timer = None
-        self._offered = list(islice(self.postings, max(self._room(), 1)))
+        self._timer, self._gathering = None, False
+
+    def _offer(self, ending: int | None = None) -> None:
+        self._clear_timer()
+        self._offered = list(islice(self.postings, max(self._room(ending), 1)))
         if not self._offered:
             self._feed.on_change = None
             self._intake.close_line(self._feed)
@@ -132,7 +144,9 @@ class _Line:
                 posting.reply(outcome)
         if refused:
             self.postings = refused | self.postings
-        if self.postings and (refused or self._room() <= 0):
-            self._timer = self._loop.call_later(_LOOK_AGAIN, self._offer)
-        else:
+        if not self.postings:
             self._offer()
+            return
+        self._offer_after(_LOOK_AGAIN)
+        if not refused:
+            self.offer_if_room()

@@ -6,6 +6,7 @@ import time
 from ..core.errors import Error, Unavailable
 from ..core.records import Run
 from ..store.port import StoreError
+from .cache import Cache
 from .commands import Accept
 from .engine import Engine
 from .ledger import DEFERRED, Ledger
@@ -31,7 +32,7 @@ async def accept_within(engine: Engine, connection: object, command: Accept) -> 
                 if len(store.sessions.lock(new)) < len(new):
                     raise _Locked
         with store.transaction(loan):
-            ledger = Ledger(store, "application", engine.committer.capacity, [command])
+            ledger = Ledger(store, "application", engine.committer.capacity, [command], Cache())
             if ledger.outcomes[0] is DEFERRED:
                 raise _Locked
             ledger.close()

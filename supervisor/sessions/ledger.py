@@ -17,7 +17,8 @@ from ..core.lifecycles import RUN, step
 from ..core.records import Checkpoint, Run, Session
 from ..store.port import Hint, Store, Work
 from . import commands as do
-from .books import Books, CachedStates
+from .books import Books
+from .cache import Cache
 from .mailboxes import Capacity, Mailboxes
 from .retention import sweep
 
@@ -42,11 +43,20 @@ class Grant(Struct):
 
 class Ledger:
     def __init__(
-        self, store: Store, node: str, capacity: Capacity, commands: Sequence[do.Command]
+        self,
+        store: Store,
+        node: str,
+        capacity: Capacity,
+        commands: Sequence[do.Command],
+        cache: Cache,
     ) -> None:
         """Applies the commands. Call `claim` next, if at all, and then `close`."""
-        keys = {key for command in commands for key in command.keys()}  # noqa: SIM118
-        self.books = Books(store, keys, {run for command in commands for run in command.runs()})
+        keys: set[str] = set()
+        runs: dict[str, str] = {}
+        for command in commands:
+            keys.update(command.keys())
+            runs.update(command.runs())
+        self.books = Books(store, cache, keys, runs)
         self.grants: list[Grant] = []
         self.unclaimed: set[str] = set()  # workers that may have sessions left to claim
         self._node = node
@@ -56,21 +66,24 @@ class Ledger:
         self._busy = keys - self.books.sessions.keys()
         self.outcomes = [self._apply(command) for command in commands]
 
-    def claim(self, wants: Mapping[str, Want], look: Collection[str], states: CachedStates) -> None:
+    def claim(self, wants: Mapping[str, Want], look: Collection[str]) -> None:
         """Takes the sessions that have waited longest. The workers in `look` may have others."""
         books = self.books
         lines: dict[str, dict[str, Session]] = defaultdict(dict)
         for worker in look:
             wanted = wants[worker].sessions if worker in wants else 0
-            found = books.store.sessions.lock_claimable(worker, wanted) if wanted else []
-            lines[worker] = {one.key: books.sessions.setdefault(one.key, one) for one in found}
+            found = books.claimable(worker, wanted) if wanted else []
+            lines[worker] = {session.key: session for session in found if session.claimable}
             if len(found) == wanted:
                 self.unclaimed.add(worker)
         for session in books.changed.values():
-            lines[session.worker][session.key] = session
+            if session.claimable:
+                lines[session.worker][session.key] = session
+        if not lines and not self._retries:
+            return
         by_depth: dict[int, list[Session]] = defaultdict(list, {1: self._retries})
         for worker, sessions in lines.items():
-            line = sorted((s for s in sessions.values() if s.claimable), key=_place_in_line)
+            line = sorted(sessions.values(), key=_place_in_line)
             count, depth = wants.get(worker, (0, 1))
             for session in line[:count]:
                 by_depth[depth if session.pending_bytes < _CHAIN_BYTES else 1].append(session)
@@ -78,7 +91,7 @@ class Ledger:
                 self.unclaimed.add(worker)
         for depth, chosen in by_depth.items():
             if chosen:
-                self._grant(chosen, depth, states)
+                self._grant(chosen, depth)
 
     def close(self) -> bool:
         """Writes everything back, and says whether there was anything."""
@@ -200,7 +213,7 @@ class Ledger:
         self.books.set_state(session, EMPTY_STATE)
         return True
 
-    def _grant(self, sessions: list[Session], depth: int, cached: CachedStates) -> None:
+    def _grant(self, sessions: list[Session], depth: int) -> None:
         books = self.books
         work: dict[str, list[Work]] = defaultdict(list)
         for one in books.work_of(sessions, depth):
@@ -209,7 +222,7 @@ class Ledger:
                 books.end(books.sessions[run.key], run, ending)
             else:
                 work[run.key].append(one)
-        states = books.states_of(sessions, cached)
+        states = books.states_of(sessions)
         for session in sessions:
             if not work[session.key]:
                 self._release(session)

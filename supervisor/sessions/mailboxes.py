@@ -9,6 +9,7 @@ from msgspec import Struct
 from ..config import Limits
 from ..core.errors import Conflict, Error, MailboxFull, NotFound
 from ..core.records import Backlog, Checkpoint, Refusal, Run, Session
+from ..store.port import Work
 from .books import Books
 from .commands import OVERDUE, Accept, Letter
 
@@ -34,7 +35,7 @@ class Mailboxes:
         }
         self._earlier = {
             (run.key, run.idempotency): books.know(run)
-            for run in books.store.runs.with_idempotency(keys)
+            for run in (books.store.runs.with_idempotency(keys) if keys else ())
         }
 
     def accept(self, command: Accept) -> list[Run | Error]:
@@ -93,16 +94,18 @@ class Mailboxes:
         if letter.deadline is not None:
             deadline = books.store.instant(letter.deadline)
             run.deadline = deadline if run.deadline is None else min(deadline, run.deadline)
-        books.add_run(session, run, letter.message)
-        if letter.revives:
-            self._revive(session, books.runs[letter.revives], run)
-        if run.deadline is not None and run.deadline <= books.now:
-            books.end(session, run, OVERDUE)
+        start = self._revive(session, books.runs[letter.revives], run) if letter.revives else None
+        books.add_run(session, Work(run, letter.message, start))
+        if run.deadline is not None:
+            books.soonest_deadline = min(books.soonest_deadline, run.deadline - books.now)
+            if run.deadline <= books.now:
+                books.end(session, run, OVERDUE)
         return run
 
     def flush(self) -> bool:
         """Writes the refusals down, and says whether there were any."""
-        self._books.store.dead_letters.note(self._refusals, self._capacity.limits.dead_letters)
+        if self._refusals:
+            self._books.store.dead_letters.note(self._refusals, self._capacity.limits.dead_letters)
         return bool(self._refusals)
 
     def _precedent(self, session: Session, letter: Letter) -> Run | Error | None:
@@ -134,11 +137,12 @@ class Mailboxes:
             return None
         return MailboxFull("mailbox_full", full)
 
-    def _revive(self, session: Session, dead: Run, run: Run) -> None:
+    def _revive(self, session: Session, dead: Run, run: Run) -> Checkpoint | None:
+        """Returns the checkpoint that `run` starts from."""
         dead.dead = False
         self._books.touch(session, dead)
-        if saved := self._books.store.runs.checkpoint(dead.id):
-            self._books.checkpoints[run.id] = Checkpoint(run.id, saved.progress, 0, 0)
+        saved = self._books.store.runs.checkpoint(dead.id)
+        return Checkpoint(run.id, saved.progress, 0, 0) if saved else None
 
 
 def unknown_worker(name: str, known: Iterable[str]) -> NotFound:

@@ -19,12 +19,12 @@ from ..core.errors import (
 )
 from ..core.records import Batch, Run, key_of, worker_of
 from . import commands as do
-from .committer import resolve, stopping
+from .committer import stopping
 from .engine import Engine
 from .feeds import Feed
-from .intake import Posting
 from .joining import accept_within
 from .mailboxes import unknown_worker
+from .postings import Asking, Posting, Streaming
 from .queries import Queries
 from .reader import Reader
 from .reading import expired
@@ -76,7 +76,7 @@ class Sessions:
 
     async def send(self, letter: do.Letter, patience: float = 0) -> Run:
         """Returns once it is on disk. Waits up to `patience` seconds for room."""
-        run: Run = await self._post(letter, patience, resolve)
+        run: Run = await self._post(Posting(letter), patience)
         return run
 
     async def ask(
@@ -85,18 +85,8 @@ class Sessions:
         """Sends it, and returns the run's terminal event."""
         feeds = self.engine.feeds
         feed = feeds.hold(letter.key)
-
-        def accepted(future: asyncio.Future[Any], run: Run) -> None:
-            letter.message = b""  # the store has it now, and the wait may be long
-            if on_accepted:
-                on_accepted()
-            if _is_news(run, letter, feed):
-                feed.expect_ending(run.id, future)
-            else:
-                future.set_result(run)
-
         try:
-            outcome = await self._post(letter, patience, accepted)
+            outcome = await self._post(Asking(letter, feed, on_accepted), patience)
             return outcome if type(outcome) is Batch else await self._ending(feed, outcome)
         finally:
             feed.forget_ending(letter.run)
@@ -109,13 +99,7 @@ class Sessions:
 
         The cursor is for a request that is repeated, and whose run is not new.
         """
-
-        def accepted(future: asyncio.Future[Any], run: Run) -> None:
-            if _is_news(run, letter, reader.feed):
-                reader.follow_run(run)
-            future.set_result(run)
-
-        run: Run = await self._post(letter, patience, accepted)
+        run: Run = await self._post(Streaming(letter, reader), patience)
         if reader.run is None:
             await reader.seek(None if run.id == letter.run else cursor, run.id)
         return run
@@ -132,7 +116,6 @@ class Sessions:
         for outcome in outcomes:
             if isinstance(outcome, Error):
                 raise outcome
-            self.engine.upkeep.note(outcome)
 
     def reader(self, key: str) -> Reader:
         engine = self.engine
@@ -181,29 +164,13 @@ class Sessions:
     async def purge_dead_letters(self, worker: str) -> None:
         await self.engine.reading(self.engine.store.dead_letters.purge, worker)
 
-    async def _post(
-        self,
-        letter: do.Letter,
-        patience: float,
-        accepted: Callable[[asyncio.Future[Any], Run], None],
-    ) -> Any:
-        self._check_accepting(letter.key)
-        engine = self.engine
-        future = asyncio.get_running_loop().create_future()
-
-        def reply(outcome: Run | Error) -> None:
-            if isinstance(outcome, Error):
-                resolve(future, outcome)
-            elif not future.done():
-                engine.upkeep.note(outcome)
-                accepted(future, outcome)
-
-        posting = Posting(letter, reply)
-        engine.intake.post(posting, patience)
+    async def _post(self, posting: Posting, patience: float) -> Any:
+        self._check_accepting(posting.letter.key)
+        self.engine.intake.post(posting, patience)
         try:
-            return await future
+            return await posting.future
         finally:
-            engine.intake.withdraw(posting)
+            self.engine.intake.withdraw(posting)
 
     async def _ending(self, feed: Feed, run: Run) -> Batch:
         """Listens first and looks second, so that the end can't slip through in between."""
@@ -240,14 +207,6 @@ def result_of(name: str, data: bytes) -> Any:
         return value
     kind = RunCancelled if name == CANCELLED else RunFailed
     raise kind(value["reason"], value["message"], value["run"])
-
-
-def _is_news(run: Run, letter: do.Letter, feed: Feed) -> bool:
-    """Whether the feed has yet to see all of a run that was accepted just now.
-
-    Not so for a repeated request, or if another node's later commit was heard of first.
-    """
-    return run.id == letter.run and not run.ended and not feed.ahead
 
 
 def refusal_of(error: Violation) -> BadRequest:

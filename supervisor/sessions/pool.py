@@ -12,6 +12,7 @@ from ..core.exits import Exit
 from ..core.records import Session
 from .committer import Committer
 from .feeds import Feeds
+from .intake import Intake
 from .lease import Lease
 from .ledger import Grant, Want
 from .links import Links
@@ -34,6 +35,7 @@ class Services:
     committer: Committer
     reading: Reading
     feeds: Feeds
+    intake: Intake
     lease: Lease
     links: Links
     limits: Limits

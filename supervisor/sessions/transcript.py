@@ -17,6 +17,22 @@ if TYPE_CHECKING:
     from .runner import Runner
 
 
+class _Upload:
+    """An artifact whose parts are still coming."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name  # in the store, where no other attempt shares it
+        self.digest = hashlib.sha256()
+        self.size = self._parts = 0
+
+    def add(self, data: bytes) -> int:
+        """Returns the part's number."""
+        self.digest.update(data)
+        self.size += len(data)
+        self._parts += 1
+        return self._parts
+
+
 class Transcript:
     """Its methods return an Ending if the run must not go on."""
 
@@ -39,7 +55,7 @@ class Transcript:
         self._first_progress = self._progress = checkpoint.progress if checkpoint else None
         self._logged = (checkpoint.logged if checkpoint else 0) + tail_bytes
         self._artifacts = 0
-        self._begin_artifact()
+        self._upload: _Upload | None = None
 
     @property
     def advanced(self) -> bool:
@@ -61,10 +77,8 @@ class Transcript:
         if type(frame) is wire.Checkpoint:
             self._checkpoint(frame)
         elif type(frame) is wire.Part:
-            self._digest.update(frame.data)
-            self._size += len(frame.data)
-            self._parts += 1
-            self._store_part(self._parts, frame.data)
+            upload = self._begun_upload()
+            self._store_part(upload, upload.add(frame.data), frame.data)
         elif type(frame) is wire.Artifact:
             return self._close_artifact(frame)
         return None
@@ -87,7 +101,7 @@ class Transcript:
                 do.node_time(),
                 self._started,
                 frame.state,
-                _letters(frame.sends),
+                _letters(frame.sends) if frame.sends else (),
                 release=not frame.more,
             )
         )
@@ -135,29 +149,25 @@ class Transcript:
         self._announced = True
         self._has_logged |= bool(lines)
 
-    def _begin_artifact(self) -> None:
-        self._artifacts += 1
-        self._digest = hashlib.sha256()
-        self._size = self._parts = 0
+    def _begun_upload(self) -> _Upload:
+        if self._upload is None:
+            self._artifacts += 1
+            self._upload = _Upload(f"{self._claim.number}-{self._artifacts}")
+        return self._upload
 
-    @property
-    def _artifact(self) -> str:
-        """Its name in the store, which no other attempt shares."""
-        return f"{self._claim.number}-{self._artifacts}"
-
-    def _store_part(self, number: int, data: bytes) -> None:
-        part = Part(self._run.id, self._artifact, number, data)
+    def _store_part(self, upload: _Upload, number: int, data: bytes) -> None:
+        part = Part(self._run.id, upload.name, number, data)
         self._runner.submit(do.Attach(self._claim, self._run.id, part))
 
     def _close_artifact(self, frame: wire.Artifact) -> do.Ending | None:
-        if (self._size, self._digest.hexdigest()) != (frame.size, frame.sha256):
+        upload, self._upload = self._begun_upload(), None
+        if (upload.size, upload.digest.hexdigest()) != (frame.size, frame.sha256):
             message = f"the artifact {frame.name!r} changed while it was being read"
             return do.Ending("failed", "bad_artifact", message)
-        url = self._services.links.artifact(self._claim.key, self._run.id, self._artifact)
+        url = self._services.links.artifact(self._claim.key, self._run.id, upload.name)
         facts = {"name": frame.name, "bytes": frame.size, "sha256": frame.sha256, "url": url}
-        self._store_part(0, json.encode(facts))
+        self._store_part(upload, 0, json.encode(facts))
         self.add(ARTIFACT, [json.encode(facts)])
-        self._begin_artifact()
         return None
 
 

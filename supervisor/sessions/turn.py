@@ -72,7 +72,7 @@ class Turn:
 
     def prepare(self) -> None:
         """Joins the pool's queue, once it has what the run logged after its last checkpoint."""
-        run, _, checkpoint = self._work[0]
+        run, checkpoint = self._work[0].run, self._work[0].checkpoint
         if run.first_id is None:
             self._pool.enqueue(self)
         else:
@@ -87,7 +87,8 @@ class Turn:
             self._credit = max(self._allowance(), 0)
         # A run with a past may have a tail, which is loaded for a turn's first run only.
         orders: list[wire.Order] = []
-        for run, message, checkpoint in self._work:
+        for work in self._work:
+            run, message, checkpoint = work.run, work.message, work.checkpoint
             if orders and run.attempts:
                 break
             attempt = run.attempts if not orders else 1
@@ -199,7 +200,7 @@ class Turn:
 
     def _begin_run(self) -> None:
         assert self._transcript
-        run, _, checkpoint = self._work[0]
+        run, checkpoint = self._work[0].run, self._work[0].checkpoint
         self.heard_at = self.since = time.monotonic()
         if self.record.began is None:
             self.record.began = self.since
@@ -227,6 +228,7 @@ class Turn:
                 self._release()
             else:
                 self._pool.forget(self)
+                self._pool.services.intake.expect_room(self._work[0].run)
         elif type(frame) is wire.Raised and not self.stopping:
             runner.raised(self, frame)
             self.crashed(f"it raised {frame.summary.partition(':')[0]}")

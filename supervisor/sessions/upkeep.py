@@ -56,9 +56,8 @@ class Upkeep:
         self.retention = Chore(self._sweep)
         self.chores = (self.deadlines, self.owners, self.workers, self.retention)
 
-    def note(self, run: Run) -> None:
-        """Call it for a run that was just accepted with a deadline."""
-        if run.deadline and run.submitted and run.deadline - run.submitted < 2 * _HORIZON:
+    def expect_deadline(self, seconds: float) -> None:
+        if seconds < 2 * _HORIZON:
             self.deadlines.wake()
 
     async def _end_overdue(self) -> float:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from msgspec import Struct
+
 from ..core.clocks import StoreTime
 from ..core.records import Backlog, Batch, Checkpoint, Extent, Node, Part, Refusal, Run, Session
 
@@ -18,7 +20,7 @@ class StoreError(Exception):
     """The database failed. If that was during a commit, the commit may yet have happened."""
 
 
-class Work(NamedTuple):
+class Work(Struct, gc=False):
     """A run that has not ended, with what it takes to attempt it."""
 
     run: Run

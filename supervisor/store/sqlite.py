@@ -252,5 +252,7 @@ def _failure(error: sqlite3.Error) -> StoreError:
 @cache
 def _compile(sql: str, names: str) -> str:
     numbers = {name: number for number, name in enumerate(names.split(", "), 1)}
+    # Given a SELECT, an INSERT first copies each page that it changes, in case it must be undone.
+    sql = re.sub(r"\) SELECT (:.*) \{each\}( WHERE true)?", r") VALUES (\1)", sql)
     sql = sql.format(each="", skip_locked="", now="now()")
     return re.sub(r":(\w+)", lambda found: f"?{numbers[found[1]]}", sql)

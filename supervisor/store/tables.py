@@ -54,6 +54,7 @@ _RUN = _columns(Run)
 _PLACE = "key, version, next_id, position"
 _BATCH = _columns(Batch)
 _RUN_CHANGES = "id, " + _RUN[_RUN.index("status") :]
+_changes_of = attrgetter(*_RUN_CHANGES.split(", "))
 _OF_WORKER = "key > :worker || '/' AND key < :worker || '0'"  # '0' follows '/'
 
 
@@ -159,8 +160,7 @@ class Runs(_Table):
         return list(starmap(Run, self._db.select_each(sql, "id", _singles(ids))))
 
     def save(self, runs: Sequence[Run]) -> None:
-        changes = attrgetter(*_RUN_CHANGES.split(", "))
-        self._db.write_each(self._SAVE, _RUN_CHANGES, list(map(changes, runs)))
+        self._db.write_each(self._SAVE, _RUN_CHANGES, list(map(_changes_of, runs)))
 
     def with_idempotency(self, keys: Collection[tuple[str, str]]) -> list[Run]:
         sql = f"SELECT {_RUN} FROM runs WHERE key = :key AND idempotency = :idempotency"
@@ -347,6 +347,7 @@ class Nodes(_Table):
         return list(starmap(Node, self._db.select(sql)))
 
     def mark(self, node: str, commit: int) -> None:
+        # Not `write_each`, which may travel with COMMIT: `last_mark` waits only for a locked row.
         self._db.write(
             "INSERT INTO marks VALUES (:id, :mark) ON CONFLICT (node) DO UPDATE SET mark = :mark",
             id=node,

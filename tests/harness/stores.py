@@ -3,6 +3,7 @@
 from supervisord_lite.supervisor.config import Limits
 from supervisord_lite.supervisor.core.records import Batch
 from supervisord_lite.supervisor.sessions import commands as do
+from supervisord_lite.supervisor.sessions.cache import Cache
 from supervisord_lite.supervisor.sessions.ledger import Ledger, Want
 from supervisord_lite.supervisor.sessions.mailboxes import Capacity
 from supervisord_lite.supervisor.store.postgres import PostgresStore
@@ -25,12 +26,14 @@ def letter(key, message=b"null", **fields):
     return do.Letter(key, do.new_id(), message, **{"accepted": 100.0} | fields)
 
 
-def commit(store, *commands, node="a", claim=0):
+def commit(store, *commands, node="a", claim=0, depth=1, cache=None):
     """One commit of a node whose worker is "w", and which has room for `claim` sessions."""
+    cache = cache or Cache()
     with store.transaction():
-        ledger = Ledger(store, node, Capacity(Limits(), {"w": 64}, {}), commands)
-        ledger.claim({"w": Want(claim, 1)} if claim else {}, ["w"], {})
+        ledger = Ledger(store, node, Capacity(Limits(), {"w": 64}, {}), commands, cache)
+        ledger.claim({"w": Want(claim, depth)} if claim else {}, ["w"])
         ledger.close()
+    ledger.books.committed()
     return ledger
 
 
