@@ -18,6 +18,8 @@ from ..core.errors import StartError
 from .port import StoreError
 
 NOW = "date_part('epoch', clock_timestamp())"  # now() is the start of the transaction
+# Only such a backend may be ended. One that awaits a standby would commit without it.
+AWAITS_CLIENT = "wait_event_type = 'Client'"
 _SLOWEST_LINK = 2**20  # bytes a second that a large statement is given time for
 _PING = 10  # seconds between a listener's checks of its connection
 
@@ -44,6 +46,7 @@ def check_url(url: str) -> None:
 class Connection:
     def __init__(self, raw: psycopg.Connection[Any], patience: float) -> None:
         self.raw = raw
+        self.pid = 0  # of its backend
         self.began: float | None = None  # the server's time at the transaction's first round trip
         self.overdue_at: float | None = None
         self._patience = patience
@@ -107,6 +110,7 @@ class Connections:
         self._fsync = fsync
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
+        self._lost: set[int] = set()  # backends that may not know that their connection broke
         self._silent = False  # the last try to connect timed out
         self._probing = threading.Lock()
         self.closed = threading.Event()
@@ -120,10 +124,14 @@ class Connections:
         try:
             if self.closed.is_set():
                 raise StoreError("PostgreSQL: the store is closed")
+            if self._lost:
+                self._end_lost(connection)
             yield connection
         except (psycopg.Error, StoreError):
             # After a failover it may be talking to a standby, or to nobody. So may the others.
             sound = False
+            if connection.raw.broken:
+                self._lost.add(connection.pid)
             raise
         finally:
             self._busy.discard(connection)
@@ -201,7 +209,7 @@ class Connections:
     def _configure(self, connection: Connection) -> None:
         milliseconds = str(int(self._patience * 1000))
         settings = {
-            # The server frees the locks of a node that froze in mid-transaction.
+            # Frees the locks of a node that froze, though not after a pipeline: see `_end_lost`.
             "idle_in_transaction_session_timeout": milliseconds,
             "lock_timeout": milliseconds,
             "default_transaction_isolation": "read committed",
@@ -214,14 +222,28 @@ class Connections:
             "enable_sort": "off",
             "jit": "off",
         }
-        [(durability,)] = connection.fetch("SHOW synchronous_commit")
-        if not self._fsync or durability == "off":
-            settings["synchronous_commit"] = "on" if self._fsync else "off"
+        [(durability, connection.pid)] = connection.fetch(
+            "SELECT current_setting('synchronous_commit'), pg_backend_pid()"
+        )
+        self._lost.discard(connection.pid)
+        # Always set, so that a reload of the server's configuration can't turn it off.
+        durable = "on" if durability == "off" else durability
+        settings["synchronous_commit"] = durable if self._fsync else "off"
         connection.fetch(
             "SELECT set_config(name, value, false) "
             "FROM unnest(%s::text[], %s::text[]) AS settings(name, value)",
             [list(settings), list(settings.values())],
         )
+
+    def _end_lost(self, connection: Connection) -> None:
+        """They would hold their locks until TCP gave up, which takes hours."""
+        lost = list(self._lost)
+        alive = connection.fetch(
+            f"""SELECT pid, CASE WHEN {AWAITS_CLIENT} THEN pg_terminate_backend(pid) END
+            FROM pg_stat_activity WHERE pid = ANY(%s) AND application_name = %s""",
+            [lost, self._name],
+        )
+        self._lost -= set(lost).difference(pid for pid, _ in alive)
 
     def _drop_idle(self) -> None:
         with contextlib.suppress(IndexError):

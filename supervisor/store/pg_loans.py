@@ -23,6 +23,8 @@ class Loan:
         status = connection.info.transaction_status
         if connection.closed or status == TransactionStatus.INERROR:
             raise _unfit("the connection is closed, or its transaction has failed")
+        if connection.pgconn.pipeline_status:
+            raise _unfit("the connection must not be in pipeline mode")
         if status == TransactionStatus.IDLE and connection.autocommit:
             raise _unfit("the connection must be inside a transaction")
         self._raw = connection

@@ -16,7 +16,7 @@ from ..core.errors import StartError
 from ..core.records import Session, worker_of
 from . import tables
 from .database import Database, Rows, migrations_after
-from .pg_connections import NOW, Connections, blob_bytes, check_url, failures, relay
+from .pg_connections import AWAITS_CLIENT, NOW, Connections, blob_bytes, check_url, failures, relay
 from .pg_loans import Loan
 from .port import Hint, StoreError
 
@@ -52,10 +52,10 @@ class _Sessions(tables.Sessions):
         ON CONFLICT DO NOTHING"""
 
     # The server's own timeout does not cover a client that stops halfway through an exchange.
-    _EVICT = """
+    _EVICT = f"""
         SELECT pg_terminate_backend(pid) FROM nodes JOIN pg_stat_activity
             ON application_name = client AND usename = current_user
-        WHERE expires_at <= :now
+        WHERE expires_at <= :now AND {AWAITS_CLIENT}
             AND date_part('epoch', coalesce(xact_start, state_change)) < :now - :lease"""
 
     def __init__(self, database: Database, patience: float) -> None:

@@ -15,11 +15,14 @@ from ..core.errors import BadRequest, StartError
 from .database import Database, Rows, migrations_after
 from .port import Hint, StoreError
 from .reserve import Reserve
-from .tables import Repositories
+from .tables import Nodes, Repositories
 
 _APPLICATION_ID = 0x53564C54
 _PAGE = 4096
 _MOST_PAGES = 2**32 - 2
+_LONGEST_WAL = 2**24
+_RATION_LASTS = 0.25  # seconds
+_READERS_PATIENCE = 20  # milliseconds that a checkpoint waits for readers, and commits for it
 _SPARE_PAGES = 64  # free pages that are not worth giving back
 # A WAL that is left behind would be replayed into the restored file, and corrupt it.
 _RESTORE = "move it away with its -wal and -shm files, and restore it from a backup or start anew"
@@ -30,6 +33,14 @@ _ADVICE = {
 }
 
 
+class _Nodes(Nodes):
+    def last_mark(self, node: str) -> int:
+        # A commit whose fsync failed lies unseen in the WAL, and would count after a crash. Any
+        # later one overwrites it.
+        self._db.write("INSERT INTO marks VALUES ('', 0) ON CONFLICT DO UPDATE SET mark = mark + 1")
+        return super().last_mark(node)
+
+
 class SqliteStore(Database, Repositories):
     """One connection writes and checkpoints; more would risk the WAL in SQLite before 3.51.3."""
 
@@ -38,7 +49,10 @@ class SqliteStore(Database, Repositories):
     def __init__(self, path: Path, *, fsync: bool = True) -> None:
         Database.__init__(self)
         Repositories.__init__(self, self)
-        self._path = path
+        self.nodes = _Nodes(self)
+        self._path = path.resolve()  # the WAL lies beside a link's target
+        self._wal = Path(f"{self._path}-wal")
+        self._rationed_until = 0.0
         self._writing = threading.Lock()
         self._readers: list[sqlite3.Connection] = []
         # Timeouts are stored by this clock, so it must not step when the wall clock does.
@@ -46,7 +60,7 @@ class SqliteStore(Database, Repositories):
         if sqlite3.sqlite_version_info < (3, 37):
             raise StartError(f"SQLite 3.37 is needed; this Python has {sqlite3.sqlite_version}")
         try:
-            self._reserve = Reserve(path.with_name(f"{path.name}-reserve"))
+            self._reserve = Reserve(Path(f"{self._path}-reserve"))
             self._writer = self._open_writer(fsync)
         except (sqlite3.Error, OSError) as error:
             advice = _advice(error) or "check its disk and permissions"
@@ -143,22 +157,29 @@ class SqliteStore(Database, Repositories):
     def _write_access(self) -> Iterator[None]:
         with self._writing:
             try:
-                if not self._reserve.held:
+                if not self._reserve.held or self._rationed_until < time.monotonic():
                     self._ration()
                 yield
-            except (sqlite3.Error, StoreError) as error:
+            except (sqlite3.Error, StoreError, OSError) as error:
                 self._reserve.release()  # it is taken again at once, unless the disk is full
                 if isinstance(error, StoreError):
                     raise
                 raise _failure(error) from error
 
     def _ration(self) -> None:
-        """Without its reserve the database may not grow, which leaves that room to the WAL."""
-        if not self._reserve.take():
+        """Lets the database grow only so far that the WAL can always be emptied into it.
+
+        Without its reserve it may not grow at all, which leaves that room to the WAL.
+        """
+        reserve = self._reserve
+        # Automatic checkpoints never get to the end of the WAL while readers overlap.
+        if not (reserve.held or reserve.take()) or self._wal.stat().st_size > _LONGEST_WAL:
             self._checkpoint()
-        roomy = self._reserve.held or self._reserve.take()
-        self._pragma(f"max_page_count = {_MOST_PAGES if roomy else 1}")  # never below its size
-        self._pragma(f"wal_autocheckpoint = {self._reserve.size // _PAGE // 2 if roomy else 0}")
+        roomy = reserve.held or reserve.take()
+        pages = (self._path.stat().st_size + reserve.free // 3) // _PAGE if roomy else 1
+        self._pragma(f"max_page_count = {min(pages, _MOST_PAGES)}")  # never below its size
+        self._pragma(f"wal_autocheckpoint = {reserve.size // _PAGE // 2 if roomy else 0}")
+        self._rationed_until = time.monotonic() + _RATION_LASTS
 
     def _checkpoint(self) -> None:
         """One that ran out of room halfway would leave none for anything else."""
@@ -213,6 +234,7 @@ class SqliteStore(Database, Repositories):
                 """)
             # The caller holds the state folder's lock, so every earlier node is gone.
             writer.executescript("BEGIN; DELETE FROM nodes; DELETE FROM marks; COMMIT;")
+            writer.execute(f"PRAGMA busy_timeout = {_READERS_PATIENCE}")
         except BaseException:
             writer.close()
             raise
@@ -223,7 +245,7 @@ class SqliteStore(Database, Repositories):
         if not self._path.exists():
             return 0
         # Even a reader makes a WAL and its index, unless it is told that nothing will change.
-        has_wal = Path(f"{self._path}-wal").exists()
+        has_wal = self._wal.exists()
         with closing(self._connect("ro" if has_wal else "ro&immutable=1")) as reader:
             [(version, application, tables)] = reader.execute("""
                 SELECT *, (SELECT count(*) FROM sqlite_schema)
@@ -244,7 +266,7 @@ def _advice(error: Exception) -> str | None:
     return _ADVICE.get(getattr(error, "sqlite_errorcode", 0) & 0xFF)
 
 
-def _failure(error: sqlite3.Error) -> StoreError:
+def _failure(error: Exception) -> StoreError:
     advice = _advice(error)
     return StoreError(f"SQLite: {error} ({advice})" if advice else f"SQLite: {error}")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psycopg
 
-from .support import free_port
+from .support import free_port, wait_for
 
 
 def find_binaries():
@@ -46,6 +46,11 @@ class Postgres:
         with psycopg.connect(self.url, autocommit=True) as connection:
             cursor = connection.execute(sql)
             return cursor.fetchall() if cursor.description else None
+
+    def reconfigure(self, name, value):
+        self.execute(f"ALTER SYSTEM SET {name} = '{value}'")
+        self.execute("SELECT pg_reload_conf()")
+        wait_for(lambda: self.execute(f"SHOW {name}") == [(value,)])
 
     def dump(self, schema):
         command = self._binaries / "pg_dump", "--schema", schema, self.url

@@ -84,6 +84,12 @@ def test_a_node_restarts_on_a_disk_that_something_else_has_filled(node, disk):
     wait_for(lambda: node.post("echo/s", BIG).status_code == 202)
 
 
+def test_a_commit_that_fits_in_the_wal_but_not_then_in_the_database_is_refused(node):
+    assert node.post("echo/large", "x" * 4_500_000).status_code == 503
+    for number in range(10):
+        wait_for(lambda: node.post(f"echo/{number}", BIG, wait=1).is_success)  # noqa: B023
+
+
 @pytest.mark.parametrize("by", ["DELETE", "retention"])
 def test_a_disk_that_the_store_has_filled_can_be_freed(node, by):
     node.send("chat/s", {"n": 20_000, "pause_at": 1})

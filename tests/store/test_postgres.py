@@ -12,14 +12,16 @@ import psycopg
 import pytest
 
 from harness import free_port, run_cli, wait_for
+from harness.postgres import Postgres, find_binaries
 from harness.proxy import Proxy
 from harness.stores import commit, letter, open_store
-from supervisord_lite.supervisor.core.errors import StartError
+from supervisord_lite.supervisor.core.errors import BadRequest, StartError
 from supervisord_lite.supervisor.core.records import Session
 from supervisord_lite.supervisor.sessions import commands as do
 from supervisord_lite.supervisor.sessions.ledger import DEFERRED
 from supervisord_lite.supervisor.store.pg_connections import Connection, blob_bytes
 from supervisord_lite.supervisor.store.port import Hint, StoreError
+from supervisord_lite.supervisor.store.postgres import PostgresStore
 
 WORKER = '[worker.w]\nhandler = "basics:echo"\nprocesses = 0'
 
@@ -202,7 +204,8 @@ def test_a_streams_commit_takes_three_round_trips(store, monkeypatch):
 
 def test_a_connection_that_the_server_closed_while_idle_costs_no_error(postgres, store):
     [(pid,)] = store.select("SELECT pg_backend_pid()")
-    postgres.execute(f"SELECT pg_terminate_backend({pid}, 30000)")
+    postgres.execute(f"SELECT pg_terminate_backend({pid})")
+    wait_for(lambda: store._connections._idle[-1].hung_up)
     assert store.select("SELECT pg_backend_pid()") != [(pid,)]
 
 
@@ -220,6 +223,71 @@ def test_a_commit_whose_reply_is_lost_is_found_by_its_mark(distant):
 
     [mark] = wait_for(last_mark)
     assert (mark, len(store.sessions.get(["w/a"]))) in [(5, 1), (0, 0)]
+
+
+def test_a_mark_is_locked_before_its_commit_is_sent(postgres, either_store, store):
+    """Otherwise a COMMIT that is held up in the network could land after `last_mark`."""
+    store.nodes.mark("node", 4)
+    with store.transaction():
+        store.nodes.mark("node", 5)
+        with pytest.raises(psycopg.errors.LockNotAvailable):
+            postgres.execute(f"SELECT * FROM {either_store['schema']}.marks FOR UPDATE NOWAIT")
+
+
+def test_a_node_frees_the_locks_of_a_connection_that_the_network_dropped(distant):
+    store, proxy = distant
+    commit(store, do.Accept([letter("w/a")]))
+    with pytest.raises(StoreError), store.transaction():
+        store.sessions.lock(["w/a"])
+        proxy.forget_connections()
+    assert wait_for(lambda: store.sessions.lock(["w/a"]))[0].pending == 1
+
+
+@pytest.fixture
+def own_server(postgres):
+    """One whose settings a test may change."""
+    with contextlib.closing(Postgres(find_binaries())) as server:
+        yield server
+
+
+def test_a_commit_that_awaits_a_standby_is_not_cut_short_by_eviction(own_server):
+    settings = own_server.settings()
+    waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+    store = PostgresStore(settings["store"], settings["schema"], patience=30)
+    with (
+        contextlib.closing(open_store(settings, patience=0.2)) as other,
+        ThreadPoolExecutor(1) as thread,
+        contextlib.closing(store),
+    ):
+        store.nodes.announce("expired", "expired", "w", "w", 0, -1)
+        own_server.reconfigure("synchronous_standby_names", "absent")
+
+        def stuck():
+            writing = thread.submit(store.sessions.save_states, {"w/a": b""})
+            wait_for(lambda: writing.done() or own_server.execute(waiting))
+            return not writing.done()
+
+        wait_for(stuck)
+        [(pid,)] = other.select("SELECT pg_backend_pid()")
+        other.sessions.abandoned(other.now() + 3600, 1)
+        own_server.execute(f"SELECT pg_terminate_backend({pid})")  # signalled after any other
+        wait_for(lambda: not own_server.execute(f"SELECT 1 FROM pg_stat_activity WHERE pid={pid}"))
+        assert own_server.execute(waiting)
+
+
+def test_a_reload_of_the_server_does_not_turn_fsync_off(own_server):
+    settings = own_server.settings()
+    with contextlib.closing(PostgresStore(settings["store"], settings["schema"])) as store:
+        store.now()
+        own_server.reconfigure("synchronous_commit", "off")
+        assert store.select("SHOW synchronous_commit") == [("on",)]
+
+
+def test_a_connection_in_pipeline_mode_is_refused_by_name(postgres, store):
+    with psycopg.connect(postgres.url) as own, own.pipeline():
+        with pytest.raises(BadRequest) as refused:
+            store.adopt(own)
+    assert "pipeline mode" in refused.value.message
 
 
 def test_a_node_that_goes_silent_halfway_through_an_exchange_loses_its_locks(distant, either_store):
