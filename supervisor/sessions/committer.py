@@ -2,28 +2,26 @@
 
 import asyncio
 import logging
-import math
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from ..core.errors import Unavailable
 from ..core.records import Backlog
-from ..store.port import Store, StoreError
+from ..store.port import SECOND_WRITER, Store, StoreError
 from .cache import Cache
 from .commands import Command
 from .inbox import Entry, Inbox
 from .ledger import DEFERRED, Ledger, Want
 from .mailboxes import Capacity
+from .writer import Writer
 
 log = logging.getLogger("supervisord_lite")
 
 _QUICK_BYTES = 2**20
-_QUICK_FLUSH = 0.002
 _AFTER_FAILURE = 0.2
 
 T = TypeVar("T")
@@ -52,12 +50,11 @@ class Committer:
         self._inbox = Inbox()
         self._look: set[str] = set()  # workers that may have sessions to claim
         self._cache = Cache()
-        self._commits = 0
-        self._flushes = deque([math.inf], maxlen=5)  # seconds that the last COMMITs took
-        self._in_doubt: Ledger | None = None
+        self._writer = Writer(store, node)
+        # Where transactions can overlap, a large one holds no other up.
+        self._large_writer = Writer(store, node + SECOND_WRITER) if store.shared else None
         self._closed = False
         self._loop = asyncio.get_running_loop()
-        self._thread = ThreadPoolExecutor(1, "store-writer")
 
     def submit(self, command: Command, reply: Callable[[Any], object] | None = None) -> None:
         """Commits it, however long the store is down. Its sender must bound what it submits."""
@@ -77,7 +74,7 @@ class Committer:
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
         """Runs a write that is not a command, between two commits."""
-        return await self._loop.run_in_executor(self._thread, function, *args)
+        return await self._writer.call(function, *args)
 
     def look_for_work(self, workers: Iterable[str] = ()) -> None:
         """Call it when these may have new work, or when this node has room for more."""
@@ -85,82 +82,91 @@ class Committer:
         if self._look:
             self._inbox.woken.set()
 
+    async def drain(self) -> None:
+        """Waits for what has been submitted, unless another transaction has its session locked."""
+        quiet = 0
+        while quiet < 2:  # the second is for the release of whatever the first has claimed
+            await self.ask(Command())
+            quiet = 0 if self._inbox.holds_large else quiet + 1
+
     async def run(self) -> None:
         inbox = self._inbox
-        entries: list[Entry] = []
         try:
-            while True:
-                if inbox.woken.is_set():
-                    await asyncio.sleep(0)  # the last commit may not have let anything else run
-                await inbox.woken.wait()
-                inbox.woken.clear()
-                if self.failure and (entries := inbox.take_freeing()):
-                    await self._commit(entries, 0, {})
-                entries, size = inbox.take()
-                wants = self._wants()
-                due = entries or self.failure or not self._look.isdisjoint(wants)
-                if due and await self._commit(entries, size, wants) and self.failure:
-                    log.warning("the store works again")
-                    self.failure = None
-                entries = []
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    if inbox.woken.is_set():
+                        await asyncio.sleep(0)  # the last commit may not have let anything else run
+                    await inbox.woken.wait()
+                    inbox.woken.clear()
+                    await self._commit_what_waits(tasks)
         finally:
             self._closed = True
-            _turn_away(entries + inbox.take_all_that_may_fail(), stopping())
-            self._thread.shutdown(wait=False)
+            _turn_away(inbox.under_way + inbox.take_all_that_may_fail(), stopping())
+            for writer in filter(None, (self._writer, self._large_writer)):
+                writer.close()
 
-    async def _commit(self, entries: list[Entry], size: int, wants: Mapping[str, Want]) -> bool:
-        look, self._look = self._look, set()
-        began = time.monotonic()
-        self._commits += 1
+    async def _commit_what_waits(self, tasks: asyncio.TaskGroup) -> None:
+        inbox, writer = self._inbox, self._writer
+        if self.failure and (freeing := inbox.take_freeing()):
+            await self._commit(writer, freeing)
+        # Large ones go apart only while all is well: the success of the rest would hide their lot.
+        batch, large = inbox.take(apart=not self.failure)
+        if large and self._large_writer:
+            tasks.create_task(self._commit(self._large_writer, large))
+        wants = self._wants()
+        if batch or self.failure or not self._look.isdisjoint(wants):
+            worked = await self._commit(writer, batch, wants)
+            if worked and self.failure and not inbox.holds_large:
+                log.warning("the store works again")
+                self.failure = None
+        if large and not self._large_writer:
+            await self._commit(writer, large)
+
+    async def _commit(
+        self, writer: Writer, entries: list[Entry], wants: Mapping[str, Want] | None = None
+    ) -> bool:
+        look: set[str] = set()
+        if wants is not None:
+            look, self._look = self._look, look
         commands = [entry.command for entry in entries]
+
+        def apply() -> Ledger:
+            ledger = Ledger(self._store, self._node, self.capacity, commands, self._cache)
+            ledger.claim(wants or {}, look)
+            return ledger
+
+        began, probing = time.monotonic(), bool(self.failure)  # only a write shows that it works
+        small = sum(map(attrgetter("size"), entries)) < _QUICK_BYTES
         try:
-            if size < _QUICK_BYTES and self._disk_is_quick() and not self.loop_is_needed():
-                ledger = self._write(commands, wants, look)
+            if small and writer.is_quick and not self.loop_is_needed():
+                ledger = writer.write(apply, probing)
             else:
-                ledger = await self.call(self._write, commands, wants, look)
+                ledger = await writer.call(writer.write, apply, probing)
         except StoreError as error:
             self._look |= look
-            if not (recovered := await self._recover(entries, error)):
+            if not (recovered := await self._recover(writer, entries, error)):
+                self._inbox.failed(entries)
                 return False
             ledger = recovered
         self.observe(took := time.monotonic() - began)
         self.duration += (took - self.duration) / 8
-        self._deliver(entries, ledger)
+        self._inbox.committed(entries, self._deliver(entries, ledger))
         return True
 
-    def _write(self, commands: list[Command], wants: Mapping[str, Want], look: set[str]) -> Ledger:
-        self._in_doubt = None
-        with self._store.transaction():
-            ledger = Ledger(self._store, self._node, self.capacity, commands, self._cache)
-            ledger.claim(wants, look)
-            if ledger.close() or self.failure:  # only a write shows that the store works again
-                self._store.nodes.mark(self._node, self._commits)
-                self._in_doubt = ledger
-            written_at = time.monotonic()
-        if self._in_doubt:
-            self._flushes.append(time.monotonic() - written_at)
-        return ledger
-
-    def _disk_is_quick(self) -> bool:
-        """If so, a small commit holds the loop up for less time than passing it to a thread would.
-
-        A thread must win the GIL back from the loop after every row that SQLite reads or writes.
-        """
-        flushes = self._flushes
-        return not self._store.shared and sorted(flushes)[len(flushes) // 2] < _QUICK_FLUSH
-
-    async def _recover(self, entries: list[Entry], error: StoreError) -> Ledger | None:
-        """The ledger, if the commit did happen. If not, what must not be lost is queued again."""
+    async def _recover(
+        self, writer: Writer, entries: list[Entry], error: StoreError
+    ) -> Ledger | None:
+        """The ledger, if the commit did happen. If not, `entries` keeps what must not be lost."""
         if not self.failure:
             log.error("the store is failing; new messages are refused until it works: %s", error)
         self.failure = str(error)
         self._cache.clear()
         self._inbox.woken.set()
         refusal = Unavailable("store_unavailable", f"{error}; nothing was changed")
-        while self._in_doubt:
+        while writer.in_doubt:
             try:
-                if await self.call(self._store.nodes.last_mark, self._node) == self._commits:
-                    return self._in_doubt
+                if await writer.last_one_happened():
+                    return writer.in_doubt
                 break
             except StoreError:
                 doubt = f"{error}; this may yet take effect, so repeat it with an Idempotency-Key"
@@ -168,13 +174,13 @@ class Committer:
                 _turn_away(self._inbox.take_all_that_may_fail(), refusal)
                 entries[:] = [replace(e, reply=None) if e.may_fail else e for e in entries]
                 await asyncio.sleep(_AFTER_FAILURE)
-        self._inbox.put_back([entry for entry in entries if not entry.may_fail])
         _turn_away(entries, refusal)
-        entries.clear()
+        entries[:] = [entry for entry in entries if not entry.may_fail]
         await asyncio.sleep(_AFTER_FAILURE)
         return None
 
-    def _deliver(self, entries: list[Entry], ledger: Ledger) -> None:
+    def _deliver(self, entries: list[Entry], ledger: Ledger) -> list[Entry]:
+        """Returns those whose sessions were locked."""
         self._remember(ledger)
         self._announce(ledger)
         deferred = []
@@ -183,10 +189,10 @@ class Committer:
                 deferred.append(entry)
             elif entry.reply:
                 entry.reply(outcome)
-        self._inbox.park(deferred)
         self._look |= ledger.unclaimed
         if self._look and not self._look.isdisjoint(self._wants()):
             self._inbox.woken.set()
+        return deferred
 
     def _remember(self, ledger: Ledger) -> None:
         books = ledger.books

@@ -10,7 +10,6 @@ from ..config import Settings, Worker
 from ..core.errors import StartError, Unavailable
 from ..core.records import worker_of
 from ..store.port import Store, StoreError
-from .commands import Command
 from .committer import Committer, stopping
 from .feeds import Feeds
 from .intake import Intake
@@ -101,9 +100,8 @@ class Engine:
         self.refuse_new_work()
         with contextlib.suppress(TimeoutError, Unavailable, StoreError):
             async with asyncio.timeout(_LAST_COMMIT):
-                # The second waits for the release of whatever was claimed just before the first.
-                for _ in range(2 if self._tasks and not self._tasks[0].done() else 0):
-                    await self.committer.ask(Command())
+                if self._tasks and not self._tasks[0].done():
+                    await self.committer.drain()
                 await self.lease.give_up()
         self.feeds.close(stopping())
         for task in self._tasks:

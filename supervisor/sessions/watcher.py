@@ -24,17 +24,18 @@ class Watcher:
         self._pools = pools
         self._stale: set[str] = set()
         self._poll_at = 0.0
-        self._lapses = 0  # of the lease, as of the last commit
+        self._lapses = 0  # of the lease, as of the last claim
         self.chore = Chore(self._refresh)
 
     def committed(self, ledger: Ledger) -> None:
-        # A claim that was made across a lapse of the lease may be freed by others at any moment.
-        lapses, self._lapses = self._lapses, self._services.lease.lapses
-        for grant in ledger.grants:
-            if lapses == self._lapses:
-                self._pools[grant.session.worker].take(grant)
-            else:
-                self._give_back(grant)
+        if ledger.grants:
+            # A claim that was made across a lapse of the lease may be freed by others at any time.
+            lapses, self._lapses = self._lapses, self._services.lease.lapses
+            for grant in ledger.grants:
+                if lapses == self._lapses:
+                    self._pools[grant.session.worker].take(grant)
+                else:
+                    self._give_back(grant)
         for key, session in ledger.books.changed.items():
             self._publish(session, ledger.books.batches.get(key, ()))
 

@@ -15,6 +15,8 @@ from msgspec import Struct
 from ..core.clocks import StoreTime
 from ..core.records import Backlog, Batch, Checkpoint, Extent, Node, Part, Refusal, Run, Session
 
+SECOND_WRITER = "+"  # after a node's id, it names a second series of marks
+
 
 class StoreError(Exception):
     """The database failed. If that was during a commit, the commit may yet have happened."""

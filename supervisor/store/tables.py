@@ -21,7 +21,7 @@ from ..core.records import (
     worker_of,
 )
 from .database import Database
-from .port import Work
+from .port import SECOND_WRITER, Work
 
 _FORGET_NODES_AFTER = 86400
 _ROW_COST = 200  # bytes that a batch counts for in a page, besides its data
@@ -337,7 +337,9 @@ class Nodes(_Table):
         )
         # No sooner: a node that was only frozen needs its mark when it wakes.
         sql = f"DELETE FROM nodes WHERE expires_at < {{now}} - {_FORGET_NODES_AFTER} RETURNING id"
-        gone = self._db.write(sql)
+        gone = [
+            (node + suffix,) for (node,) in self._db.write(sql) for suffix in ("", SECOND_WRITER)
+        ]
         self._db.write_each("DELETE FROM marks AS t {each} WHERE t.node = :id", "id", gone)
 
     def all(self) -> list[Node]:

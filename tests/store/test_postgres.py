@@ -284,10 +284,9 @@ def test_a_reload_of_the_server_does_not_turn_fsync_off(own_server):
 
 
 def test_a_connection_in_pipeline_mode_is_refused_by_name(postgres, store):
-    with psycopg.connect(postgres.url) as own, own.pipeline():
-        with pytest.raises(BadRequest) as refused:
-            store.adopt(own)
-    assert "pipeline mode" in refused.value.message
+    refused = pytest.raises(BadRequest, match="pipeline mode")
+    with psycopg.connect(postgres.url) as own, own.pipeline(), refused:
+        store.adopt(own)
 
 
 def test_a_node_that_goes_silent_halfway_through_an_exchange_loses_its_locks(distant, either_store):
