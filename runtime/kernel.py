@@ -30,6 +30,16 @@ def set_tag(tag: int) -> int:
     return old
 
 
+@contextlib.contextmanager
+def tagging(tag: int) -> Iterator[None]:
+    """Processes that are started inside inherit the tag."""
+    own = set_tag(tag)
+    try:
+        yield
+    finally:
+        set_tag(own)
+
+
 def tagged(tags: range) -> Iterator[tuple[int, int]]:
     """The pid and tag of each process, zombies included, whose tag is in `tags`."""
     for name in os.listdir("/proc") if LINUX else ():  # noqa: PTH208 (on the path of each restart)

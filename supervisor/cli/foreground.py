@@ -94,7 +94,10 @@ def _greet(node: Node) -> None:
     program = os.environ.pop("SUPERVISORD_LITE_LAUNCHER", None) or os.path.basename(sys.argv[0])  # noqa: PTH119
     worker = next(iter(node.config.workers), None)
     command = ["send", worker, "s1", "{}"] if worker else ["status"]
-    log.info("try: %s", shlex.join([program, *command, "-c", os.path.relpath(node.config.path)]))
+    file = str(node.config.path)
+    with contextlib.suppress(FileNotFoundError):  # the current folder was deleted
+        file = os.path.relpath(file)
+    log.info("try: %s", shlex.join([program, *command, "-c", file]))
 
 
 def _stop_ignoring_signals() -> None:

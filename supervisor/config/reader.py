@@ -53,7 +53,7 @@ def _abridge(text: str) -> str:
 
 
 def load(path: str | os.PathLike[str]) -> Config:
-    path = Path(path).absolute()
+    path = _absolute(path)
     try:
         config = _build(path, _parse(path))
         _check_links(config)
@@ -64,7 +64,7 @@ def load(path: str | os.PathLike[str]) -> Config:
 
 def find_state_dir(path: str | os.PathLike[str]) -> Path:
     """Reads that key alone: a running node must stay in reach while its file is being edited."""
-    path = Path(path).absolute()
+    path = _absolute(path)
     default = path.parent / Settings().state_dir
     try:
         settings = _parse(path).get("supervisor")
@@ -78,6 +78,13 @@ def find_state_dir(path: str | os.PathLike[str]) -> Path:
         if default.is_dir():
             return default
         raise
+
+
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(path).absolute()
+    except FileNotFoundError:
+        raise ConfigError(f"{path}: the current folder was deleted; give the full path") from None
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import os
 import signal
 import time
 from abc import ABC, abstractmethod
+from traceback import format_exc
 from typing import Protocol
 
 from ..config.schema import Service
@@ -131,8 +132,11 @@ class Child(ABC):
                 self.pid = await self._launch(writing)
             finally:
                 os.close(writing)
-        except OSError as error:
-            self._sentence("start_failed", str(error))
+        except Exception as error:  # whatever it is, others are waiting for this child's end
+            if isinstance(error, OSError):
+                self._sentence("start_failed", str(error))
+            else:
+                self._sentence("start_failed", f"can't launch it: {error!r}", format_exc())
             await self._lineage.extinguish(self.tag)
         else:
             left_behind = await self._outlast()

@@ -13,18 +13,21 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing import context, forkserver, popen_forkserver, reduction, resource_tracker
+from multiprocessing import context, forkserver, popen_forkserver, reduction, resource_tracker, util
 from pathlib import Path
 from typing import Any
 
-from supervisord_lite.runtime.kernel import set_tag, socket_address
+from supervisord_lite.runtime.kernel import socket_address, tagging
 
 from .waiting import readable
 
 _ANSWER = 10.0  # seconds, which include starting the server on a loaded machine
 _QUICK_ANSWER = 2.0
+_FLAGS = "_args_from_interpreter_flags"
+# RuntimeError is Python 3.14's, for descriptors that were sent and not acknowledged.
+_SIGNS_OF_DEATH = (ConnectionError, EOFError, FileNotFoundError, RuntimeError)
 
 
 class Launch:
@@ -63,10 +66,43 @@ class Forked:
             os.close(self._parenthood)
 
 
+class _Server(forkserver.ForkServer):
+    """The server's process, which the kernel reaps by itself if the application ignores SIGCHLD."""
+
+    _forkserver_pid: int | None
+
+    @property
+    def pid(self) -> int | None:
+        """None once it has died, as the number may be another process's by now."""
+        with contextlib.suppress(ChildProcessError):
+            if self._forkserver_pid and not os.waitpid(self._forkserver_pid, os.WNOHANG)[0]:
+                return self._forkserver_pid
+        return None
+
+    def ensure_running(self) -> None:
+        """Connecting calls this, on another thread, and would start one with no tag or folder."""
+
+    def start(self) -> None:
+        self.kill()
+        try:
+            Path.cwd()
+        except FileNotFoundError:
+            os.chdir("/")  # multiprocessing can't start a process from a folder that was deleted
+        super().ensure_running()
+
+    def kill(self) -> None:
+        if pid := self.pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ChildProcessError, FileNotFoundError):
+            self._stop()  # type: ignore[attr-defined]
+        self._forkserver_pid = None
+
+
 class Forkserver:
     def __init__(self, preload: list[str], folder: Path, tag: int) -> None:
         """`folder` is for its socket, and is its own to empty."""
-        self._server: Any = forkserver.ForkServer()
+        self._server = _Server()
         self._tag = tag
         self._server.set_forkserver_preload(preload)
         self._proven: int | None = None  # the pid of a server that has answered
@@ -78,48 +114,34 @@ class Forkserver:
         self._folder = Path(self._open.enter_context(socket_address(folder / "socket"))).parent
 
     def warm_up(self) -> None:
-        """Leaves multiprocessing's settings as they were: they are the application's."""
-        method = multiprocessing.get_start_method(allow_none=True)
-        settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-        usual, settings["tempdir"] = settings.get("tempdir"), str(self._folder)
-        resource_tracker.ensure_running()  # untagged: it cleans up for handlers after a kill
-        own_tag = set_tag(self._tag)  # a server that is stopped would not see its pipe close
-        try:
-            self._server.ensure_running()
-        finally:
-            set_tag(own_tag)
-            settings["tempdir"] = usual
-            multiprocessing.set_start_method(method, force=True)
+        with _own_settings(self._folder):
+            resource_tracker.ensure_running()  # untagged: it cleans up for handlers after a kill
+            if not self._server.pid:
+                with tagging(self._tag):  # a server that is stopped would not see its pipe close
+                    self._server.start()
 
     async def fork(self, launch: Launch) -> Forked:
         async with self._turn:
             for _ in range(3):
-                with contextlib.suppress(ConnectionError, EOFError, FileNotFoundError):
+                with contextlib.suppress(*_SIGNS_OF_DEATH):
                     if forked := await self._try_fork(launch):
                         return forked
-                self._kill()
-        raise OSError("the forkserver does not answer")
+                self._server.kill()
+        raise OSError("the forkserver does not answer; see the supervisor's standard error")
 
     def close(self) -> None:
         with self._open:
-            self._kill()
-
-    def _kill(self) -> None:
-        if (pid := self._server._forkserver_pid) is not None:
-            os.kill(pid, signal.SIGKILL)
-            with contextlib.suppress(FileNotFoundError):
-                self._server._stop()
-            self._server._forkserver_pid = None
+            self._server.kill()
 
     async def _try_fork(self, launch: Launch) -> Forked | None:
         self.warm_up()
-        server, pid = self._server._forkserver_pid, None
+        server, pid = self._server.pid, None
         patience = _QUICK_ANSWER if server == self._proven else _ANSWER
         # From Python 3.14, connecting waits for the server, so it has to be off the loop.
         connect = self._server.connect_to_new_process
         connecting = asyncio.get_running_loop().run_in_executor(self._thread, connect, launch.fds)
         if not (await asyncio.wait([connecting], timeout=patience))[0]:
-            self._kill()
+            self._server.kill()
         status, parenthood = await connecting
         try:
             pid = await _read_number(status, patience)
@@ -137,6 +159,22 @@ class Forkserver:
             if pid is None:
                 os.close(status)
                 os.close(parenthood)
+
+
+@contextlib.contextmanager
+def _own_settings(folder: Path) -> Iterator[None]:
+    """Only for a moment: multiprocessing's settings are the application's."""
+    method = multiprocessing.get_start_method(allow_none=True)
+    settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    usual, settings["tempdir"] = settings.get("tempdir"), str(folder)
+    flags = vars(util)[_FLAGS]
+    # Without -P, a queue.py in the current folder would stand in for the standard library's.
+    vars(util)[_FLAGS] = lambda: [*flags(), "-P"]
+    try:
+        yield
+    finally:
+        vars(util)[_FLAGS], settings["tempdir"] = flags, usual
+        multiprocessing.set_start_method(method, force=True)
 
 
 async def _read_number(fd: int, timeout: float) -> int | None:

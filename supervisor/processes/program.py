@@ -107,24 +107,21 @@ class ProgramChild(Child):
             env["NOTIFY_SOCKET"] = self._notify.address
         if config.watchdog:
             env["WATCHDOG_USEC"] = str(int(config.watchdog * 1e6))
-        # The child inherits the tag. Setting it after the fork would rule out vfork.
-        own_tag = kernel.set_tag(self.tag)
         try:
-            self._process = subprocess.Popen(
-                config.command,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                cwd=self._directory,
-                env=env | config.env,
-                start_new_session=True,
-                **identity,
-            )
+            with kernel.tagging(self.tag):  # setting it after the fork would rule out vfork
+                self._process = subprocess.Popen(
+                    config.command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    cwd=self._directory,
+                    env=env | config.env,
+                    start_new_session=True,
+                    **identity,
+                )
         except OSError as error:
             who = f" as {config.user}" if config.user else ""
             raise OSError(f"can't run {config.command[0]!r}{who}: {error.strerror}") from None
-        finally:
-            kernel.set_tag(own_tag)
         self._timers.append(asyncio.create_task(self._watch()))
         self._timers.append(asyncio.get_running_loop().call_later(_SLOW_START, self._log_the_wait))
         return self._process.pid

@@ -210,3 +210,10 @@ def test_any_value_of_any_key_is_taken_or_refused_by_name(read, kind, key):
 def test_a_running_node_stays_in_reach_while_its_file_is_wrong(path):
     path.write_text('[supervisor]\nstate_dir = "s"\n[worker.w]\nhandlr = "${NOT_SET}"')
     assert find_state_dir(path) == path.parent / "s"
+
+
+def test_a_relative_path_in_a_deleted_folder_is_explained(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with pytest.raises(ConfigError, match="current folder was deleted"):
+        load("supervisord-lite.toml")

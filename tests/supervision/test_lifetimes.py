@@ -153,6 +153,31 @@ def test_workers_outlive_their_forkserver_and_are_still_replaced(launch, number)
     assert not alive(server.pid)
 
 
+def from_a_folder_of_its_own(node, script):
+    """A wrapper that runs the launcher in `elsewhere`, after the script."""
+    (node.folder / "elsewhere").mkdir()
+    node.env["SUPERVISORD_LITE_CONFIG"] = str(node.folder / "supervisord-lite.toml")
+    return ["sh", "-c", f'cd elsewhere; {script}; exec "$@"', "sh"]
+
+
+def test_a_forkserver_is_replaced_after_the_current_folder_was_deleted(make_node):
+    node = make_node(worker("w", "basics:pid", "restart.max_restarts = 1"))
+    node.wrapper = from_a_folder_of_its_own(node, "true")
+    first = node.start().ask("w/s")
+    assert psutil.Process(node.process.pid).cwd() == str(node.folder / "elsewhere")
+    (node.folder / "elsewhere").rmdir()
+    (server := helper(node, "forkserver")).kill()
+    wait_until_gone([server.pid])
+    os.kill(first, signal.SIGKILL)
+    assert running(node, "/w/processes/0", other_than=first) == node.ask("w/s")
+
+
+def test_it_starts_in_a_folder_that_was_deleted(make_node):
+    node = make_node(puppet("p"))
+    node.wrapper = from_a_folder_of_its_own(node, "rmdir ../elsewhere")
+    assert running(node.start(), "/p")
+
+
 def test_threads_descriptors_and_semaphores_stay_flat_across_kills(launch):
     node = launch(worker("w", "basics:chat", 'restart.max_restarts = "unlimited"', NO_BACKOFF))
     supervisor, server = psutil.Process(node.process.pid), helper(node, "forkserver")
