@@ -9,6 +9,7 @@ from msgspec import DecodeError, json
 
 from . import status
 from .core.errors import BadRequest, Error, NotFound
+from .forks import withheld
 from .node import Node
 
 _LETTERS_SHOWN = 1000
@@ -25,9 +26,10 @@ async def serve(node: Node) -> AsyncIterator[None]:
         call.add_done_callback(calls.discard)
 
     with node.folder.listening(node.folder.socket) as listener:
-        server = await asyncio.start_unix_server(connected, sock=listener.dup())
+        server = await asyncio.start_unix_server(connected, sock=(copy := listener.dup()))
         try:
-            yield
+            with withheld(copy.fileno()):
+                yield
         finally:
             server.close()
             for call in calls:

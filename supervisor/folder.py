@@ -10,6 +10,7 @@ from pathlib import Path
 from supervisord_lite.runtime.kernel import socket_address
 
 from .core.errors import StartError
+from .forks import withheld
 
 
 class StateFolder:
@@ -45,11 +46,12 @@ class StateFolder:
         except OSError as error:
             raise self.unusable(error) from None
         try:
-            self._take(lock)
-            for leftover in self.spool.iterdir():
-                leftover.unlink()
-            found = os.fstat(lock)
-            yield f"{found.st_dev}:{found.st_ino}"
+            with withheld(lock):
+                self._take(lock)
+                for leftover in self.spool.iterdir():
+                    leftover.unlink()
+                found = os.fstat(lock)
+                yield f"{found.st_dev}:{found.st_ino}"
         finally:
             os.close(lock)
 
@@ -64,7 +66,8 @@ class StateFolder:
             except OSError as error:
                 raise self.unusable(error) from None
             try:
-                yield listener
+                with withheld(listener.fileno()):
+                    yield listener
             finally:
                 path.unlink(missing_ok=True)
 

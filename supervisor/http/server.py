@@ -13,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from ..config.parsers import Listen
 from ..core.errors import Error, StartError
+from ..forks import withheld
 from ..node import Node
 from .access import Access
 from .app import node_app, session_app
@@ -69,7 +70,8 @@ async def _serving(app: ASGIApp, listener: socket.socket, limit: int) -> AsyncIt
     server.lifespan = config.lifespan_class(config)
     await server.startup([listener])
     try:
-        yield
+        with withheld(listener.fileno()):
+            yield
     finally:
         state = server.server_state
         server.servers[0].close()
@@ -95,13 +97,16 @@ class _Protocol(HttpToolsProtocol):
         self._head = 0  # bytes of the head that is being read
         self._in_body = False
         self._timer: asyncio.TimerHandle | None = None
+        self._while_open = contextlib.ExitStack()
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        self._while_open.enter_context(withheld(transport.get_extra_info("socket").fileno()))
         self._over_limit = len(self.connections) > self.limit
         self._expect_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._while_open.close()
         self._stop_timer()
         super().connection_lost(exc)
 

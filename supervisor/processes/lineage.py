@@ -13,6 +13,7 @@ from itertools import count
 
 from supervisord_lite.runtime import guardian, kernel
 
+from ..forks import withheld
 from .waiting import process_end
 
 # A tag is: the state folder, this start of the node, worker or program, and a serial number.
@@ -84,7 +85,8 @@ class Lineage:
                 os.set_blocking(self._pipe, False)
                 self.kill_workers_at(self._deadline)
                 try:
-                    await process_end(process.pid)
+                    with withheld(self._pipe):
+                        await process_end(process.pid)
                 finally:
                     self._pipe = None
                     process.kill()

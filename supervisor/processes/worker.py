@@ -12,6 +12,7 @@ from supervisord_lite.runtime.jobs import JobQueue
 
 from ..config import Worker
 from ..core.exits import Cause, Exit
+from ..forks import withheld
 from ..sessions.pool import Pool
 from ..sessions.runner import Runner
 from .child import Child, Keeper
@@ -43,6 +44,7 @@ class WorkerChild(Child):
         self._capacity = (config.concurrency or worker.DEFAULT_TASKS) + 1
         self._jobs: JobQueue | None = None
         self._ends: list[Connection] = []
+        self._while_open = contextlib.ExitStack()
         self._decoder = wire.Decoder()
         self._encoder = wire.Encoder()
         self._unsent = b""  # control frames
@@ -108,6 +110,9 @@ class WorkerChild(Child):
             their_control, control = Pipe(duplex=False)
             their_lifeline, lifeline = Pipe(duplex=False)
             self._ends = [reports, control, lifeline]
+            for end in self._ends:
+                self._while_open.enter_context(end)
+                self._while_open.enter_context(withheld(end.fileno()))
             self._reports, self._control = reports.fileno(), control.fileno()
             their_output = Connection(os.dup(output), readable=False)
             pipes = worker.Pipes(their_reports, their_control, their_output, their_lifeline)
@@ -132,8 +137,8 @@ class WorkerChild(Child):
         if self._ends:
             self._loop.remove_reader(self._reports)
             self._loop.remove_writer(self._control)
-        while self._ends:
-            self._ends.pop().close()
+        self._ends = []
+        self._while_open.close()
         if self._jobs:
             self._jobs.close()
             self._jobs = None
