@@ -83,6 +83,7 @@ class JobQueue(Queue):  # type: ignore[type-arg]  # not subscriptable before Pyt
 
     def close(self) -> None:
         self._sem.returns.close()
-        if self._thread is None:  # else the feeder closes it, as it ends
+        # A feeder may be writing. It closes its end when done, or on EPIPE leaves it to be freed.
+        if self._thread is None:
             self._writer.close()
         super().close()

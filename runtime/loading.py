@@ -18,6 +18,7 @@ def find(setup: Setup) -> Any:
     """Takes on the worker's folder and environment, and imports what `setup.handler` names."""
     os.chdir(setup.directory)
     os.environ.update(setup.env)
+    del sys.argv[1:]  # they are the supervisor's, and a module may parse them as it is imported
     extra = setup.env.get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:0] = [setup.directory, *filter(None, extra)]
     module, _, attributes = setup.handler.partition(":")

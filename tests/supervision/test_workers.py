@@ -113,3 +113,36 @@ def test_a_spare_takes_over_while_nothing_can_load(launch):
     assert f"w/0 (pid {spare}) ended" in node.log
     assert "w/spares/0 takes over as w/0" in node.log
     assert f"w/0 | served by {spare}" in node.log
+
+
+def test_files_in_the_current_folder_do_not_replace_the_runtimes_modules(launch):
+    files = {f"{name}.py": "raise SystemExit('shadowed')" for name in ("queue", "signal", "select")}
+    node = launch(worker("w", "basics:echo"), files=files, ready=False)
+    assert node.cli("check").returncode == 0
+    assert node.ask("w/s", 1) == 1
+    assert "shadowed" not in node.log
+
+
+def test_a_handler_does_not_see_the_supervisors_arguments(launch):
+    app = """
+        import argparse
+        argparse.ArgumentParser().parse_args()
+        def one(ctx, message): return 1
+    """
+    node = launch(worker("w", "app:one", NO_BACKOFF), files={"app.py": app}, ready=False)
+    assert node.cli("check").stderr == ""
+    assert node.ask("w/s") == 1
+
+
+def test_a_process_that_is_stopped_exits_as_a_script_does(launch):
+    app = """
+        import atexit, concurrent.futures, pathlib
+        pool = concurrent.futures.ProcessPoolExecutor(1)
+        atexit.register(pathlib.Path("goodbye").touch)
+        def square(ctx, n): return pool.submit(pow, n, 2).result()
+    """
+    node = launch(worker("w", "app:square"), files={"app.py": app})
+    assert node.ask("w/s", 7) == 49
+    command(node, "stop", "w")
+    assert exits(node, "/w/processes/0")[0]["code"] == 0
+    assert (node.folder / "goodbye").exists()
