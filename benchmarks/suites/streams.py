@@ -72,7 +72,7 @@ async def fan_out(port):
     await asyncio.gather(*(reader.finish() for reader in readers))
     seconds = time.perf_counter() - began
     readers[0].check(job)
-    assert len({reader.body.replace(b": keep-alive\n\n", b"") for reader in readers}) == 1
+    assert len({reader.body.replace(b": keep-alive\n", b"") for reader in readers}) == 1
     return len(readers) * job["n"] / seconds
 
 

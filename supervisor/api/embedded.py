@@ -17,8 +17,7 @@ from ..config import Config, load
 from ..core.errors import BadRequest, StartError, Unavailable
 from ..http.app import session_app
 from ..http.formats import values_of
-from ..http.responses import refusal
-from ..http.sessions import Authorize
+from ..http.sessions import Authorize, try_later
 from ..sessions.commands import Letter
 from ..sessions.manager import Sessions, result_of
 from ..sessions.reader import Reader
@@ -103,7 +102,7 @@ class Supervisor:
             try:
                 sessions = self._node.sessions
             except Unavailable as error:
-                return await refusal(error)(scope, receive, send)
+                return await try_later(scope, error)(scope, receive, send)
             if sessions not in apps:
                 apps.clear()
                 apps[sessions] = session_app(sessions, authorize)

@@ -8,9 +8,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import status
+from ..config import Settings
 from ..core.errors import Unavailable
 from ..node import Node
 from ..sessions.manager import Sessions
@@ -20,7 +21,7 @@ from .ai_sdk import AiSdk
 from .openai import OpenAI
 from .requests import flag, parameter
 from .responses import HANDLERS, answer
-from .sessions import Authorize, SessionRoutes
+from .sessions import Authorize, SessionRoutes, try_later
 from .tallies import Tallies
 
 _DEAD_LETTERS_SHOWN = 50
@@ -33,7 +34,7 @@ def session_app(sessions: Sessions, authorize: Authorize) -> ASGIApp:
 def node_app(node: Node, access: Access) -> ASGIApp:
     sessions, settings = SessionRoutes(node.sessions, access.authorize), node.config.settings
     identity = os.fsencode(f"{settings.node}:{node.config.state_dir}")
-    app: ASGIApp = _starlette(
+    app = _starlette(
         [
             *sessions.routes(),
             *OpenAI(sessions, access, identity).routes(),
@@ -42,15 +43,29 @@ def node_app(node: Node, access: Access) -> ASGIApp:
             *dashboard.routes(access),
         ]
     )
-    if settings.allowed_origins:
-        app = CORSMiddleware(
-            app,
-            allow_origins=settings.allowed_origins,
-            allow_methods=("GET", "POST", "DELETE"),
-            allow_headers=("*",),
-            expose_headers=("Retry-After", "X-Run-Id", "Content-Location", "Content-Disposition"),
-        )
-    return Screen(app, settings)
+    return Screen(_with_cors(app, settings), settings)
+
+
+def overflow_app(settings: Settings) -> ASGIApp:
+    """Answers on the connections that are past the limit."""
+    problem = f"this node is at its limit of {settings.limits.connections:,} open connections"
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        await try_later(scope, Unavailable("too_many_connections", problem))(scope, receive, send)
+
+    return _with_cors(app, settings)
+
+
+def _with_cors(app: ASGIApp, settings: Settings) -> ASGIApp:
+    if not settings.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=settings.allowed_origins,
+        allow_methods=("GET", "POST", "DELETE"),
+        allow_headers=("*",),
+        expose_headers=("Retry-After", "X-Run-Id", "Content-Location", "Content-Disposition"),
+    )
 
 
 def _starlette(routes: list[Route]) -> Starlette:

@@ -82,13 +82,14 @@ def error_body(error: Error) -> bytes:
 def sse(
     render: Callable[[Batch], bytes], cut_short: Callable[[Error], bytes] | None = None
 ) -> Format:
+    """No blank line follows a comment: some clients would make an event of it, with no id."""
     return Format(
-        "text/event-stream; charset=utf-8", render, b": keep-alive\n\n", cut_short or _comment
+        "text/event-stream; charset=utf-8", render, b": keep-alive\n", cut_short or _comment
     )
 
 
 def _comment(error: Error) -> bytes:
-    return b": %b\n\n" % error.reason.encode()
+    return b": %b\n" % error.reason.encode()
 
 
 FORMATS = {

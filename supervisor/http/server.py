@@ -11,12 +11,13 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from ..config import Settings
 from ..config.parsers import Listen
 from ..core.errors import Error, StartError
 from ..forks import withheld
 from ..node import Node
 from .access import Access
-from .app import node_app, session_app
+from .app import node_app, overflow_app, session_app
 from .formats import error_body
 from .requests import PATIENCE
 
@@ -27,17 +28,17 @@ _LAST_ANSWERS = 1.0  # seconds
 @contextlib.asynccontextmanager
 async def serve(node: Node) -> AsyncIterator[str | None]:
     """Gives the URL, unless the state folder's socket is all that it listens on."""
-    limit = node.config.settings.limits.connections
+    settings = node.config.settings
     async with contextlib.AsyncExitStack() as stack:
         local = stack.enter_context(node.folder.listening(node.folder.http_socket))
         anyone = session_app(node.sessions, lambda *_: True)
-        await stack.enter_async_context(_serving(anyone, local.dup(), limit))
+        await stack.enter_async_context(_serving(anyone, local.dup(), settings))
         url = None
         if listen := node.config.listen:
             access, listener = Access(node.token), _bind(listen)
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen.host, listen.host)
             url = f"http://{Listen(host, listener.getsockname()[1])}"
-            await stack.enter_async_context(_serving(node_app(node, access), listener, limit))
+            await stack.enter_async_context(_serving(node_app(node, access), listener, settings))
             node.sign_in_link = lambda: f"{url}/{access.sign_in_query()}"
         yield url
 
@@ -53,10 +54,12 @@ def _bind(listen: Listen) -> socket.socket:
 
 
 @contextlib.asynccontextmanager
-async def _serving(app: ASGIApp, listener: socket.socket, limit: int) -> AsyncIterator[None]:
+async def _serving(
+    app: ASGIApp, listener: socket.socket, settings: Settings
+) -> AsyncIterator[None]:
     config = uvicorn.Config(
         app,
-        http=type("Protocol", (_Protocol,), {"limit": limit}),
+        http=type("Protocol", (_Protocol,), {"settings": settings}),
         ws="none",
         lifespan="off",
         interface="asgi3",
@@ -88,7 +91,7 @@ async def _serving(app: ASGIApp, listener: socket.socket, limit: int) -> AsyncIt
 class _Protocol(HttpToolsProtocol):
     """Adds the bounds that uvicorn leaves out: on connections, and on a request's head."""
 
-    limit: int
+    settings: Settings
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -102,7 +105,9 @@ class _Protocol(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._while_open.enter_context(withheld(transport.get_extra_info("socket").fileno()))
-        self._over_limit = len(self.connections) > self.limit
+        self._over_limit = len(self.connections) > self.settings.limits.connections
+        if self._over_limit:
+            self.app = overflow_app(self.settings)
         self._expect_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -111,21 +116,19 @@ class _Protocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._over_limit:
-            problem = f"this node is at its limit of {self.limit:,} open connections"
-            return self._refuse(503, Error("too_many_connections", problem))
         self._head += 0 if self._in_body else len(data)
         super().data_received(data)
         if self._head > _LONGEST_HEAD:
             self._refuse(431, Error("too_large", f"the headers are past {_LONGEST_HEAD:,} bytes"))
         elif self._head or (self._in_body and self.cycle.response_complete):
             self._expect_head()
-        return None
 
     def on_headers_complete(self) -> None:
         self._stop_timer()
         self._head, self._in_body = 0, True
         super().on_headers_complete()
+        if self._over_limit:
+            self.shutdown()  # once it has its answer
 
     def on_message_complete(self) -> None:
         self._in_body = False

@@ -6,9 +6,11 @@ from typing import Any
 from urllib.parse import quote
 
 from msgspec import Raw
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
+from starlette.types import Scope
 
 from supervisord_lite.runtime.signals import DONE
 
@@ -21,7 +23,7 @@ from . import requests
 from .formats import FORMATS, Format
 from .outgoing import Renderings
 from .requests import Bodies, flag, parameter, whole_number
-from .responses import EventStream, answer, while_connected
+from .responses import EventStream, answer, refusal, while_connected
 
 #: Says whether a request may use a worker's session. It may be async, and may raise.
 Authorize = Callable[[Request, str, str], bool | Awaitable[bool]]
@@ -29,6 +31,7 @@ Endpoint = Callable[[Request, str], Awaitable[Response]]
 
 _RUNS_A_PAGE = 100
 _MOST_RUNS_A_PAGE = 1000
+_NO_STORE = {"Cache-Control": "no-store"}
 
 
 class SessionRoutes:
@@ -122,13 +125,9 @@ class SessionRoutes:
             try:
                 await reader.seek(cursor, run, follow=bool(follow))
             except Unavailable as error:
-                if "text/event-stream" not in request.headers.get("accept", ""):
-                    raise
-                # EventSource gives up for good on a 503, and tries again after a short stream.
-                headers = {"Content-Type": format.content_type, "Cache-Control": "no-store"}
-                return Response(format.cut_short(error), headers=headers)
+                return try_later(request.scope, error)
             if reader.finished:
-                return Response(status_code=204)
+                return Response(status_code=204, headers=_NO_STORE)
             return EventStream(reader.keep_open(), format, self._renderings)
 
     async def _describe(self, request: Request, key: str) -> Response:
@@ -168,6 +167,16 @@ class SessionRoutes:
             "X-Content-Type-Options": "nosniff",
         }
         return StreamingResponse(content, headers=headers, media_type="application/octet-stream")
+
+
+def try_later(scope: Scope, error: Unavailable) -> Response:
+    """A 503, but for an EventSource: it gives up on that, and tries again after a short stream."""
+    if scope.get("method") == "GET" and "text/event-stream" in Headers(scope=scope).get(
+        "accept", ""
+    ):
+        sse = FORMATS["json"]
+        return Response(sse.cut_short(error), headers=_NO_STORE, media_type=sse.content_type)
+    return refusal(error)
 
 
 def _format(request: Request) -> Format:

@@ -169,6 +169,8 @@ async def test_the_routes_mount_under_a_prefix_behind_the_applications_check(sup
     ann, url = {"user": "ann"}, "/api/v2/sessions/count/ann"
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as http:
         assert (await http.post(url, headers=ann)).status_code == 503
+        early = await http.get(f"{url}/events", headers={"Accept": "text/event-stream"})
+        assert (early.status_code, early.text) == (200, ": not_running\n")
         async with supervisor:
             assert (await http.post(url)).status_code == 401
             assert (await http.post(url, headers={"user": "bob"})).status_code == 403

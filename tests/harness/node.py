@@ -42,8 +42,7 @@ def run_cli(*args, cwd, env=None, **options):
 
 def parse_events(response):
     for event in httpx_sse.EventSource(response).iter_sse():
-        if event.data:  # httpx-sse makes an event of a comment, where a browser does not
-            yield Sse(int(event.id), event.event, json.loads(event.data))
+        yield Sse(int(event.id), event.event, json.loads(event.data))
 
 
 class Node:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from supervisord_lite.runtime.values import Codec
+from supervisord_lite.supervisor.core.errors import Error
 from supervisord_lite.supervisor.core.records import Batch
 from supervisord_lite.supervisor.http.formats import FORMATS
 
@@ -53,3 +54,9 @@ def test_ndjson_is_one_line_for_a_batch(name, items):
     [line] = render("ndjson", name, items).decode().splitlines()
     times = {"occurred_at": 1.0, "recorded_at": 2.0}
     assert json.loads(line) == {"id": 7, "run": "run", "event": name, "data": items, **times}
+
+
+def test_a_comment_is_no_event():
+    sse, event = FORMATS["json"], render("json", "token", [1])
+    body = sse.keep_alive + event + sse.keep_alive + sse.cut_short(Error("stopping", ""))
+    assert parse(body) == [(7, "token", "1")]

@@ -167,6 +167,19 @@ def test_connections_past_the_limit_are_refused_by_name(launch):
     wait_for(lambda: httpx.get(f"{node.url}/healthz").is_success)
 
 
+def test_an_event_source_past_the_limit_is_told_to_come_back(launch):
+    origin, url = "http://page.test", "/sessions/w/s/events"
+    node = launch(ECHO, settings={"limits.connections": 1, "allowed_origins": [origin]})
+    headers = {"Accept": "text/event-stream", "Origin": origin}
+    with connect(node):
+        response = httpx.get(node.url + url, headers=headers)
+        assert (response.status_code, response.text) == (200, ": too_many_connections\n")
+        assert response.headers["Access-Control-Allow-Origin"] == origin
+        assert response.headers["Connection"] == "close"
+        response = httpx.post(f"{node.url}/sessions/w/s", headers=headers, json=1)
+        assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
+
+
 def test_clients_that_stall_are_bounded_in_memory_and_dropped_in_the_end(launch):
     node = launch(ECHO)
     with contextlib.ExitStack() as stack:

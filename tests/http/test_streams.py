@@ -62,7 +62,7 @@ def test_awkward_text_arrives_unchanged(launch):
 
 def test_a_keep_alive_is_a_comment_with_no_id(launch):
     with launch(CHAT).http.stream("GET", "/sessions/chat/unknown/events?follow=1") as response:
-        assert next(response.iter_bytes()) == b": keep-alive\n\n"
+        assert next(response.iter_bytes()) == b": keep-alive\n"
 
 
 def test_follow_waits_for_a_session_and_goes_on_across_runs(launch):
@@ -106,6 +106,7 @@ def test_cursors(launch):
         return node.http.get(f"/sessions/w/{session}/events?{query}", headers=headers).status_code
 
     assert [status(last="3"), status("from=4"), status(f"run={first}", last="1")] == [204] * 3
+    assert node.http.get("/sessions/w/s/events?from=4").headers["Cache-Control"] == "no-store"
     assert {status(last=bad) for bad in ("4", "-1", "x", "1.0", "9" * 30)} == {400}
     assert {status(bad) for bad in ("from=5", "from=", "format=xml", "follow=maybe")} == {400}
     assert [status(session="unknown"), status("run=unknown"), status("run=%00")] == [404] * 3
@@ -135,4 +136,4 @@ def test_an_event_source_is_not_turned_away_for_good_while_the_store_is_down(lau
         server.stop()
         assert node.http.get(url).status_code == 503
         response = node.http.get(url, headers=SSE)
-        assert (response.status_code, response.text) == (200, ": store_unavailable\n\n")
+        assert (response.status_code, response.text) == (200, ": store_unavailable\n")
