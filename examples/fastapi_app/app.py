@@ -5,6 +5,7 @@ It needs `pip install fastapi`. In this folder, run `uvicorn app:app`.
 
 import asyncio
 import json
+import re
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 from typing import Annotated
@@ -82,6 +83,7 @@ async def stream(
             event = first or await anext(events)
             while event:
                 data = event.data if isinstance(event.data, str) else json.dumps(event.data)
+                data = re.sub(r"\r\n?|\n", "\ndata: ", data)  # a line break ends an SSE field
                 yield f"id: {event.id}\nevent: {event.name}\ndata: {data}\n\n"
                 await asyncio.sleep(slow / 1000)  # the handler is held back too
                 event = await anext(events, None)

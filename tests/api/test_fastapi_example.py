@@ -18,10 +18,12 @@ WHOLE = [*((str(i), "token", f"tok-{i}") for i in range(20)), ("20", "done", "ge
 
 
 @contextlib.contextmanager
-def uvicorn(folder, *options):
+def uvicorn(folder, *options, handlers=""):
     """Gives the process, a client for it, and its log."""
     example = ROOT / "examples" / "fastapi_app"
     shutil.copytree(example, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
+    with (folder / "handlers.py").open("a") as file:
+        file.write(handlers)
     port, log = free_port(), folder / "log"
     command = [sys.executable, "-m", "uvicorn", "app:app", "--port", str(port), *options]
     with (
@@ -90,6 +92,14 @@ def test_a_slow_reader_holds_the_handler_within_the_window(http):
     assert seen == WHOLE
     assert any(row["backlog_len"] for row in rows)
     assert [row for row in rows if row["backlog_len"] > row["backlog_cap"]] == []
+
+
+def test_text_with_line_breaks_arrives_whole(tmp_path):
+    chat = r"def chat(ctx, message): return 'a\n\nid: 9\r\nb\r'"
+    with uvicorn(tmp_path, handlers=chat) as (_, http, log):
+        wait_for(lambda: "Uvicorn running" in log.read_text())
+        http.post("/chat?session=s").raise_for_status()
+        assert list(events_of(http.get("/stream?session=s"))) == [("0", "done", "a\n\nid: 9\nb\n")]
 
 
 def test_term_stops_the_application_and_its_workers(tmp_path):
