@@ -87,7 +87,7 @@ async def _dead_letters(node: Node, action: str, worker: str | None, run: str | 
         return []
     sessions = node.sessions
     if worker is not None:
-        sessions.key(worker, "any")
+        sessions.key(worker, "any")  # raises for an unknown worker
     workers = list(node.config.workers) if worker is None else [worker]
     if action == "retry":
         revived = [new for one in workers for new in await sessions.retry_dead_letters(one, run)]

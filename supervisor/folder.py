@@ -22,25 +22,22 @@ class StateFolder:
         self.token = path / "token"
         self.forkserver = path / "forkserver"
         self.spool = path / "spool"
+        self._logs = path / "logs"
+        self._histories = path / "history"
         self._lock = path / "lock"
 
     def log(self, service: str) -> Path:
-        return self.path / "logs" / f"{service}.log"
+        return self._logs / f"{service}.log"
 
     def history(self, service: str) -> Path:
-        return self.path / "history" / service
+        return self._histories / service
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[str]:
         """Gives a name that is the same each time this folder is locked."""
         try:
             self._make_private()
-            for folder in (
-                self.log("x").parent,
-                self.history("x").parent,
-                self.forkserver,
-                self.spool,
-            ):
+            for folder in (self._logs, self._histories, self.forkserver, self.spool):
                 folder.mkdir(mode=0o700, exist_ok=True)
             lock = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
@@ -92,7 +89,7 @@ class StateFolder:
         if self.path.stat().st_mode & 0o777 == 0o700:
             return
         names = {entry.name for entry in self.path.glob("[!.]*")} - {"lost+found"}
-        if names and names.isdisjoint({self.database.name, "history"}):
+        if names and names.isdisjoint({self.database.name, self._histories.name}):
             raise StartError(
                 f"{self.path} holds other files, and others can reach it. Set supervisor.state_dir "
                 f"to a folder of its own, such as {self.path / 'supervisord-lite'}."

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import status
 from ..assembly import assemble
-from ..config import Config, load
+from ..config import DEFAULT_FILE, Config, load
 from ..core.errors import BadRequest, StartError, Unavailable
 from ..http.app import session_app
 from ..http.formats import values_of
@@ -45,7 +45,7 @@ class Supervisor:
         self._outbox: ContextVar[_Outbox | None] = ContextVar("outbox", default=None)
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str] = "supervisord-lite.toml") -> Self:
+    def from_file(cls, path: str | os.PathLike[str] = DEFAULT_FILE) -> Self:
         """Raises ConfigError."""
         return cls(load(path))
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
-from ..config import load
+from ..config import DEFAULT_FILE, load
 from ..core.errors import Error
 from .remote import PATIENCE, call
-from .text import printable
+from .text import describe_changes, printable
 
 _STATUS_OF_REASON = {"bad_config": 2, "bad_json": 2, "no_supervisor": 3}
 
@@ -44,7 +44,7 @@ def _default_config() -> Path:
     """A -c before the command's name counts too."""
     ctx = click.get_current_context(silent=True)
     earlier = ctx and ctx.parent and ctx.parent.params["config"]
-    return Path(earlier or os.environ.get("SUPERVISORD_LITE_CONFIG") or "supervisord-lite.toml")
+    return Path(earlier or os.environ.get("SUPERVISORD_LITE_CONFIG") or DEFAULT_FILE)
 
 
 config_option = click.option(
@@ -222,8 +222,6 @@ def restart(name: str, now: bool, config: Path) -> None:
 @config_option
 def reload(config: Path) -> None:
     """Apply what has changed in the configuration. A bad file changes nothing."""
-    from .text import describe_changes
-
     click.echo(describe_changes(call(config, "reload")))
 
 

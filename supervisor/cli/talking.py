@@ -17,6 +17,7 @@ from supervisord_lite.runtime.values import decode_json
 
 from ..api.address import CODEC, Address, LoggedEvent, Pages
 from ..api.client import AsyncClient
+from ..config import DEFAULT_FILE
 from ..core.errors import BadRequest, Error, NotFound, Unavailable
 from .remote import PATIENCE, call, connect, no_answer
 from .text import printable
@@ -114,7 +115,7 @@ def _why_not_running(config: Path, worker: str) -> str | None:
 
 def _command(config: Path, *words: str) -> str:
     """One to suggest, which can be pasted."""
-    file = () if config == Path("supervisord-lite.toml") else ("-c", str(config))
+    file = () if config == Path(DEFAULT_FILE) else ("-c", str(config))
     return f"`{shlex.join(['supervisord-lite', *words, *file])}`"
 
 

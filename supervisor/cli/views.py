@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from ..core.errors import Error
+from ..core.records import key_of
 from ..core.units import show_duration, show_size
 from .text import printable
 
@@ -62,7 +63,7 @@ def show_dead_letters(action: str, result: list[Row]) -> None:
     failed, refused, dropped = (sum(r[k] for r in result) for k in ("failed", "refused", "dropped"))
     table = [
         [
-            _cell(f"{one['worker']}/{row['session']}"),
+            _cell(key_of(one["worker"], row["session"])),
             row["run"] or "-",
             _when(row["at"]),
             row["reason"],

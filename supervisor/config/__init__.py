@@ -1,9 +1,10 @@
 """The configuration file: its shape, and how it is read."""
 
-from .reader import find_state_dir, load
+from .reader import DEFAULT_FILE, find_state_dir, load, nearest
 from .schema import Config, Group, Limits, Program, Ready, Settings, Worker
 
 __all__ = [
+    "DEFAULT_FILE",
     "Config",
     "Group",
     "Limits",
@@ -13,4 +14,5 @@ __all__ = [
     "Worker",
     "find_state_dir",
     "load",
+    "nearest",
 ]

@@ -15,6 +15,8 @@ import msgspec
 from ..core.errors import ConfigError
 from .schema import Config, Group, Program, Ready, Settings, Worker, resolve
 
+DEFAULT_FILE = "supervisord-lite.toml"
+
 _LARGEST_FILE = 2**24
 _DEEPEST = 100
 _LONGEST_QUOTE = 300
@@ -214,14 +216,15 @@ def _value(kind: Any, raw: Any, key: str) -> Any:
 def _check_known(given: Iterable[str], known: Iterable[str], prefix: str) -> None:
     for name in given:
         if name not in known:
-            advice = f"the nearest is {_nearest(name, known)}"
+            advice = f"the nearest is {nearest(name, known)}"
             if (ours := _SUPERVISORD_KEYS.get(name, "")).partition(".")[0] in known:
                 advice = f"supervisord's {name} is {ours} here (by spelling, {advice})"
             raise _BadKey(f"{prefix}{name}", f"unknown key; {advice}")
 
 
-def _nearest(name: str, known: Iterable[str]) -> str:
-    return repr(difflib.get_close_matches(name.lower(), list(known), 1, cutoff=0)[0])
+def nearest(name: str, known: Iterable[str]) -> str:
+    """The known name that was most likely meant, in quotes."""
+    return repr("".join(difflib.get_close_matches(name.lower(), list(known), 1, cutoff=0)))
 
 
 def _check_links(config: Config) -> None:
@@ -250,7 +253,7 @@ def _check_links(config: Config) -> None:
         for name, others in links.items():
             for other in others:
                 if other not in keys:
-                    problem = f"nothing is named {other!r}; the nearest is {_nearest(other, keys)}"
+                    problem = f"nothing is named {other!r}; the nearest is {nearest(other, keys)}"
                     raise _BadKey(f"{keys[name]}.{label}", problem)
     _check_no_cycle({**members, **needs}, keys)
     _check_groups(config)

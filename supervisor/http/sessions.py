@@ -15,6 +15,7 @@ from starlette.types import Scope
 from supervisord_lite.runtime.signals import DONE
 
 from ..core.errors import BadRequest, Forbidden, Unavailable
+from ..core.records import key_of
 from ..core.units import duration
 from ..sessions.commands import Letter
 from ..sessions.links import session_path
@@ -80,7 +81,7 @@ class SessionRoutes:
 
         async def guarded(request: Request) -> Response:
             worker, session = request.path_params["worker"], request.path_params["session"]
-            if signable and self._is_signed(request, f"{worker}/{session}"):
+            if signable and self._is_signed(request, key_of(worker, session)):
                 return await endpoint(request, self.sessions.key(worker, session))
             return await endpoint(request, await self.admit(request, worker, session))
 

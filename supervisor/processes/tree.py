@@ -1,10 +1,9 @@
 """All services of a node, started and stopped in the order of their dependencies."""
 
 import asyncio
-import difflib
 from collections.abc import Callable, Collection, Iterator
 
-from ..config import Config, Program, Worker
+from ..config import Config, Program, Worker, nearest
 from ..core.errors import Error, NotFound
 from ..core.ordering import reachable, start_after
 from .groups import Groups
@@ -42,8 +41,8 @@ class Tree:
         """The services that a name on the command line stands for."""
         names = [*self.services, *self.config.groups]
         if name not in names:
-            nearest = "".join(difflib.get_close_matches(name, names, 1, cutoff=0))
-            raise NotFound("unknown_name", f"nothing is named {name!r}; the nearest is {nearest!r}")
+            problem = f"nothing is named {name!r}; the nearest is {nearest(name, names)}"
+            raise NotFound("unknown_name", problem)
         return self.config.services_in(name)
 
     def start(self, names: Collection[str]) -> list[str]:

@@ -43,7 +43,7 @@ class WorkerChild(Child):
         self._forkserver = forkserver
         self._capacity = (config.concurrency or worker.DEFAULT_TASKS) + 1
         self._jobs: JobQueue | None = None
-        self._ends: list[Connection] = []
+        self._connected = False
         self._while_open = contextlib.ExitStack()
         self._decoder = wire.Decoder()
         self._encoder = wire.Encoder()
@@ -92,16 +92,16 @@ class WorkerChild(Child):
             self._jobs.hand_over(wire.encode(job))
 
     def control(self, frame: wire.Control) -> None:
-        if not self._ends:
+        if not self._connected:
             return
         waiting, self._unsent = self._unsent, self._unsent + self._encoder.frame(frame)
         if not waiting:
             self._send_control()
 
     def listen(self, listening: bool) -> None:
-        if self._ends and listening:
+        if self._connected and listening:
             self._loop.add_reader(self._reports, self._read)
-        elif self._ends:
+        elif self._connected:
             self._loop.remove_reader(self._reports)
 
     async def _launch(self, output: int) -> int:
@@ -109,8 +109,8 @@ class WorkerChild(Child):
             reports, their_reports = Pipe(duplex=False)
             their_control, control = Pipe(duplex=False)
             their_lifeline, lifeline = Pipe(duplex=False)
-            self._ends = [reports, control, lifeline]
-            for end in self._ends:
+            self._connected = True
+            for end in (reports, control, lifeline):
                 self._while_open.enter_context(end)
                 self._while_open.enter_context(withheld(end.fileno()))
             self._reports, self._control = reports.fileno(), control.fileno()
@@ -134,10 +134,10 @@ class WorkerChild(Child):
         return await self._forked.reap()
 
     def _clean_up(self, exit: Exit) -> None:
-        if self._ends:
+        if self._connected:
             self._loop.remove_reader(self._reports)
             self._loop.remove_writer(self._control)
-        self._ends = []
+        self._connected = False
         self._while_open.close()
         if self._jobs:
             self._jobs.close()
