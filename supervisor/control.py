@@ -46,6 +46,7 @@ async def _answer(node: Node, reader: asyncio.StreamReader, writer: asyncio.Stre
             reply = {"reason": error.reason, "message": error.message}
         if not writer.is_closing():
             writer.write(json.encode(reply))
+            writer.write_eof()  # closing would not tell the caller, if a fork has a copy
             await writer.drain()
 
 

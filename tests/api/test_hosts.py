@@ -18,6 +18,7 @@ from harness import alive, wait_for
 from harness.node import ENV
 from supervisord_lite.runtime.kernel import socket_address
 from supervisord_lite.supervisor import Supervisor
+from supervisord_lite.supervisor.cli.remote import connect
 
 HOST = """
     import asyncio, os, pathlib, signal, sys
@@ -25,10 +26,10 @@ HOST = """
     from supervisord_lite.supervisor import Supervisor
 
     def fork():
-        if not (pid := os.fork()):
+        if not os.fork():
+            pathlib.Path("fork").write_text(str(os.getpid()))
             while True:
                 signal.pause()
-        pathlib.Path("fork").write_text(str(pid))
 
     async def main():
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, fork)
@@ -106,6 +107,17 @@ def test_workers_end_with_a_forked_application_even_if_the_guardian_cannot_act(h
                 stack.callback(child.resume)
         node.kill()
         wait_until_gone([pid])
+
+
+def test_a_command_ends_though_a_fork_holds_its_connection(host):
+    node = host(puppet("p"))
+    connection, _ = connect(node.folder / "supervisord-lite.toml", timeout=10)
+    with connection, connection.makefile("rb") as reply, contextlib.ExitStack() as stack:
+        node.rows()  # by now the earlier connection has been accepted
+        node.process.send_signal(signal.SIGUSR1)
+        stack.callback(psutil.Process(int(node.wait_file("fork"))).kill)
+        connection.sendall(b'["status", {}]\n')
+        assert reply.read().startswith(b'{"result":')
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
