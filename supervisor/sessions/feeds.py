@@ -39,7 +39,7 @@ class Feed:
         self.holders = 0
         self.on_change: Callable[[], None] | None = None
         self._feeds = feeds
-        self._recent: list[Batch] = []
+        self._recent: list[Batch] = []  # consecutive, and up to `next_id`
         self._size = 0
         self._sleepers: list[asyncio.Future[None]] = []
         self._endings: dict[str, list[asyncio.Future[Batch]]] = {}
@@ -66,6 +66,8 @@ class Feed:
                 if self.readers:
                     self._recent.append(batch)
                     self._grow(len(batch.data) + _BATCH_OVERHEAD)
+                else:
+                    self.drop_recent()
         if self.next_id < self.head.first_id:
             self.fail(expired(self.next_id))
             self.next_id = self.head.first_id
