@@ -62,7 +62,7 @@ class Ledger:
         self._node = node
         accepts = (command for command in commands if type(command) is do.Accept)
         self._mailboxes = Mailboxes(self.books, capacity, accepts)
-        self._retries: list[Session] = []
+        self._retries: dict[str, Session] = {}
         self._busy = keys - self.books.sessions.keys()
         self.outcomes = [self._apply(command) for command in commands]
 
@@ -81,7 +81,7 @@ class Ledger:
                 lines[session.worker][session.key] = session
         if not lines and not self._retries:
             return
-        by_depth: dict[int, list[Session]] = defaultdict(list, {1: self._retries})
+        by_depth: dict[int, list[Session]] = defaultdict(list, {1: [*self._retries.values()]})
         for worker, sessions in lines.items():
             line = sorted(sessions.values(), key=_place_in_line)
             count, depth = wants.get(worker, (0, 1))
@@ -140,7 +140,7 @@ class Ledger:
                 run.streak = command.streak
                 session.restarts += 1
                 self.books.touch(session, run)
-                self._retries.append(session)
+                self._retries[session.key] = session
             else:
                 self._release(session)
         elif type(command) is do.Release:
@@ -279,6 +279,7 @@ class Ledger:
 
     def _release(self, session: Session) -> None:
         session.owner, session.revoked = None, False
+        self._retries.pop(session.key, None)
         self.books.touch(session)
 
 
