@@ -72,10 +72,13 @@ class Exchange(asyncio.Protocol):
     def body(self):
         return b"".join(chunk for _, chunk in self.chunks)
 
+    def values(self):
+        lines = [line for line in _DATA.findall(self.body) if line != b"[DONE]"]
+        yield from json.loads(b"[%b]" % b",".join(lines))
+
     def check(self, job):
         """That every event came, once and in order."""
-        lines = [line for line in _DATA.findall(self.body) if line != b"[DONE]"]
-        values = json.loads(b"[%b]" % b",".join(lines))
+        values = list(self.values())
         if "model" in job:
             values = [text for v in values if (text := v["choices"][0]["delta"].get("content"))]
         else:

@@ -39,7 +39,12 @@ def median_of(times, measure):
     return statistics.median(measure() for _ in range(times))
 
 
-def milliseconds(action):
+def timed(action, *args):
+    """The milliseconds that it took, and what it returned."""
     began = time.perf_counter()
-    action()
-    return (time.perf_counter() - began) * 1000
+    result = action(*args)
+    return (time.perf_counter() - began) * 1000, result
+
+
+def milliseconds(action):
+    return timed(action)[0]

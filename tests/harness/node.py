@@ -27,14 +27,14 @@ class Sse(NamedTuple):
     data: Any
 
 
-def run_cli(*args, cwd, env=None, **options):
+def run_cli(*args, cwd, env=None, timeout=60, **options):
     return subprocess.run(
         [LAUNCHER, *map(str, args)],
         cwd=cwd,
         env=os.environ | ENV | (env or {}),
         capture_output=True,
         text=True,
-        timeout=60,
+        timeout=timeout,
         check=False,
         **options,
     )
