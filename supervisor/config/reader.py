@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -20,7 +20,12 @@ DEFAULT_FILE = "supervisord-lite.toml"
 _LARGEST_FILE = 2**24
 _DEEPEST = 100
 _LONGEST_QUOTE = 300
-_TABLES = ("supervisor", "worker", "program", "group")
+_TABLES: dict[str, type[msgspec.Struct]] = {
+    "supervisor": Settings,
+    "worker": Worker,
+    "program": Program,
+    "group": Group,
+}
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-((?:(?!\$\{)[^}])*))?\})?")
 _TYPE_NAMES = {"`int`": "a whole number", "`float`": "a number", "`str`": "a string"} | {
@@ -175,7 +180,7 @@ def _table(kind: type[Table], raw: Any, key: str) -> Table:
     fields = {field.name: field for field in msgspec.structs.fields(kind)}
     if not isinstance(raw, dict):
         raise _BadKey(key, f"it must be a table; its keys are {', '.join(fields)}")
-    _check_known(raw, fields, f"{key}.")
+    _check_known(raw, {name: field.type for name, field in fields.items()}, f"{key}.")
     for name, field in fields.items():
         if field.required and name not in raw:
             raise _BadKey(f"{key}.{name}", f"it is missing; add it under [{key}]")
@@ -213,13 +218,33 @@ def _value(kind: Any, raw: Any, key: str) -> Any:
         raise _BadKey(key, str(error)) from None
 
 
-def _check_known(given: Iterable[str], known: Iterable[str], prefix: str) -> None:
+def _check_known(given: Iterable[str], known: Mapping[str, Any], prefix: str) -> None:
     for name in given:
         if name not in known:
-            advice = f"the nearest is {nearest(name, known)}"
-            if (ours := _SUPERVISORD_KEYS.get(name, "")).partition(".")[0] in known:
-                advice = f"supervisord's {name} is {ours} here (by spelling, {advice})"
-            raise _BadKey(f"{prefix}{name}", f"unknown key; {advice}")
+            raise _BadKey(f"{prefix}{name}", f"unknown key; {_advice(name, known, prefix)}")
+
+
+def _advice(name: str, known: Mapping[str, Any], prefix: str) -> str:
+    by_spelling = f"the nearest is {nearest(name, known)}"
+    if (ours := _SUPERVISORD_KEYS.get(name, "")).partition(".")[0] in known:
+        return f"supervisord's {name} is {ours} here (by spelling, {by_spelling})"
+    if prefix and (paths := [path for path in _paths(known) if path.endswith(f".{name}")]):
+        return f"did you mean {' or '.join(paths)}? By spelling, {by_spelling}"
+    if homes := [table for table, kind in _TABLES.items() if name in kind.__struct_fields__]:
+        headers = (f"[{home}]" if home == "supervisor" else f"[{home}.NAME]" for home in homes)
+        return f"it belongs directly under {' or '.join(headers)}"
+    if difflib.get_close_matches(name.lower(), known):
+        return by_spelling
+    return f"the keys here are {', '.join(known)}"
+
+
+def _paths(keys: Mapping[str, Any]) -> Iterator[str]:
+    """The dotted names of these keys, and of those in their tables."""
+    for name, kind in keys.items():
+        yield name
+        if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
+            inner = {field.name: field.type for field in msgspec.structs.fields(kind)}
+            yield from (f"{name}.{path}" for path in _paths(inner))
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
