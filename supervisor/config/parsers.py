@@ -43,6 +43,8 @@ def token(value: object) -> str | bool:
         return False
     if not (isinstance(value, str) and re.fullmatch(r"[!-~]+", value)):
         raise ValueError("write a string of ASCII characters with no spaces, or false")
+    if re.fullmatch(r"\$[A-Z_][A-Z0-9_]*", value):
+        raise ValueError('a variable needs braces, or its name is the token; write like "${TOKEN}"')
     return value
 
 

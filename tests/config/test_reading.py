@@ -157,6 +157,7 @@ MISTAKES = [
     ('[program.p]\ncommand = ["sleep", 0.5]', "program.p.command", "list of strings"),
     ("[supervisor]\nlisten = 9911", "supervisor.listen", '"127.0.0.1:9911"'),
     ('[supervisor]\nlisten = "0.0.0.0:1"\ntoken = false', "supervisor.token", "loopback"),
+    ('[supervisor]\ntoken = "$API_TOKEN"', "supervisor.token", '"${TOKEN}"'),
     ("[supervisor]\nlogs.max_size = 10", "supervisor.logs.max_size", "bytes"),
     ("", "", "[worker.NAME]"),
     ("[program:web]\ncommand=run", "line 1", "supervisord's syntax"),
