@@ -121,6 +121,8 @@ def _syntax_hint(text: str, error: str) -> str:
         return f": {line!r} is supervisord's syntax; write [program.NAME], and # for comments"
     if odd := next((char for char in line if not char.isascii()), None):
         return f": check {line!r}, which holds a {unicodedata.name(odd, ascii(odd)).lower()}"
+    if re.search(r"=\s*(True|False)\s*($|[,}#])", line):
+        return f": check {line!r}; true and false are in lower case"
     if "=" in line:
         return f': check {line!r}; text, durations and sizes need quotes, like "5s"'
     return f": check {line!r}"

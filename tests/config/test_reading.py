@@ -161,6 +161,7 @@ MISTAKES = [
     ("[supervisor]\nlogs.max_size = 10", "supervisor.logs.max_size", "bytes"),
     ("", "", "[worker.NAME]"),
     ("[program:web]\ncommand=run", "line 1", "supervisord's syntax"),
+    (WORKER + "autostart = False", "line 3", "lower case"),
     (WORKER + "watchdog = 5s", "line 3", "need quotes"),
     (WORKER + "watchdog =\u00a05", "line 3", "no-break space"),
     ("[worker.w]\nhandler = “m:f”", "line 2", "left double quotation mark"),
