@@ -16,9 +16,22 @@ from .remote import PATIENCE, call
 from .text import describe_changes, printable
 
 _STATUS_OF_REASON = {"bad_config": 2, "bad_json": 2, "no_supervisor": 3}
+_INSTEAD_OF = {  # supervisorctl's commands
+    "tail": "use `logs NAME` for output, or `events WORKER SESSION` for a stream; -f follows",
+    "reread": "use `check`",
+    "update": "use `reload`",
+    "shutdown": "send TERM to the supervisor, whose pid is the first in `status`",
+}
 
 
 class _Commands(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] in _INSTEAD_OF and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}; {_INSTEAD_OF[args[0]]}")
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -46,6 +46,12 @@ def test_every_command_explains_itself_and_takes_a_file(name):
     assert f"  {name} " in CliRunner().invoke(main, ["-h"]).output
 
 
+@pytest.mark.parametrize(("theirs", "ours"), [("tail", "`logs NAME`"), ("shutdown", "TERM")])
+def test_a_command_of_supervisorctl_is_refused_with_what_to_do(theirs, ours):
+    result = CliRunner().invoke(main, [theirs, "-f", "chat"])
+    assert (result.exit_code, ours in result.stderr) == (2, True)
+
+
 def test_status_draws_the_tree(node):
     pid = running(node, "/webapp")
     result = invoke(node, "status")
