@@ -117,7 +117,7 @@ def run(config: Path) -> None:
 @main.command()
 @config_option
 def check(config: Path) -> None:
-    """Validate the configuration, and import each handler in a child process."""
+    """Validate the configuration, and import each handler."""
     from .checking import check_everything
 
     check_everything(load(config))
@@ -203,7 +203,10 @@ def cancel(worker: str, session: str, run: str | None, config: Path) -> None:
 @name_argument
 @config_option
 def start(name: str, config: Path) -> None:
-    """Start a worker, program or group and what it depends on, and wait until it is ready."""
+    """Start a worker, program or group.
+
+    It also starts what that depends on, and waits until it is ready.
+    """
     call(config, "start", name=name)
     click.echo(f"{name}: started")
 
@@ -223,9 +226,10 @@ def stop(name: str, now: bool, config: Path) -> None:
 @now_option
 @config_option
 def restart(name: str, now: bool, config: Path) -> None:
-    """Replace the processes one by one, with the code that is on disk now.
+    """Replace processes one by one, with the code on disk.
 
     A worker's old processes finish their runs, and go on serving if the new code fails to load.
+    For a change to the configuration, use `reload`.
     """
     call(config, "restart", name=name, now=now)
     click.echo(f"{name}: restarted")
@@ -244,7 +248,10 @@ def reload(config: Path) -> None:
 @click.option("-n", "--lines", type=click.IntRange(0), default=200, show_default=True)
 @config_option
 def logs(name: str, follow: bool, lines: int, config: Path) -> None:
-    """Print the last output of a worker, program or group."""
+    """Print the last output of a worker, program or group.
+
+    For the traceback of a handler that raised or can't load, use `status NAME`.
+    """
     from .tailing import log_files, tail
 
     tail(log_files(config, name), lines, follow)

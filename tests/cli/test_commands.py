@@ -46,6 +46,11 @@ def test_every_command_explains_itself_and_takes_a_file(name):
     assert f"  {name} " in CliRunner().invoke(main, ["-h"]).output
 
 
+def test_no_summary_is_cut_short_in_80_columns():
+    commands = CliRunner().invoke(main, ["-h"], terminal_width=78).output.partition("Commands:")[2]
+    assert "..." not in commands
+
+
 @pytest.mark.parametrize(("theirs", "ours"), [("tail", "`logs NAME`"), ("shutdown", "TERM")])
 def test_a_command_of_supervisorctl_is_refused_with_what_to_do(theirs, ours):
     result = CliRunner().invoke(main, [theirs, "-f", "chat"])
