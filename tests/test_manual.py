@@ -25,7 +25,7 @@ def shell(node, script):
 
 
 def test_the_readme_runs_the_chat_example(example):
-    start, _, commands = blocks("README.md", "sh")
+    start, commands = blocks("README.md", "sh")
     assert start == "bin/supervisord-lite run -c examples/chat/supervisord-lite.toml\n"
     node = example("chat")
     (node.folder / "bin").symlink_to(ROOT / "bin")
