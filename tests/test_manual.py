@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from harness import ROOT, need
-from harness.node import ENV
+from harness.node import ENV, TOKEN
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -44,11 +44,15 @@ def test_the_readme_handler(launch):
 
 
 def test_the_quick_start(launch):
+    need(shutil.which("curl"), "curl")
     page = "docs/quick-start.md"
     node = launch(*blocks(page, "toml"), files={"poem.py": blocks(page, "python")[0]})
-    first, second = (shell(node, script) for script in blocks(page, "sh"))
+    (node.folder / ".supervisord-lite" / "token").write_text(TOKEN)  # the harness sets its own
+    scripts = (script.replace("http://127.0.0.1:9911", node.url) for script in blocks(page, "sh"))
+    first, http, last = (shell(node, script) for script in scripts)
     assert '0 token "kill"' in first
-    assert second.endswith('12 token "repeat"\n13 done 1\npoem: restarted\n')
+    assert re.findall(r"id: (\d+)", http) == [*map(str, [*range(14), *range(5, 14)])]
+    assert last.endswith('12 token "repeat"\n13 done 1\npoem: restarted\n')
 
 
 def test_the_page_on_handlers():
