@@ -46,6 +46,17 @@ def test_every_command_explains_itself_and_takes_a_file(name):
     assert f"  {name} " in CliRunner().invoke(main, ["-h"]).output
 
 
+def test_no_summary_is_cut_short_in_80_columns():
+    commands = CliRunner().invoke(main, ["-h"], terminal_width=78).output.partition("Commands:")[2]
+    assert "..." not in commands
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("tail", "`logs NAME`"), ("shutdown", "TERM")])
+def test_a_command_of_supervisorctl_is_refused_with_what_to_do(theirs, ours):
+    result = CliRunner().invoke(main, [theirs, "-f", "chat"])
+    assert (result.exit_code, ours in result.stderr) == (2, True)
+
+
 def test_status_draws_the_tree(node):
     pid = running(node, "/webapp")
     result = invoke(node, "status")
