@@ -210,7 +210,7 @@ class Books:
         for run_id, key in run_ids.items():
             if (cached := self._cached.get(key)) and (work := cached.work.get(run_id)):
                 self.runs[run_id] = replace(work.run)
-            else:
+            elif key in self.sessions:  # or it could change before a claim gets the lock
                 missing.append(run_id)
         for run in self.store.runs.get(missing) if missing else ():
             self.runs[run.id] = run

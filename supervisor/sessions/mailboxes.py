@@ -31,7 +31,7 @@ class Mailboxes:
             (letter.key, letter.idempotency)
             for accept in accepts
             for letter in accept.letters
-            if letter.idempotency is not None
+            if letter.idempotency is not None and letter.key in books.sessions
         }
         self._earlier = {
             (run.key, run.idempotency): books.know(run)

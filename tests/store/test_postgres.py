@@ -124,6 +124,31 @@ def test_a_locked_session_is_skipped_whether_it_is_old_or_new(reopen):
     assert [grant.session.key for grant in ledger.grants] == ["w/free"]
 
 
+@pytest.mark.parametrize("names_it_by", ["id", "idempotency key"])
+def test_a_session_that_comes_free_during_a_commit_is_claimed_as_its_holder_left_it(
+    reopen, names_it_by, monkeypatch
+):
+    holder, other = reopen(), reopen()
+    [grant] = commit(holder, do.Accept([letter("w/a", idempotency="k")]), claim=1).grants
+    claim, run = do.Claim("w/a", grant.session.claim), grant.work[0].run.id
+    deferred = {
+        "id": do.Release(do.Claim("w/a", 0), run),
+        "idempotency key": do.Accept([letter("w/a", idempotency="k")]),
+    }[names_it_by]
+    lock_claimable = other.sessions.lock_claimable
+    with contextlib.ExitStack() as held:
+        held.enter_context(holder.transaction())
+        progress = do.Progress(claim, run, 0, "token", 1, b"0", 1.0, 1.0)
+        commit(holder, progress, do.Release(claim, run))
+        monkeypatch.setattr(
+            other.sessions, "lock_claimable", lambda *args: held.close() or lock_claimable(*args)
+        )
+        ledger = commit(other, deferred, node="b", claim=1)
+    assert ledger.outcomes == [DEFERRED]
+    # With no first id, the next attempt would log its events again.
+    assert [grant.work[0].run.first_id for grant in ledger.grants] == [0]
+
+
 def test_hints_reach_the_other_nodes_on_commit_and_long_ones_become_vague(store):
     heard = queue.SimpleQueue()
     store.listen("me", heard.put)
