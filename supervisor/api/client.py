@@ -195,27 +195,37 @@ class _Remote:
     async def _pages(
         self, response: httpx.Response | None, cursor: int | None, run: str | None, *, follow: bool
     ) -> Pages:
-        """Reads the response, if there is one, and then as many more as it takes."""
+        """Reads the response, if there is one, and then as many more as it takes.
+
+        A proxy can end one cleanly at any point, and only a 204 says that a session has no more.
+        """
+        at_an_end = False  # of a run
         while True:
-            ended = False
             if response is None:
                 wanted = {"from": cursor, "run": run, "follow": follow}
                 params = {name: value for name, value in wanted.items() if value is not None}
                 url = f"{self._path}/events"
                 request = self._http.build_request("GET", url, params=params, headers=_NDJSON)
-                response = await self._insist(request, streamed=True)
+                try:
+                    response = await self._insist(request, streamed=True)
+                except errors.NotFound as error:
+                    if at_an_end and error.reason == "unknown_session":
+                        return  # it was deleted, with nothing after the cursor
+                    raise
+            began_at = cursor
             try:
                 async with aclosing(response):
                     async for record in _records(response):
                         page = _page(record)
-                        cursor, ended = page[-1].id + 1, page[-1].terminal and not follow
+                        cursor, at_an_end = page[-1].id + 1, page[-1].terminal
                         yield page
-                if ended or response.status_code == 204:
+                if response.status_code == 204 or (at_an_end and run is not None):
                     return
-                raise errors.Unavailable("cut_short", "the stream ended early")  # by a proxy, say
+                if not at_an_end or cursor == began_at:
+                    raise errors.Unavailable("cut_short", "the stream ended early")
             except _PASSING as error:
-                response = None
                 await _Retries(self._http.base_url, self._patience).after(error)
+            response = None
 
 
 async def _records(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:

@@ -81,6 +81,25 @@ async def test_lost_answers_and_cut_streams_repeat_nothing_and_lose_nothing(laun
 
 
 @pytest.mark.anyio
+async def test_a_sessions_stream_that_is_cut_between_two_runs_goes_on(launch):
+    node = launch(CONFIG)
+    counts = [node.ask("count/s") for _ in range(3)]
+    async with AsyncClient(node.url, "test-token", transport=Lossy()) as client:
+        assert [event.data async for event in client.session("count", "s").events()] == counts
+
+
+def test_a_sessions_stream_ends_with_its_deletion(launch):
+    node = launch('[worker.chat]\nhandler = "basics:chat_async"')
+    with Client(node.url, token="test-token") as client:
+        session = client.session("chat", "s")
+        session.send({"pause_at": 1})
+        events = session.events()
+        assert next(events).id == 0
+        session.delete()
+        assert [event.name for event in events] == ["cancelled"]
+
+
+@pytest.mark.anyio
 @pytest.mark.parametrize("alive", [True, False])
 async def test_a_long_silence_is_borne_only_from_a_node_that_is_alive(alive):
     silences = iter(range(3))
