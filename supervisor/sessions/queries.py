@@ -103,8 +103,9 @@ class Queries:
         first = max(start, (await self.session(key)).first_seq)
         runs = await self._read(self._store.runs.page, key, first, limit + 1)
         views = await self._read(self._views, runs[:limit])
-        following = [run.seq for run in runs if views and run.seq > views[-1]["number"]]
-        return views, min(following, default=None)
+        # With no views, the whole page has expired since it was listed.
+        rest = [run for run in runs if run.seq > views[-1]["number"]] if views else runs[limit:]
+        return views, rest[0].seq if rest else None
 
     async def current_run(self, key: str) -> Run | None:
         """The run that is under way, or else the one that will be next."""
