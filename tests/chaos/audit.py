@@ -4,8 +4,8 @@ import json
 import time
 from random import Random
 
-from .calls import Calls
-from .history import Event, Run, Session
+from .calls import Calls, event
+from .history import Run, Session
 
 _DRAINING = 30  # seconds
 
@@ -38,9 +38,9 @@ def _names(history):
 def _read(calls, name, length):
     runs = {run.id: run for run in _runs(calls, name)}
     session = Session(list(runs.values()))
-    for run, event in calls.until_done(lambda: _log(calls, name, length), f"the log of {name}"):
-        session.log.append(event)
-        runs[run].events.append(event)
+    for run, logged in calls.until_done(lambda: _log(calls, name, length), f"the log of {name}"):
+        session.log.append(logged)
+        runs[run].events.append(logged)
     session.checksum = calls.json("GET", f"{name}/state")[1].get("checksum", 0)
     return session
 
@@ -61,5 +61,5 @@ def _log(calls, name, length):
         while len(log) < length and (line := response.readline()):
             batch = json.loads(line)
             for number, data in enumerate(batch["data"], batch["id"]):
-                log.append((batch["run"], Event(number, batch["event"], data)))
+                log.append((batch["run"], event(number, batch["event"], data)))
     return log

@@ -9,9 +9,9 @@ from random import Random
 from .calls import Calls, Surprise, events_of
 from .checker import TERMINAL
 from .history import MAILBOX, Reading, Send
+from .inside.actors import LARGE_STEPS, STEP, padding
 
 _WORKERS = ("solo", "threads", "tasks")
-_CLIENTS = 12
 _SESSIONS = 3  # of each worker at a time, so that clients share them
 _GENERATION = 300  # messages after which the clients move on to new sessions
 _KINDS = {
@@ -26,13 +26,28 @@ _KINDS = {
     "exit": 2,
 }
 _HANG_UP = 0.1  # the chance, after each event
+_WIDE = 300_000  # bytes; more than a narrow connection and the server's buffer take
+_LARGE = 2_200_000  # bytes; it gets a commit of its own
+_LARGE_ONES = [
+    {"kind": "resume", "steps": 6, "large_event": _LARGE},
+    {"kind": "replay", "steps": 4, "padding": padding(_LARGE)},
+    {"kind": "pages", "steps": 2, "large_state": _LARGE},
+]
+_LARGE_EVERY = 50  # messages, after one of each at the start
 
 
 @contextlib.contextmanager
-def traffic(addresses, history, seed):
+def traffic(addresses, history, seed, crowd, *, large):
     """On the way out, each client finishes what it has begun."""
     enough = threading.Event()
-    clients = [Client(f"{seed}.{number}", addresses, history, enough) for number in range(_CLIENTS)]
+    spaced = [extra for one in _LARGE_ONES for extra in [{}] * (_LARGE_EVERY - 1) + [one]]
+    extras = (
+        itertools.chain(_LARGE_ONES, itertools.cycle(spaced)) if large else itertools.repeat({})
+    )
+    clients = [
+        sort(f"{seed}.{number}", addresses, history, enough, extras)
+        for number, sort in enumerate(crowd)
+    ]
     for client in clients:
         client.start()
     try:
@@ -44,23 +59,28 @@ def traffic(addresses, history, seed):
 
 
 class Client(threading.Thread):
-    def __init__(self, name, addresses, history, enough):
+    def __init__(self, name, addresses, history, enough, extras):
         super().__init__(name=name, daemon=True)
         self._random = Random(name)
+        self._addresses = addresses
         self._calls = Calls(addresses, self._random)
         self._history = history
         self._enough = enough
+        self._extras = extras  # what to add to each message; the clients share it
         self._serials = itertools.count()
         self._cursors = {}  # the next id, in each session that it has followed
 
     def run(self):
-        habits = {self._stream: 10, self._ask: 3, self._tell: 2, self._follow: 3}
+        habits = self._habits()
         while not self._enough.wait(self._random.uniform(0, 0.02)):
             try:
                 self._pick(habits)(self._session(self._random.choice(_WORKERS)))
             except Exception as error:
                 known = isinstance(error, Surprise)
                 self._history.surprises.append(str(error) if known else f"a client: {error!r}")
+
+    def _habits(self):
+        return {self._stream: 10, self._ask: 3, self._tell: 2, self._follow: 3}
 
     def _stream(self, session):
         """Sends and reads in one request. It comes back by repeating that, or by the run's id."""
@@ -86,9 +106,7 @@ class Client(threading.Thread):
                 for event in self._some_events(response, reading):
                     if len(reading.events) == cancel_at and event.name not in TERMINAL:
                         self._cancel(session, reading.run)
-            ended = reading.events and reading.events[-1].name in TERMINAL
-            reading.finished = bool(ended) or response.status == 204
-            return reading.finished or None
+            return _has_ended(reading, response) or None
 
         self._history.readings.append(reading)
         self._calls.until_done(attempt, f"the stream of {send}")
@@ -106,7 +124,7 @@ class Client(threading.Thread):
     def _tell(self, session):
         """Sends a few without waiting, and now and then more than the mailbox holds."""
         for _ in range(MAILBOX + 3 if self._chance(0.1) else 2):
-            status, body = self._submit(self._compose(session, kind="count"), (202, 429))
+            status, body = self._submit(self._compose(session, kind="count", steps=0), (202, 429))
         if status == 202 and self._chance(0.3):
             self._cancel(session, body["run"])
         status, body = self._calls.json("GET", session, (200, 404))
@@ -149,10 +167,11 @@ class Client(threading.Thread):
         if self._calls.json("POST", f"{session}/cancel", run=run)[1]["cancelled"]:
             self._history.cancels_acknowledged.add(run)
 
-    def _compose(self, session, kind=None):
-        kind = kind or self._pick(_KINDS)
+    def _compose(self, session, **fields):
+        kind = self._pick(_KINDS)
         steps = {"count": 0, "exit": 1, "raise": 1}.get(kind, self._random.randint(2, 12))
         message = {"tag": f"{self.name}.{next(self._serials)}", "kind": kind, "steps": steps}
+        message |= fields or next(self._extras)
         if self._chance(0.2):
             message["forward"] = self._session("tally")
         if self._chance(0.05):
@@ -169,6 +188,64 @@ class Client(threading.Thread):
 
     def _chance(self, probability):
         return self._random.random() < probability
+
+
+class Laggard(Client):
+    """A reader that leaves the server's write blocked while the run goes on."""
+
+    def _habits(self):
+        return {self._lag: 1}
+
+    def _lag(self, session):
+        """It stalls, hangs up and comes back to the same node, where a caller waits for the run."""
+        session += "-quiet" * self._chance(0.5)  # so that at times it is the only reader
+        kind = self._random.choice(("replay", "resume", "pages", "checkpoints"))
+        send = self._compose(session, kind=kind, steps=14, large_event=_WIDE)
+        status, body = self._submit(send, (202, 429))
+        if status == 429:
+            return
+        self._history.readings.append(reading := Reading(session, body["run"]))
+        calls = Calls([self._random.choice(self._addresses)], self._random, narrow=True)
+        hang_ups = self._random.choice((1, 2, 2, 2))
+
+        def attempt():
+            nonlocal hang_ups
+            path, headers = f"{session}/events", _resuming(reading)
+            with calls.open("GET", path, (200, 204), None, headers, run=reading.run) as response:
+                events = events_of(response) if response.status == 200 else iter(())
+                small_ones = max(LARGE_STEPS[0] - len(reading.events), 0)
+                reading.events += itertools.islice(events, small_ones)
+                self._fall_behind(session)  # with a large event on its way
+                if (hang_ups := hang_ups - 1) < 0:
+                    reading.events.extend(events)
+            if _has_ended(reading, response):
+                return True
+            return self._fall_behind(session)
+
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                method, path, _, *rest = _post(send, None)
+                stack.enter_context(calls.request(method, path, *rest, wait=1))
+            calls.until_done(attempt, f"lagging behind {send}")
+
+    def _fall_behind(self, session):
+        """By two events, unless they are long in coming."""
+        first = None
+        for _ in range(8):
+            summary = self._calls.json("GET", session)[1]
+            first = summary["next_id"] if first is None else first
+            if summary["state"] == "idle" or summary["next_id"] >= first + 2:
+                break
+            time.sleep(STEP)
+
+
+CROWD = [Client] * 12 + [Laggard] * 2
+
+
+def _has_ended(reading, response):
+    ended = reading.events and reading.events[-1].name in TERMINAL
+    reading.finished = bool(ended) or response.status == 204
+    return reading.finished
 
 
 def _post(send, expected, headers=None):

@@ -51,6 +51,8 @@ class Stage:
         self._editions = dict.fromkeys(_WORKERS, 0)
         settings = {**postgres.settings(), "lease": LEASE} if postgres else {}
         env = {"PYTHONPATH": str(_INSIDE), "CHAOS_PULSES": str(self.pulses.path)}
+        # Or glibc keeps the memory of large values that were freed, which would look like a leak.
+        env["MALLOC_MMAP_THRESHOLD_"] = str(2**17)
         self.nodes = [
             Node(
                 home := folder / f"node{number}",
@@ -98,9 +100,14 @@ class Stage:
         return next((node for node in self.nodes if str(node.folder) == home), None)
 
     def make_whole(self):
-        """A forkserver that was killed comes back only when a process is needed, so ask for one."""
+        """Replaces the workers' processes.
+
+        A forkserver that was killed comes back only when one is needed. And the supervisor keeps
+        each one's last job, which may be large.
+        """
         for node in self.nodes:
-            call(node.folder / "supervisord-lite.toml", "restart", name="tally", now=False)
+            for name in _WORKERS:
+                call(node.folder / "supervisord-lite.toml", "restart", name=name, now=True)
             wait_for(lambda node=node: _is_whole(node), what="every process to be running")
 
     def close(self):

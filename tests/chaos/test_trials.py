@@ -2,8 +2,9 @@
 
 import pytest
 
+from chaos.clients import Laggard
 from chaos.faults import CLUSTER, ONE_NODE
-from chaos.trial import run_trial
+from chaos.trial import PADDED, run_trial
 from harness import need
 from harness.postgres import find_binaries
 
@@ -23,15 +24,21 @@ def broken(report):
     return {violation.rule for violation in report.violations}
 
 
+def padded(report):
+    return {field for send in report.history.sends for field in send.message} & PADDED
+
+
 def test_one_node_keeps_the_promises_through_every_kind_of_fault(trial):
     report = trial(100)
     assert report.faults.keys() == ONE_NODE.keys()
+    assert padded(report) == PADDED
     assert (report.violations, report.grown) == ([], [])
 
 
 def test_a_cluster_keeps_the_promises_through_every_kind_of_fault(trial):
     report = trial(40, cluster=True)
     assert report.faults.keys() == CLUSTER.keys()
+    assert padded(report) == PADDED
     assert (report.violations, report.grown) == ([], [])
 
 
@@ -59,6 +66,13 @@ def test_workers_that_outstay_their_lease_are_caught(trial):
 def test_reconnecting_one_event_off_is_caught(trial):
     report = trial(20, weights={"kill_worker": 1}, bug="reconnect_one_off")
     assert "readers_see_no_gap_and_no_repeat" in broken(report)
+
+
+def test_a_hole_among_a_feeds_recent_events_is_caught(trial):
+    report = trial(
+        60, weights={"freeze_worker": 1}, crowd=[Laggard] * 8, bug="leave_a_hole_in_a_feed"
+    )
+    assert broken(report) == {"readers_see_no_gap_and_no_repeat"}
 
 
 def test_resuming_one_event_off_is_caught(trial):

@@ -10,10 +10,12 @@ from harness.postgres import Postgres, find_binaries
 from .audit import audit, drain
 from .census import Census, growth, take_census
 from .checker import Violation, check, reason_of
-from .clients import traffic
+from .clients import CROWD, traffic
 from .faults import CLUSTER, ENDS_A_SUPERVISOR, ONE_NODE, Faults
 from .history import History
 from .stage import Stage
+
+PADDED = {"large_event", "padding", "large_state"}  # fields of a message
 
 _STORM, _WARM_UP = 0.35, 0.15  # parts of the faults
 
@@ -37,6 +39,7 @@ class Report:
         history, total = self.history, self.faults.total()
         runs = [run for session in history.sessions.values() for run in session.runs]
         endings = Counter(map(reason_of, runs))
+        padded = sum(not PADDED.isdisjoint(run.message) for run in runs)
         lines = [
             f"{total:,} faults in {self.seconds:.0f} s ({total / self.seconds:.1f} a second)",
             *(f"  {n:>7,}  {kind.replace('_', ' ')}" for kind, n in self.faults.most_common()),
@@ -44,6 +47,7 @@ class Report:
             f"{sum(run.attempts > 1 for run in runs):,} runs took more than one attempt",
             f"{sum(len(run.events) for run in runs):,} events logged, "
             f"{sum(len(reading.events) for reading in history.readings):,} read during the faults",
+            f"{padded:,} runs had a large event, message or state",
             f"before and after the last {self.measured:,} faults, with no supervisor restarted:",
             *(
                 f"  {name:<12}{before:>9,}{after:>9,}"
@@ -57,7 +61,9 @@ class Report:
         return "\n".join(lines)
 
 
-def run_trial(folder, count, *, seed, cluster=False, weights=None, bug=None, on_fault=None):
+def run_trial(
+    folder, count, *, seed, cluster=False, weights=None, crowd=CROWD, bug=None, on_fault=None
+):
     """A storm of every fault comes first. As a new supervisor would hide a leak, the rest spares
     their lives: a warm-up, a census, half of all the faults, and a census again.
     """
@@ -74,8 +80,9 @@ def run_trial(folder, count, *, seed, cluster=False, weights=None, bug=None, on_
         faults = Faults(stage, seed)
         stack.callback(faults.wait_for_thaw)
 
-        def endure(*stretches):
-            with traffic(stage.addresses, history, f"{seed}.{faults.landed.total()}"):
+        def endure(*stretches, large):
+            name = f"{seed}.{faults.landed.total()}"
+            with traffic(stage.addresses, history, name, crowd, large=large):
                 for stretch in stretches:
                     for _ in faults.deal(*stretch):
                         if on_fault:
@@ -85,8 +92,9 @@ def run_trial(folder, count, *, seed, cluster=False, weights=None, bug=None, on_
 
         for node in stage.nodes:
             stage.start(node)
-        start = endure((weights, storm), (sparing, warm_up))
-        end = endure((sparing, measured))
+        start = endure((weights, storm), (sparing, warm_up), large=True)
+        # A connection to PostgreSQL keeps buffers for the largest value that it has carried.
+        end = endure((sparing, measured), large=False)
         audit(stage.addresses, history)
         stage.pulses.catch_up()
     grown = growth(start, end, len(stage.nodes))

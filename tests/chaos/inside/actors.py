@@ -11,10 +11,12 @@ import os
 import time
 import zlib
 from pathlib import Path
+from random import Random
 
 from supervisord_lite.runtime import Event, Fail
 
 STEP = 0.02  # seconds
+LARGE_STEPS = 2, 6  # those whose events a message can make large
 LINGER = "linger"  # while a node's folder has this file, no step ends there
 
 _under_way = {}  # the `pulse` of each run in this process
@@ -22,6 +24,12 @@ _under_way = {}  # the `pulse` of each run in this process
 
 def fold(checksum, entry):
     return zlib.crc32(repr(entry).encode(), checksum)
+
+
+@functools.cache
+def padding(size):
+    """It does not repeat, so a piece that is out of place shows."""
+    return Random(size).randbytes(size // 2).hex()
 
 
 def plain(ctx, message):
@@ -59,6 +67,9 @@ def _pauses(pulse):
 
 def _script(ctx, message, shown):
     kind = message["kind"]
+    for held in message, ctx.state:
+        if (text := held.get("padding")) and text != padding(len(text)):
+            raise Fail("the padding has changed")
     yield from _SCRIPTS.get(kind, _replay)(ctx, message, shown)
     if kind in ("exit", "raise", "refuse"):
         _apply(ctx, "this must be rolled back")
@@ -72,29 +83,30 @@ def _script(ctx, message, shown):
 
 def _replay(ctx, message, shown):
     for step in range(message["steps"]):
-        shown.append([message["tag"], step, 0])
+        shown.append(_token(message, step, 0))
         yield shown[-1]
 
 
 def _resume(ctx, message, shown):
     shown += ctx.resume()
     for step in range(len(shown), message["steps"]):
-        shown.append([message["tag"], step, _noise()])
+        shown.append(_token(message, step, _noise()))
         yield shown[-1]
 
 
 def _rewind(ctx, message, shown):
     ctx.rewind()
     for step in range(message["steps"]):
-        shown.append([message["tag"], step, _noise()])
+        shown.append(_token(message, step, _noise()))
         yield shown[-1]
 
 
 def _pages(ctx, message, shown):
     """Each event commits with a change to the state and with a message."""
     for step in range(ctx.progress or 0, message["steps"]):
-        page = [message["tag"], step, _noise()]
+        page = _token(message, step, _noise())
         _apply(ctx, page)
+        _pad_state(ctx, message)
         _forward(ctx, message, step)
         yield Event(page, name="page", checkpoint=step + 1)
 
@@ -102,16 +114,28 @@ def _pages(ctx, message, shown):
 def _checkpoints(ctx, message, shown):
     """A crash can come between an event and its checkpoint, so the event is replayed."""
     for step in range(ctx.progress or 0, message["steps"]):
-        token = [message["tag"], step, 0]
+        token = _token(message, step, 0)
         yield token
         _apply(ctx, token)
+        _pad_state(ctx, message)
         ctx.checkpoint(step + 1)
 
 
 _SCRIPTS = {"resume": _resume, "rewind": _rewind, "pages": _pages, "checkpoints": _checkpoints}
 
 
+def _token(message, step, noise):
+    size = message.get("large_event") if step in LARGE_STEPS else None
+    return [message["tag"], step, noise] + ([padding(size)] if size else [])
+
+
+def _pad_state(ctx, message):
+    if size := message.get("large_state"):
+        ctx.state["padding"] = padding(size)
+
+
 def _conclude(ctx, message, shown):
+    ctx.state.pop("padding", None)
     _forward(ctx, message, "end")
     return _apply(ctx, [message["tag"], *shown])
 

@@ -77,6 +77,16 @@ def reconnect_one_off():
         return found + 1 if "last-event-id" in request.headers else found
 
 
+@_in_the_supervisor
+def leave_a_hole_in_a_feed():
+    """A feed with no reader skips new events, and yet keeps the older ones."""
+
+    @_replace("supervisor.sessions.feeds:Feed.drop_recent")
+    def _(drop_recent, feed):
+        if feed.readers or not feed.holders:
+            drop_recent(feed)
+
+
 def resume_one_off():
     """ctx.resume() forgets the last event."""
 
