@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from functools import partial, reduce
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ def find(setup: Setup) -> Any:
     sys.path[:0] = [setup.directory, *filter(None, extra)]
     module, _, attributes = setup.handler.partition(":")
     known = set(sys.modules)
+    _check_no_clash(module.partition(".")[0], setup.directory)
     try:
         found = reduce(getattr, attributes.split("."), importlib.import_module(module))
     finally:
@@ -54,6 +56,12 @@ def build(found: Any, options: dict[str, Any]) -> Handler:
 
 def is_async(handler: Handler) -> bool:
     return any(map(_is_async, _faces(handler)))
+
+
+def _check_no_clash(name: str, directory: str) -> None:
+    own = PathFinder.find_spec(name, [directory]) if name in sys.modules else None
+    if own and own.origin and own.origin != getattr(sys.modules[name], "__file__", None):
+        raise ImportError(f"{own.origin} has the name of a module that is in use; rename it")
 
 
 def _faces(handler: Handler) -> tuple[Any, Any]:

@@ -36,7 +36,10 @@ class StateFolder:
     def locked(self) -> Iterator[str]:
         """Gives a name that is the same each time this folder is locked."""
         try:
+            is_new = not self.path.exists()
             self._make_private()
+            if is_new:
+                (self.path / ".gitignore").write_text("*\n")  # it holds the token
             for folder in (self._logs, self._histories, self.forkserver, self.spool):
                 folder.mkdir(mode=0o700, exist_ok=True)
             lock = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)

@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
 from .config import Config, Worker, load
-from .core.errors import ConfigError, StartError, Unavailable
+from .core.errors import ConfigError, StartError, Unavailable, stopping
 from .folder import StateFolder
 from .processes import sampler
 from .processes.lineage import Lineage
@@ -60,12 +60,13 @@ class Node:
     @property
     def sessions(self) -> "Sessions":
         if self._sessions is None:
-            raise Unavailable("not_running", "the supervisor has no worker, or is not running")
+            state = "is not running; use `async with`" if self.config.workers else "has no worker"
+            raise Unavailable("not_running", f"the supervisor {state}")
         return self._sessions
 
     def check_running(self) -> None:
         if self.stopping:
-            raise Unavailable("stopping", "this node is stopping")
+            raise stopping()
 
     async def start(self) -> None:
         """Returns once the node accepts messages. Its processes may still be starting."""

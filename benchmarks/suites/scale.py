@@ -246,16 +246,7 @@ int fdatasync(int fd) { usleep(DELAY); return syscall(SYS_fdatasync, fd); }
 def slow_disk(launch, factor):
     with stage.folder() as path, pytest.MonkeyPatch.context() as patch:
         path.chmod(0o755)
-        command = [
-            "cc",
-            "-shared",
-            "-fPIC",
-            f"-DDELAY={5000 * factor}",
-            "-xc",
-            "-",
-            "-o",
-            "slow.so",
-        ]
+        command = f"cc -shared -fPIC -DDELAY={5000 * factor} -xc - -o slow.so".split()
         subprocess.run(command, cwd=path, input=SLOW_DISK, text=True, check=True)
         patch.setenv("LD_PRELOAD", str(path / "slow.so"))
         with launch(CONFIG) as node:

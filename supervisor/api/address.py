@@ -13,6 +13,7 @@ from supervisord_lite.runtime.signals import TERMINAL, Violation
 from supervisord_lite.runtime.values import Codec
 
 from ..core.errors import BadRequest, MailboxFull
+from ..core.outcomes import refusal_of
 from ..core.units import duration
 
 UNLIMITED = 2**62
@@ -131,7 +132,7 @@ def checked_name(name: str) -> str:
     try:
         CODEC.check_session_name(name)
     except Violation as error:
-        raise BadRequest(error.reason, str(error)) from None
+        raise refusal_of(error) from None
     return name
 
 

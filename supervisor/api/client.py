@@ -13,10 +13,12 @@ from weakref import WeakValueDictionary
 import httpx
 import msgspec
 
-from supervisord_lite.runtime.signals import CANCELLED, DONE, Violation
+from supervisord_lite.runtime.signals import Violation
 from supervisord_lite.runtime.values import decode_json
 
 from ..core import errors
+from ..core.outcomes import refusal_of, result_of
+from ..core.records import key_of
 from ..sessions.links import session_path
 from .address import CODEC, UNLIMITED, Address, LoggedEvent, Options, Pages, checked_name, page_of
 
@@ -68,7 +70,7 @@ class AsyncClient:
         await self._http.aclose()
 
     def session(self, worker: str, name: str) -> Address:
-        path = session_path(f"{quote(worker, safe='')}/{checked_name(name)}")
+        path = session_path(key_of(quote(worker, safe=""), checked_name(name)))
         return Address(_Remote(self._http, path, self._patience, self._lanes))
 
 
@@ -121,10 +123,7 @@ class _Remote:
         # Not ?wait=1, which can't say when the message was accepted and the next one may go.
         async for page in self.stream(message, options):
             end = page[-1]
-        if end.name == DONE:
-            return end.data
-        kind = errors.RunCancelled if end.name == CANCELLED else errors.RunFailed
-        raise kind(end.data["reason"], end.data["message"], end.run)
+        return result_of(end.name, end.data)
 
     async def stream(self, message: Any, options: Options) -> Pages:
         response = await self._post(message, options, wait_for_room=True, streamed=True)
@@ -170,7 +169,7 @@ class _Remote:
             return await self._insist(request, streamed=streamed)
 
     async def _insist(self, request: httpx.Request, *, streamed: bool) -> httpx.Response:
-        retries = _Retries(self._http.base_url, self._patience)
+        retries = self._retries()
         while True:
             try:
                 response = await self._http.send(request, stream=streamed)
@@ -180,11 +179,12 @@ class _Remote:
                 raise _error_in(response)
             except _PASSING as error:
                 if isinstance(error, httpx.ReadTimeout) and await self._is_alive():
-                    retries = _Retries(
-                        self._http.base_url, self._patience
-                    )  # it was waiting for room, and goes on
+                    retries = self._retries()  # it was waiting for room, and goes on
                 else:
                     await retries.after(error)
+
+    def _retries(self) -> _Retries:
+        return _Retries(self._http.base_url, self._patience)
 
     async def _is_alive(self) -> bool:
         try:
@@ -224,7 +224,7 @@ class _Remote:
                 if not at_an_end or cursor == began_at:
                     raise errors.Unavailable("cut_short", "the stream ended early")
             except _PASSING as error:
-                await _Retries(self._http.base_url, self._patience).after(error)
+                await self._retries().after(error)
             response = None
 
 
@@ -258,7 +258,7 @@ def _encoded(message: Any) -> bytes:
     try:
         return CODEC.json(message, "the message", UNLIMITED)
     except Violation as error:
-        raise errors.BadRequest(error.reason, str(error)) from None
+        raise refusal_of(error) from None
 
 
 def _time_limits(options: Options) -> dict[str, str]:

@@ -11,15 +11,18 @@ from typing import Any, Self, cast
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from supervisord_lite.runtime.values import decode_json
+
 from .. import status
 from ..assembly import assemble
 from ..config import DEFAULT_FILE, Config, load
 from ..core.errors import BadRequest, StartError, Unavailable
+from ..core.outcomes import result_of
 from ..http.app import session_app
 from ..http.formats import values_of
 from ..http.sessions import Authorize, try_later
 from ..sessions.commands import Letter
-from ..sessions.manager import Sessions, result_of
+from ..sessions.manager import Sessions
 from ..sessions.reader import Reader
 from .address import Address, Options, Pages, checked_name, page_of
 
@@ -167,7 +170,7 @@ class _Local:
     async def ask(self, message: Any, options: Options) -> Any:
         self._check_may_wait()
         end = await self._sessions.ask(self._letter(message, options), math.inf)
-        return result_of(end.name, end.data)
+        return result_of(end.name, decode_json(end.data))
 
     async def stream(self, message: Any, options: Options) -> Pages:
         self._check_may_wait()

@@ -1,6 +1,6 @@
 """The configuration file: its shape, and how it is read."""
 
-from .reader import DEFAULT_FILE, find_state_dir, load, nearest
+from .reader import DEFAULT_FILE, find_state_dir, load, no_such_name
 from .schema import Config, Group, Limits, Program, Ready, Settings, Worker
 
 __all__ = [
@@ -14,5 +14,5 @@ __all__ = [
     "Worker",
     "find_state_dir",
     "load",
-    "nearest",
+    "no_such_name",
 ]

@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -227,7 +227,7 @@ def _check_known(given: Iterable[str], known: Mapping[str, Any], prefix: str) ->
 
 
 def _advice(name: str, known: Mapping[str, Any], prefix: str) -> str:
-    by_spelling = f"the nearest is {nearest(name, known)}"
+    by_spelling = _nearest(name, known, 0)
     if (ours := _SUPERVISORD_KEYS.get(name, "")).partition(".")[0] in known:
         return f"supervisord's {name} is {ours} here (by spelling, {by_spelling})"
     if prefix and (paths := [path for path in _paths(known) if path.endswith(f".{name}")]):
@@ -235,9 +235,7 @@ def _advice(name: str, known: Mapping[str, Any], prefix: str) -> str:
     if homes := [table for table, kind in _TABLES.items() if name in kind.__struct_fields__]:
         headers = (f"[{home}]" if home == "supervisor" else f"[{home}.NAME]" for home in homes)
         return f"it belongs directly under {' or '.join(headers)}"
-    if difflib.get_close_matches(name.lower(), known):
-        return by_spelling
-    return f"the keys here are {', '.join(known)}"
+    return _nearest(name, known) or f"the keys here are {', '.join(known)}"
 
 
 def _paths(keys: Mapping[str, Any]) -> Iterator[str]:
@@ -249,9 +247,15 @@ def _paths(keys: Mapping[str, Any]) -> Iterator[str]:
             yield from (f"{name}.{path}" for path in _paths(inner))
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
-    """The known name that was most likely meant, in quotes."""
-    return repr("".join(difflib.get_close_matches(name.lower(), list(known), 1, cutoff=0)))
+def no_such_name(name: str, known: Collection[str]) -> str:
+    """For a worker, a program or a group."""
+    close = _nearest(name, known)
+    return f"nothing is named {name!r}; {close or 'there are: ' + (', '.join(known) or 'none')}"
+
+
+def _nearest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
+    close = difflib.get_close_matches(name.lower(), list(known), 1, likeness)
+    return f"the nearest is {close[0]!r}" if close else None
 
 
 def _check_links(config: Config) -> None:
@@ -280,8 +284,7 @@ def _check_links(config: Config) -> None:
         for name, others in links.items():
             for other in others:
                 if other not in keys:
-                    problem = f"nothing is named {other!r}; the nearest is {nearest(other, keys)}"
-                    raise _BadKey(f"{keys[name]}.{label}", problem)
+                    raise _BadKey(f"{keys[name]}.{label}", no_such_name(other, keys))
     _check_no_cycle({**members, **needs}, keys)
     _check_groups(config)
 

@@ -70,3 +70,7 @@ class StartError(Error):
 
     def __init__(self, message: str) -> None:
         super().__init__("cannot_start", message)
+
+
+def stopping() -> Unavailable:
+    return Unavailable("stopping", "this node is stopping")

@@ -32,7 +32,7 @@ class Session(Struct, gc=False):
 
     @property
     def name(self) -> str:
-        return self.key[len(self.worker) + 1 :]
+        return name_of(self.key)
 
     @property
     def exists(self) -> bool:
@@ -154,3 +154,7 @@ def key_of(worker: str, session: str) -> str:
 
 def worker_of(key: str) -> str:
     return key.partition("/")[0]
+
+
+def name_of(key: str) -> str:
+    return key.partition("/")[2]

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import json, structs
 
-from supervisord_lite.runtime.signals import CANCELLED, DONE, REWIND, TERMINAL, TOKEN
+from supervisord_lite.runtime.signals import DONE, REWIND, TERMINAL, TOKEN
 from supervisord_lite.runtime.values import decode_json
 
-from ..core.errors import Conflict, Error, RunCancelled, RunFailed
+from ..core.errors import Conflict, Error
+from ..core.outcomes import failure_of
 from ..core.records import Batch
 from .formats import Format, lines_of, sse
 from .responses import refusal
@@ -67,9 +68,7 @@ class Answer(ABC):
         if batch.name == DONE:
             replied = not self._spoke and batch.data != b"null"
             return (self.text(_strings(batch)) if replied else b"") + self.finish()
-        end = decode_json(batch.data)
-        kind = RunCancelled if batch.name == CANCELLED else RunFailed
-        return self.fail(kind(end["reason"], end["message"], batch.run))
+        return self.fail(failure_of(batch.name, decode_json(batch.data)))
 
 
 def voided_by(batches: Iterable[Batch]) -> list[range]:

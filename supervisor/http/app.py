@@ -101,8 +101,7 @@ class _NodeRoutes:
 
     async def _readiness(self, request: Request) -> Response:
         node, engine = self._node, self._node.sessions.engine
-        if node.stopping:
-            raise Unavailable("stopping", "this node is stopping")
+        node.check_running()
         if engine.committer.failure or not engine.lease.held:
             raise Unavailable("store_unavailable", "this node can't write to its store")
         for name, service in node.tree.services.items():

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from difflib import get_close_matches
+from itertools import islice
 from typing import TypeVar
 
 import msgspec
@@ -14,12 +16,14 @@ from supervisord_lite.runtime.signals import Violation
 
 from ..config import Limits
 from ..core.errors import BadRequest, TooLarge, Unavailable
+from ..core.outcomes import refusal_of
 from ..core.units import duration
-from ..sessions.manager import refusal_of
 
 PATIENCE = 30.0  # seconds that a client may stall in the middle of a request
 _BODIES_AT_ONCE = 16  # of the largest size
 _OWN_SHARE = 2**14  # bytes of each body that don't count, so that small ones always get through
+_PARAMETERS = "block", "deadline", "follow", "format", "from", "limit", "run", "timeout", "wait"
+_SPELLINGS_CHECKED = 20
 
 T = TypeVar("T")
 
@@ -89,6 +93,15 @@ def read_fields(message: bytes, kind: type[T]) -> T:
         return msgspec.json.decode(message, type=kind)
     except msgspec.ValidationError as error:
         raise BadRequest("bad_request", f"the message does not fit: {error}") from None
+
+
+def check_spelling(request: Request) -> None:
+    """Other names are let through, as the application that mounts the routes may have its own."""
+    for name in islice(request.query_params, _SPELLINGS_CHECKED):
+        if name in _PARAMETERS:
+            continue
+        if close := get_close_matches(name.lower(), _PARAMETERS, 1, 0.75):
+            raise BadRequest("bad_parameter", f"{name}: unknown; the nearest is {close[0]!r}")
 
 
 def parameter(request: Request, name: str, parse: Callable[[str], T]) -> T | None:

@@ -57,7 +57,10 @@ async def on_error(request: Request, error: Exception) -> Response:
         return refusal(error)
     if isinstance(error, HTTPException):
         reason = {404: "unknown_route", 405: "method_not_allowed"}.get(error.status_code, "refused")
-        hint = "; a session is at /sessions/{worker}/{session}" * (reason == "unknown_route")
+        hint = "; a session is at /sessions/{worker}/{session}"
+        if request.url.path.endswith(("/completions", "/models")):
+            hint = "; an OpenAI client's base URL ends in /v1, and it may use chat completions"
+        hint *= reason == "unknown_route"
         body = error_body(errors.Error(reason, f"{error.detail}{hint}"))
         return Response(body, error.status_code, error.headers, "application/json")
     return Response(status_code=499)  # nobody is there to read it

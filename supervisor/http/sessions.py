@@ -13,13 +13,15 @@ from starlette.routing import Route
 from starlette.types import Scope
 
 from supervisord_lite.runtime.signals import DONE
+from supervisord_lite.runtime.values import decode_json
 
 from ..core.errors import BadRequest, Forbidden, Unavailable
+from ..core.outcomes import failure_of
 from ..core.records import key_of
 from ..core.units import duration
 from ..sessions.commands import Letter
 from ..sessions.links import session_path
-from ..sessions.manager import Sessions, result_of
+from ..sessions.manager import Sessions
 from . import requests
 from .formats import FORMATS, Format
 from .outgoing import Renderings
@@ -81,6 +83,7 @@ class SessionRoutes:
 
         async def guarded(request: Request) -> Response:
             worker, session = request.path_params["worker"], request.path_params["session"]
+            requests.check_spelling(request)
             if signable and self._is_signed(request, key_of(worker, session)):
                 return await endpoint(request, self.sessions.key(worker, session))
             return await endpoint(request, await self.admit(request, worker, session))
@@ -105,8 +108,9 @@ class SessionRoutes:
                 return answer({"run": run.id, "events": url}, 202)
             asking = self.sessions.ask(letter, patience, on_accepted=body.release)
             end = await while_connected(request.receive, asking)
-        result = Raw(end.data) if end.name == DONE else result_of(end.name, end.data)
-        return answer({"run": end.run, "result": result})
+        if end.name != DONE:
+            raise failure_of(end.name, decode_json(end.data))
+        return answer({"run": end.run, "result": Raw(end.data)})
 
     async def _send_and_stream(self, request: Request, letter: Letter, patience: float) -> Response:
         format, cursor = _format(request), requests.cursor(request)

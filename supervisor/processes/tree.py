@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection, Iterator
 
-from ..config import Config, Program, Worker, nearest
+from ..config import Config, Program, Worker, no_such_name
 from ..core.errors import Error, NotFound
 from ..core.ordering import reachable, start_after
 from .groups import Groups
@@ -41,8 +41,7 @@ class Tree:
         """The services that a name on the command line stands for."""
         names = [*self.services, *self.config.groups]
         if name not in names:
-            problem = f"nothing is named {name!r}; the nearest is {nearest(name, names)}"
-            raise NotFound("unknown_name", problem)
+            raise NotFound("unknown_name", no_such_name(name, names))
         return self.config.services_in(name)
 
     def start(self, names: Collection[str]) -> list[str]:

@@ -9,7 +9,7 @@ from ..core.records import Run, Session
 from ..store.port import Work
 
 _SESSIONS = 1000
-_BYTES = 2**26
+_BYTES = 2**24  # besides room for the largest state
 _LONGEST_MESSAGE = 2**12  # longer ones wait in the store alone
 _RUN_BYTES = _LONGEST_MESSAGE + 1000  # what each run counts for
 
@@ -24,7 +24,8 @@ class Cached(Struct, gc=False):
 class Cache:
     """A transaction copies what it takes from here, and only a commit changes it."""
 
-    def __init__(self) -> None:
+    def __init__(self, largest_state: int) -> None:
+        self._room = _BYTES + largest_state
         self._entries: OrderedDict[str, Cached] = OrderedDict()
         self._size = 0
         self.get = self._entries.get
@@ -63,5 +64,5 @@ class Cache:
             entry.size = len(entry.state or b"") + len(entry.work) * _RUN_BYTES
             self._size += entry.size
         self._entries.update(kept)
-        while self._size > _BYTES or len(self._entries) > _SESSIONS:
+        while self._size > self._room or len(self._entries) > _SESSIONS:
             self._size -= self._entries.popitem(last=False)[1].size

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from ..core.errors import Unavailable
+from ..core.errors import Unavailable, stopping
 from ..core.records import Backlog
 from ..store.port import SECOND_WRITER, Store, StoreError
 from .cache import Cache
@@ -49,7 +49,7 @@ class Committer:
         self._announce = announce
         self._inbox = Inbox()
         self._look: set[str] = set()  # workers that may have sessions to claim
-        self._cache = Cache()
+        self._cache = Cache(capacity.limits.state)
         self._writer = Writer(store, node)
         # Where transactions can overlap, a large one holds no other up.
         self._large_writer = Writer(store, node + SECOND_WRITER) if store.shared else None
@@ -201,10 +201,6 @@ class Committer:
             backlog.runs += growth.runs
             backlog.size += growth.size
         books.committed()
-
-
-def stopping() -> Unavailable:
-    return Unavailable("stopping", "this node is stopping")
 
 
 def resolve(future: asyncio.Future[Any], outcome: object) -> None:

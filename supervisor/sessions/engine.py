@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Settings, Worker
-from ..core.errors import StartError, Unavailable
+from ..core.errors import StartError, Unavailable, stopping
 from ..core.records import worker_of
 from ..store.port import Store, StoreError
-from .committer import Committer, stopping
+from .committer import Committer
 from .feeds import Feeds
 from .intake import Intake
 from .lease import Lease

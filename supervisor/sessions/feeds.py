@@ -13,7 +13,7 @@ from supervisord_lite.runtime.signals import TERMINAL
 from ..core.errors import Error
 from ..core.records import Batch, Session
 from .committer import resolve
-from .reading import PAGE, expired
+from .reading import PAGE
 
 # Readers that are further behind are served from the store.
 _FEED_BYTES = 2**21
@@ -42,7 +42,7 @@ class Feed:
         self._recent: list[Batch] = []  # consecutive, and up to `next_id`
         self._size = 0
         self._sleepers: list[asyncio.Future[None]] = []
-        self._endings: dict[str, list[asyncio.Future[Batch]]] = {}
+        self._endings: dict[str, list[asyncio.Future[Batch | None]]] = {}
 
     @property
     def behind(self) -> bool:
@@ -69,7 +69,7 @@ class Feed:
                 else:
                     self.drop_recent()
         if self.next_id < self.head.first_id:
-            self.fail(expired(self.next_id))
+            self.dismiss(None)
             self.next_id = self.head.first_id
             self.drop_recent()
         self.wake()
@@ -102,8 +102,8 @@ class Feed:
             if not sleeper.done():
                 sleeper.set_result(None)
 
-    def expect_ending(self, run: str, future: asyncio.Future[Batch]) -> None:
-        """Resolves the future with the run's terminal event."""
+    def expect_ending(self, run: str, future: asyncio.Future[Batch | None]) -> None:
+        """The future comes to the run's terminal event, or None if that may have been missed."""
         self._endings.setdefault(run, []).append(future)
 
     def forget_ending(self, run: str) -> None:
@@ -116,7 +116,7 @@ class Feed:
         floors = (reader.floor for reader in self.readers if reader.taken_at > stalled)
         return max(next_id - min(floors, default=next_id), 0)
 
-    def fail(self, error: Error) -> None:
+    def dismiss(self, error: Error | None) -> None:
         endings, self._endings = self._endings, {}
         for futures in endings.values():
             for future in futures:
@@ -181,5 +181,5 @@ class Feeds:
     def close(self, error: Error) -> None:
         self.closed = error
         for feed in self._feeds.values():
-            feed.fail(error)
+            feed.dismiss(error)
             feed.wake()

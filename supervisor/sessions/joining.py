@@ -32,7 +32,7 @@ async def accept_within(engine: Engine, connection: object, command: Accept) -> 
                 if len(store.sessions.lock(new)) < len(new):
                     raise _Locked
         with store.transaction(loan):
-            ledger = Ledger(store, "application", engine.committer.capacity, [command], Cache())
+            ledger = Ledger(store, "application", engine.committer.capacity, [command], Cache(0))
             if ledger.outcomes[0] is DEFERRED:
                 raise _Locked
             ledger.close()

@@ -3,6 +3,8 @@
 import hmac
 from urllib.parse import quote
 
+from ..core.records import name_of, worker_of
+
 
 class Links:
     def __init__(self, secret: bytes) -> None:
@@ -22,7 +24,7 @@ class Links:
 
 
 def session_path(key: str) -> str:
-    worker, _, name = key.partition("/")
+    worker, name = worker_of(key), name_of(key)
     # Clients drop "." and ".." from a path.
     segment = quote(name, safe="") if name.strip(".") else "%2E" * len(name)
     return f"/sessions/{worker}/{segment}"

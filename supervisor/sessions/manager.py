@@ -5,21 +5,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from supervisord_lite.runtime.signals import CANCELLED, DONE, Violation
-from supervisord_lite.runtime.values import decode_json
+from supervisord_lite.runtime.signals import Violation
 
 from ..core.errors import (
     BadRequest,
     Error,
     NotFound,
-    RunCancelled,
-    RunFailed,
-    TooLarge,
     Unavailable,
+    stopping,
 )
+from ..core.outcomes import refusal_of
 from ..core.records import Batch, Run, key_of, worker_of
 from . import commands as do
-from .committer import stopping
 from .engine import Engine
 from .feeds import Feed
 from .joining import accept_within
@@ -87,7 +84,9 @@ class Sessions:
         feed = feeds.hold(letter.key)
         try:
             outcome = await self._post(Asking(letter, feed, on_accepted), patience)
-            return outcome if type(outcome) is Batch else await self._ending(feed, outcome)
+            if type(outcome) is Batch:
+                return outcome
+            return await self._ending(feed, outcome.id if outcome else letter.run)
         finally:
             feed.forget_ending(letter.run)
             feeds.let_go(feed)
@@ -142,7 +141,7 @@ class Sessions:
                     break
                 for run in runs:
                     if not run.ended:
-                        await self._ending(feed, run)
+                        await self._ending(feed, run.id)
                 gentle = False
         self.engine.upkeep.retention.wake()
 
@@ -172,24 +171,24 @@ class Sessions:
         finally:
             self.engine.intake.withdraw(posting)
 
-    async def _ending(self, feed: Feed, run: Run) -> Batch:
+    async def _ending(self, feed: Feed, run_id: str) -> Batch:
         """Listens first and looks second, so that the end can't slip through in between."""
         if self.engine.feeds.closed:
             raise self.engine.feeds.closed
-        future: asyncio.Future[Batch] = asyncio.get_running_loop().create_future()
-        feed.expect_ending(run.id, future)
+        future: asyncio.Future[Batch | None] = asyncio.get_running_loop().create_future()
+        feed.expect_ending(run_id, future)
         try:
-            feed.update(await self.queries.session(run.key))
-            run = await self.queries.run(run.key, run.id)
+            feed.update(await self.queries.session(feed.key))
+            run = await self.queries.run(feed.key, run_id)
             if run.last_id is None:
-                return await future
+                return await future or await self._ending(feed, run_id)
             places = [(run.key, run.last_id)]
             for batch in await self.engine.reading(self.engine.store.log.at, places):
                 return batch
             raise expired(run.last_id)
         finally:
             future.cancel()
-            feed.forget_ending(run.id)
+            feed.forget_ending(run_id)
 
     def _check_accepting(self, key: str) -> None:
         if not self.engine.accepting:
@@ -198,16 +197,3 @@ class Sessions:
         pool = self.engine.pools.get(worker)
         if pool and pool.failure and worker not in self.engine.upkeep.served_elsewhere:
             raise Unavailable("worker_failed", pool.failure)
-
-
-def result_of(name: str, data: bytes) -> Any:
-    """The result in a terminal event. Raises RunFailed or RunCancelled for the other two."""
-    value = decode_json(data)
-    if name == DONE:
-        return value
-    kind = RunCancelled if name == CANCELLED else RunFailed
-    raise kind(value["reason"], value["message"], value["run"])
-
-
-def refusal_of(error: Violation) -> BadRequest:
-    return (TooLarge if error.reason == "too_large" else BadRequest)(error.reason, str(error))

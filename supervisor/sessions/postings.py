@@ -42,7 +42,7 @@ class Posting:
 
 
 class Asking(Posting):
-    """Its future comes to the terminal event, or to the run if that has to be looked up."""
+    """Its future comes to the terminal event, or else to the run or None, to look that up."""
 
     __slots__ = ("feed", "on_accepted")
 

@@ -11,7 +11,7 @@ from supervisord_lite.runtime.values import EMPTY_STATE, decode_json, unpack_sta
 
 from ..core.clocks import rfc3339
 from ..core.errors import Expired, NotFound
-from ..core.records import Run, Session
+from ..core.records import Run, Session, name_of
 from .engine import Engine
 from .lease import SKEW_WARNING
 from .reader import unknown_run, unknown_session
@@ -209,7 +209,7 @@ def _dead_letter(
     key: str, at: str | None, reason: str, message: str | None = None, run: str | None = None
 ) -> View:
     return {
-        "session": key.partition("/")[2],
+        "session": name_of(key),
         "run": run,
         "reason": reason,
         "message": message,

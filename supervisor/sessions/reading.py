@@ -5,10 +5,9 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ..core.errors import Expired, Unavailable
+from ..core.errors import Expired, Unavailable, stopping
 from ..core.records import Batch
 from ..store.port import Store, StoreError
-from .committer import stopping
 
 PAGE = 2**18  # bytes of events that are read, or given to a reader, at a time
 

@@ -47,6 +47,9 @@ class Database(ABC):
     def _outermost(self, connection: Any) -> AbstractContextManager[Any]:
         """Begins, gives the connection, and commits or rolls back."""
 
+    def secret(self) -> bytes:
+        return bytes(self.select("SELECT value FROM secret")[0][0])
+
     @contextmanager
     def transaction(self, connection: Any = None) -> Iterator[None]:
         if (current := self._current.get()) and current.connection:

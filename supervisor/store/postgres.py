@@ -117,9 +117,6 @@ class PostgresStore(Database, tables.Repositories):
     def instant(self, timestamp: float) -> StoreTime:
         return StoreTime(timestamp)
 
-    def secret(self) -> bytes:
-        return bytes(self.select("SELECT value FROM secret")[0][0])
-
     def hint(self, sender: str, hint: Hint) -> None:
         payload = msgspec.json.encode((sender, *hint))
         if len(payload) > _LONGEST_HINT:

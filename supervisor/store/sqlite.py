@@ -75,9 +75,6 @@ class SqliteStore(Database, Repositories):
     def instant(self, timestamp: float) -> StoreTime:
         return self.now() + (timestamp - time.time())
 
-    def secret(self) -> bytes:
-        return bytes(self.select("SELECT value FROM secret")[0][0])
-
     def hint(self, sender: str, hint: Hint) -> None:
         """There is nobody to tell."""
 

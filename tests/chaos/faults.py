@@ -30,7 +30,8 @@ ONE_NODE = {
 CLUSTER = ONE_NODE | {
     "kill_supervisor": 5,
     "stop_supervisor": 1,
-    "freeze_supervisor_past_lease": 4,
+    "freeze_supervisor_past_lease": 3,
+    "freeze_supervisor_until_taken_over": 1,
     "crash_postgres": 1,
     "kill_postgres_backend": 1,
     "freeze_postgres": 3,
@@ -104,11 +105,33 @@ class Faults:
     def freeze_supervisor_past_lease(self):
         """Its runs are made to last, so that they would still be alive when others take over."""
         if node := self._busy_node():
-            linger, seconds = node.folder / LINGER, self._past_lease()
+            (linger := node.folder / LINGER).touch()
+            seconds = self._past_lease()
             self._freeze([_supervisor(node)], seconds, lambda: linger.unlink(missing_ok=True))
-            time.sleep(2 * STEP)  # for events that it will find in its pipes, too late
-            linger.touch()
         return node
+
+    def freeze_supervisor_until_taken_over(self):
+        """The same, but it counts only once another node runs a session that this one has."""
+        if not (node := self._busy_node()):
+            return False
+        pulses, supervisor = self._stage.pulses, _supervisor(node)
+        own = {process.pid for process in supervisor.children(recursive=True)}
+        (linger := node.folder / LINGER).touch()
+        supervisor.suspend()
+        try:
+            held = {session for session, pid in pulses.attempts().items() if pid in own}
+            give_up = time.monotonic() + 3 * LEASE  # they may all have been cancelled
+
+            def taken():
+                return any(pid not in own for one, pid in pulses.attempts().items() if one in held)
+
+            wait_for(lambda: not held or taken() or time.monotonic() > give_up)
+            landed = bool(held) and time.monotonic() < give_up
+            time.sleep(5 * STEP)
+        finally:
+            supervisor.resume()
+            linger.unlink(missing_ok=True)
+        return landed
 
     def reload(self):
         if worker := self._busy_worker():

@@ -25,10 +25,13 @@ class Pulses:
             if sign == "step":
                 self._latest[session] = pulse
 
-    def busy(self):
-        """The pids that were inside a handler when last heard of."""
+    def attempts(self):
+        """The pid of each session that was inside a handler when last heard of."""
         self.catch_up()
-        return sorted({pulse.pid for pulse in self._latest.values()})
+        return {session: pulse.pid for session, pulse in self._latest.items()}
+
+    def busy(self):
+        return sorted(set(self.attempts().values()))
 
     def forget(self, pid):
         self._latest = {name: last for name, last in self._latest.items() if last.pid != pid}

@@ -2,11 +2,19 @@
 
 import pytest
 
-from chaos.clients import Laggard
+from chaos.clients import Client, Laggard
 from chaos.faults import CLUSTER, ONE_NODE
 from chaos.trial import PADDED, run_trial
 from harness import need
 from harness.postgres import find_binaries
+
+# With small events only: a large one fills the pipe to a frozen supervisor, and stops its worker.
+TAKEOVERS = {
+    "cluster": True,
+    "weights": {"freeze_supervisor_until_taken_over": 1},
+    "crowd": [Client] * 12,
+    "large": False,
+}
 
 
 @pytest.fixture
@@ -50,16 +58,12 @@ def test_acknowledging_before_the_commit_is_caught(trial):
 
 
 def test_skipping_the_fence_is_caught(trial):
-    report = trial(
-        4, cluster=True, weights={"freeze_supervisor_past_lease": 1}, bug="skip_the_fence"
-    )
+    report = trial(4, bug="skip_the_fence", **TAKEOVERS)
     assert "each_step_is_logged_once" in broken(report)
 
 
 def test_workers_that_outstay_their_lease_are_caught(trial):
-    report = trial(
-        3, cluster=True, weights={"freeze_supervisor_past_lease": 1}, bug="outstay_the_lease"
-    )
+    report = trial(3, bug="outstay_the_lease", **TAKEOVERS)
     assert broken(report) == {"attempts_never_overlap"}
 
 

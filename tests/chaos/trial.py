@@ -62,7 +62,16 @@ class Report:
 
 
 def run_trial(
-    folder, count, *, seed, cluster=False, weights=None, crowd=CROWD, bug=None, on_fault=None
+    folder,
+    count,
+    *,
+    seed,
+    cluster=False,
+    weights=None,
+    crowd=CROWD,
+    large=True,
+    bug=None,
+    on_fault=None,
 ):
     """A storm of every fault comes first. As a new supervisor would hide a leak, the rest spares
     their lives: a warm-up, a census, half of all the faults, and a census again.
@@ -92,7 +101,7 @@ def run_trial(
 
         for node in stage.nodes:
             stage.start(node)
-        start = endure((weights, storm), (sparing, warm_up), large=True)
+        start = endure((weights, storm), (sparing, warm_up), large=large)
         # A connection to PostgreSQL keeps buffers for the largest value that it has carried.
         end = endure((sparing, measured), large=False)
         audit(stage.addresses, history)

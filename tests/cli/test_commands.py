@@ -206,6 +206,7 @@ def test_stop_start_and_logs_take_a_group(node):
     [
         (["status", "caht"], 1, "the nearest is 'chat'"),
         (["restart", "caht"], 1, "the nearest is 'chat'"),
+        (["restart", "all"], 1, "nothing is named 'all'; there are: webapp, chat"),
         (["logs", "caht"], 1, "the nearest is 'chat'"),
         (["stop", "x" * 100_000], 1, "can't read the request"),
         (["send", "caht", "s"], 1, "caht"),
@@ -243,6 +244,11 @@ def test_a_bad_file_is_status_2_and_one_line(make_node, args):
     assert (
         result.stderr == f"error: {path}: worker.w.mailbx: unknown key; the nearest is 'mailbox'\n"
     )
+
+
+def test_check_names_a_handler_that_is_hidden_by_a_module_in_use(make_node):
+    node = make_node('[worker.w]\nhandler = "queue:f"', files={"queue.py": "def f(ctx, m): ..."})
+    assert "queue.py has the name of a module that is in use" in node.cli("check").stderr
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,19 @@ def test_a_gateway_keeps_messages_until_a_compute_node_comes(join):
     assert serving == {"compute": ["chat"], "gateway": []}
 
 
+def test_a_caller_goes_on_waiting_when_earlier_events_expire_unseen(join, postgres, cluster):
+    gateway = join("gateway", "count", processes=0)
+    sessions = f"{cluster['schema']}.sessions"
+    with ThreadPoolExecutor() as threads:
+        asking = threads.submit(gateway.ask, "count/s")
+        wait_for(lambda: postgres.execute(f"SELECT 1 FROM {sessions} WHERE pending = 1"))
+        with gateway.http.stream("GET", "/sessions/count/s/events") as reading:
+            postgres.execute(f"UPDATE {sessions} SET first_id = 5, next_id = 5, version = 9")
+            assert reading.read() == b": expired\n"
+        join("compute", "count")
+        assert asking.result() == 1
+
+
 def test_a_flooding_run_is_cancelled_from_another_node(pair):
     gateway, _ = pair("flood")
     run = gateway.send("flood/s")

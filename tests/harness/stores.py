@@ -28,7 +28,7 @@ def letter(key, message=b"null", **fields):
 
 def commit(store, *commands, node="a", claim=0, depth=1, cache=None):
     """One commit of a node whose worker is "w", and which has room for `claim` sessions."""
-    cache = cache or Cache()
+    cache = cache or Cache(0)
     with store.transaction():
         ledger = Ledger(store, node, Capacity(Limits(), {"w": 64}, {}), commands, cache)
         ledger.claim({"w": Want(claim, depth)} if claim else {}, ["w"])

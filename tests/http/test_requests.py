@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import subprocess
 from urllib.parse import quote
 
 import httpx
@@ -125,7 +126,7 @@ def test_session_names(launch, either_store):
 def test_bad_parameters_are_named_and_send_nothing(launch):
     node = launch(ECHO)
     bad = {"block": "soon", "timeout": "-1", "deadline": "2030-01-01T00:00:00", "wait": "2"}
-    for name, value in bad.items():
+    for name, value in (bad | {"wiat": "1", "timout": "5s", "Deadline": "x"}).items():
         response = node.post("w/s", **{name: value})
         assert (response.status_code, response.json()["error"]["message"].split(":")[0]) == (
             400,
@@ -134,6 +135,16 @@ def test_bad_parameters_are_named_and_send_nothing(launch):
     assert node.post("w/s", headers={"Idempotency-Key": "k" * 256}).status_code == 400
     assert node.http.get("/sessions/w/s").status_code == 404
     assert node.http.put("/sessions/w/s").json()["error"]["reason"] == "method_not_allowed"
+    assert "ends in /v1" in node.http.post("/chat/completions").json()["error"]["message"]
+    assert node.ask("w/s", 1, token="of the application's own", _="17") == 1
+
+
+def test_git_leaves_the_token_and_the_store_out(launch):
+    node = launch(ECHO)
+    subprocess.run(["git", "init", "--quiet"], cwd=node.folder, check=True)
+    untracked = "git", "ls-files", "--others", "--exclude-standard"
+    listed = subprocess.check_output(untracked, cwd=node.folder)
+    assert listed.split() == [b"supervisor.log", b"supervisord-lite.toml"]
 
 
 def test_a_message_past_the_limit_is_refused_before_it_is_read(launch):

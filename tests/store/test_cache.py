@@ -47,7 +47,7 @@ def fail(*_):
 @pytest.mark.parametrize("seed", range(3))
 def test_grants_and_entries_match_the_store(store, seed, monkeypatch):
     dice = random.Random(seed)
-    caches = {node: Cache() for node in ("ab" if store.shared else "a")}
+    caches = {node: Cache(0) for node in ("ab" if store.shared else "a")}
     granted = compared = 0
     for _ in range(250):
         node = dice.choice(list(caches))
@@ -76,7 +76,7 @@ def test_grants_and_entries_match_the_store(store, seed, monkeypatch):
 
 
 def test_runs_that_this_node_accepted_are_not_read_back(store, monkeypatch):
-    cache = Cache()
+    cache = Cache(0)
     commit(store, do.Accept([letter("w/a"), letter("w/a")]), cache=cache)
     monkeypatch.setattr(store.runs, "get", fail)
     monkeypatch.setattr(store.runs, "work", fail)
@@ -88,7 +88,7 @@ def test_runs_that_this_node_accepted_are_not_read_back(store, monkeypatch):
 
 
 def test_it_forgets_the_sessions_that_were_used_longest_ago(store):
-    cache = Cache()
+    cache = Cache(0)
     for number in range(3):
         letters = [letter(f"w/{number}-{n}") for n in range(500)]
         commit(store, do.Accept(letters), cache=cache)

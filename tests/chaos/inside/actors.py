@@ -17,7 +17,7 @@ from supervisord_lite.runtime import Event, Fail
 
 STEP = 0.02  # seconds
 LARGE_STEPS = 2, 6  # those whose events a message can make large
-LINGER = "linger"  # while a node's folder has this file, no step ends there
+LINGER = "linger"  # while a node's folder has this file, no run ends there
 
 _under_way = {}  # the `pulse` of each run in this process
 
@@ -37,8 +37,10 @@ def plain(ctx, message):
         shown = []
         for item in _script(ctx, message, shown):
             yield item
-            for pause in _pauses(pulse):
-                time.sleep(pause)
+            time.sleep(STEP)
+            pulse("step")
+        while _lingers(pulse):
+            time.sleep(STEP)
         return _conclude(ctx, message, shown)
 
 
@@ -47,8 +49,10 @@ async def asynchronous(ctx, message):
         shown = []
         for item in _script(ctx, message, shown):
             yield item
-            for pause in _pauses(pulse):
-                await asyncio.sleep(pause)
+            await asyncio.sleep(STEP)
+            pulse("step")
+        while _lingers(pulse):
+            await asyncio.sleep(STEP)
         ctx.result = _conclude(ctx, message, shown)
 
 
@@ -57,12 +61,9 @@ def tally(ctx, message):
         return _conclude(ctx, message, [])
 
 
-def _pauses(pulse):
-    while True:
-        yield STEP
-        pulse("step")
-        if not Path(LINGER).exists():
-            return
+def _lingers(pulse):
+    pulse("step")
+    return Path(LINGER).exists()
 
 
 def _script(ctx, message, shown):
