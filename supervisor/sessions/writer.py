@@ -35,12 +35,14 @@ class Writer:
         flushes = self._flushes
         return not self._store.shared and sorted(flushes)[len(flushes) // 2] < _QUICK_FLUSH
 
-    def write(self, apply: Callable[[], Ledger], even_if_empty: bool) -> Ledger:
+    def write(self, apply: Callable[[], Ledger], probing: bool) -> Ledger:
         self._commits += 1
         self.in_doubt = None
         with self._store.transaction():
             ledger = apply()
-            if ledger.close() or even_if_empty:
+            if probing:
+                self._store.nodes.probe()
+            if ledger.close() or probing:
                 self._store.nodes.mark(self._name, self._commits)
                 self.in_doubt = ledger
             written_at = time.monotonic()

@@ -149,6 +149,9 @@ class Nodes(Protocol):
     def all(self) -> list[Node]:
         """Without those whose lease has run out and whose name another has taken since."""
 
+    def probe(self) -> None:
+        """Makes sure that a marked transaction writes, and so shows whether the store works."""
+
     def mark(self, node: str, commit: int) -> None:
         """Numbers the current transaction. Call it last."""
 

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cache
 from typing import Any
@@ -18,7 +18,7 @@ from . import tables
 from .database import Database, Rows, migrations_after
 from .pg_connections import AWAITS_CLIENT, NOW, Connections, blob_bytes, check_url, failures, relay
 from .pg_loans import Loan
-from .port import Hint, StoreError
+from .port import SECOND_WRITER, Hint, StoreError
 
 _MIGRATION_PATIENCE = 60
 _LONGEST_HINT = 7900  # NOTIFY takes under 8,000 bytes
@@ -80,6 +80,17 @@ class _Sessions(tables.Sessions):
 
 
 class _Nodes(tables.Nodes):
+    def probe(self) -> None:
+        """The mark is a write."""
+
+    def mark(self, node: str, commit: int) -> None:
+        # Not `write_each`, which may travel with COMMIT: `last_mark` waits only for a locked row.
+        self._db.write(
+            "INSERT INTO marks VALUES (:id, :mark) ON CONFLICT (node) DO UPDATE SET mark = :mark",
+            id=node,
+            mark=commit,
+        )
+
     def last_mark(self, node: str) -> int:
         # A write, because that is what waits for a transaction still holding the row.
         [(mark,)] = self._db.write(
@@ -88,6 +99,10 @@ class _Nodes(tables.Nodes):
             id=node,
         )
         return int(mark)
+
+    def _forget_marks(self, nodes: Sequence[str]) -> None:
+        gone = [(node + suffix,) for node in nodes for suffix in ("", SECOND_WRITER)]
+        self._db.write_each("DELETE FROM marks AS t {each} WHERE t.node = :id", "id", gone)
 
 
 class PostgresStore(Database, tables.Repositories):

@@ -4,7 +4,7 @@ import re
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -34,11 +34,28 @@ _ADVICE = {
 
 
 class _Nodes(Nodes):
+    """Here a COMMIT happened if it returned, so marks stay in memory and spare each one a page."""
+
+    def __init__(self, database: Database, pending: dict[str, int], marks: dict[str, int]) -> None:
+        super().__init__(database)
+        self._pending = pending
+        self._marks = marks
+
+    def probe(self) -> None:
+        self._db.write("UPDATE probes SET count = count + 1")
+
+    def mark(self, node: str, commit: int) -> None:
+        self._pending[node] = commit
+
     def last_mark(self, node: str) -> int:
         # A commit whose fsync failed lies unseen in the WAL, and would count after a crash. Any
         # later one overwrites it.
-        self._db.write("INSERT INTO marks VALUES ('', 0) ON CONFLICT DO UPDATE SET mark = mark + 1")
-        return super().last_mark(node)
+        self.probe()
+        return self._marks.get(node, 0)
+
+    def _forget_marks(self, nodes: Sequence[str]) -> None:
+        for node in nodes:
+            self._marks.pop(node, None)
 
 
 class SqliteStore(Database, Repositories):
@@ -49,7 +66,9 @@ class SqliteStore(Database, Repositories):
     def __init__(self, path: Path, *, fsync: bool = True) -> None:
         Database.__init__(self)
         Repositories.__init__(self, self)
-        self.nodes = _Nodes(self)
+        self._pending_marks: dict[str, int] = {}
+        self._marks: dict[str, int] = {}
+        self.nodes = _Nodes(self, self._pending_marks, self._marks)
         self._path = path.resolve()  # the WAL lies beside a link's target
         self._wal = Path(f"{self._path}-wal")
         self._rationed_until = 0.0
@@ -146,7 +165,9 @@ class SqliteStore(Database, Repositories):
                 writer.execute("BEGIN IMMEDIATE")
                 yield writer
                 writer.execute("COMMIT")
+                self._marks.update(self._pending_marks)
             finally:
+                self._pending_marks.clear()
                 if writer.in_transaction:  # a full disk may or may not have rolled back
                     writer.execute("ROLLBACK")
 
@@ -230,7 +251,7 @@ class SqliteStore(Database, Repositories):
                     COMMIT;
                 """)
             # The caller holds the state folder's lock, so every earlier node is gone.
-            writer.executescript("BEGIN; DELETE FROM nodes; DELETE FROM marks; COMMIT;")
+            writer.execute("DELETE FROM nodes")
             writer.execute(f"PRAGMA busy_timeout = {_READERS_PATIENCE}")
         except BaseException:
             writer.close()

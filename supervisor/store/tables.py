@@ -1,5 +1,6 @@
 """The port's repositories, in the SQL that SQLite and PostgreSQL have in common."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby, starmap
 from operator import attrgetter
@@ -21,7 +22,7 @@ from ..core.records import (
     worker_of,
 )
 from .database import Database
-from .port import SECOND_WRITER, Work
+from .port import Work
 
 _FORGET_NODES_AFTER = 86400
 _ROW_COST = 200  # bytes that a batch counts for in a page, besides its data
@@ -318,7 +319,9 @@ class DeadLetters(_Table):
             self._db.write("DELETE FROM refusals WHERE worker = :worker", worker=worker)
 
 
-class Nodes(_Table):
+class Nodes(_Table, ABC):
+    """Each adapter has its own way with marks."""
+
     def announce(
         self, node: str, name: str, workers: str, serving: str, skew: float, lease: float
     ) -> None:
@@ -337,10 +340,7 @@ class Nodes(_Table):
         )
         # No sooner: a node that was only frozen needs its mark when it wakes.
         sql = f"DELETE FROM nodes WHERE expires_at < {{now}} - {_FORGET_NODES_AFTER} RETURNING id"
-        gone = [
-            (node + suffix,) for (node,) in self._db.write(sql) for suffix in ("", SECOND_WRITER)
-        ]
-        self._db.write_each("DELETE FROM marks AS t {each} WHERE t.node = :id", "id", gone)
+        self._forget_marks([node for (node,) in self._db.write(sql)])
 
     def all(self) -> list[Node]:
         sql = f"""SELECT {_columns(Node)} FROM nodes WHERE expires_at > {{now}}
@@ -348,17 +348,8 @@ class Nodes(_Table):
             ORDER BY name, id"""
         return list(starmap(Node, self._db.select(sql)))
 
-    def mark(self, node: str, commit: int) -> None:
-        # Not `write_each`, which may travel with COMMIT: `last_mark` waits only for a locked row.
-        self._db.write(
-            "INSERT INTO marks VALUES (:id, :mark) ON CONFLICT (node) DO UPDATE SET mark = :mark",
-            id=node,
-            mark=commit,
-        )
-
-    def last_mark(self, node: str) -> int:
-        found = self._db.select("SELECT mark FROM marks WHERE node = :id", id=node)
-        return int(found[0][0]) if found else 0
+    @abstractmethod
+    def _forget_marks(self, nodes: Sequence[str]) -> None: ...
 
 
 class Repositories:
@@ -368,4 +359,3 @@ class Repositories:
         self.log = Log(database)
         self.artifacts = Artifacts(database)
         self.dead_letters = DeadLetters(database)
-        self.nodes = Nodes(database)

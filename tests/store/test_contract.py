@@ -144,14 +144,26 @@ def test_dead_letters_are_counted_capped_and_purged_by_worker(tables):
     assert (letters.count("w"), letters.runs("w-2", 9)) == ((0, 0, 0), [neighbour])
 
 
-def test_a_replaced_node_is_hidden_but_keeps_its_mark_for_a_day(tables):
-    nodes = tables.nodes
+def test_a_replaced_node_is_hidden_but_keeps_its_mark_for_a_day(store):
+    nodes = store.nodes
     for node, name, lease in ("gone", "b", -86_500), ("frozen", "a", -1), ("new", "a", 60):
-        nodes.mark(node, 7)
+        with store.transaction():
+            nodes.mark(node, 7)
         nodes.announce(node, name, "v w", "w", 0.5, lease)
 
     assert [(n.id, n.workers, n.serving, n.skew) for n in nodes.all()] == [("new", "v w", "w", 0.5)]
     assert [nodes.last_mark(node) for node in ("frozen", "gone")] == [7, 0]
+
+
+def test_a_mark_counts_only_if_its_transaction_commits(store):
+    with store.transaction():
+        store.nodes.mark("a", 1)
+    with contextlib.suppress(KeyError), store.transaction():
+        store.nodes.mark("a", 2)
+        raise KeyError
+    with store.transaction():
+        store.nodes.probe()
+    assert store.nodes.last_mark("a") == 1
 
 
 def test_the_clock_is_in_seconds_since_1970(tables):
