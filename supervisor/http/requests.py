@@ -62,7 +62,8 @@ class Body:
 
     async def message(self) -> bytes:
         """As one line of JSON that is within the limits."""
-        self._bodies.check(int(self._request.headers.get("content-length", 0)))
+        headers = self._request.headers
+        self._bodies.check(declared := int(headers.get("content-length", 0)))
         data = bytearray()
         try:
             async with asyncio.timeout(PATIENCE) as timeout:
@@ -74,6 +75,10 @@ class Body:
                     data += chunk
         except TimeoutError:
             raise BadRequest("request_timeout", "the request's body stopped coming") from None
+        if not data and "upgrade" in headers and (declared or "transfer-encoding" in headers):
+            # An application's own uvicorn does that, and no body at all would pass for null.
+            problem = "the Upgrade header made the server drop the body; send plain HTTP/1.1"
+            raise BadRequest("bad_request", problem)
         try:
             return self._bodies.codec.message_from(data)
         except Violation as error:

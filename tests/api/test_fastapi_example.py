@@ -18,12 +18,13 @@ WHOLE = [*((str(i), "token", f"tok-{i}") for i in range(20)), ("20", "done", "ge
 
 
 @contextlib.contextmanager
-def uvicorn(folder, *options, handlers=""):
-    """Gives the process, a client for it, and its log."""
+def uvicorn(folder, *options, **additions):
+    """Gives the process, a client for it, and its log. `additions` are code, by module."""
     example = ROOT / "examples" / "fastapi_app"
     shutil.copytree(example, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
-    with (folder / "handlers.py").open("a") as file:
-        file.write(handlers)
+    for module, code in additions.items():
+        with (folder / f"{module}.py").open("a") as file:
+            file.write(code)
     port, log = free_port(), folder / "log"
     command = [sys.executable, "-m", "uvicorn", "app:app", "--port", str(port), *options]
     with (
@@ -100,6 +101,16 @@ def test_text_with_line_breaks_arrives_whole(tmp_path):
         wait_for(lambda: "Uvicorn running" in log.read_text())
         http.post("/chat?session=s").raise_for_status()
         assert list(events_of(http.get("/stream?session=s"))) == [("0", "done", "a\n\nid: 9\nb\n")]
+
+
+def test_a_body_that_the_server_drops_does_not_pass_for_null(tmp_path):
+    mount = 'app.mount("/api", node.asgi(authorize=lambda *_: True))'
+    offer, url = {"Connection": "Upgrade", "Upgrade": "h2c"}, "/api/sessions/counter/s"
+    with uvicorn(tmp_path, app=mount) as (_, http, log):
+        wait_for(lambda: "Uvicorn running" in log.read_text())
+        error = httpx.post(http.base_url.join(url), headers=offer, json=5).json()["error"]
+        assert "Upgrade header" in error["message"]
+        assert http.get(f"{url}/runs").status_code == 404
 
 
 def test_term_stops_the_application_and_its_workers(tmp_path):

@@ -77,7 +77,7 @@ def test_a_fork_of_a_killed_application_keeps_nothing_of_its_node(host, loop):
     node = host(WORKER + puppet("p"), loop)
     pids = [running(node, "/w/processes/0"), running(node, "/p")]
     with socket.create_connection(("127.0.0.1", node.http.base_url.port), timeout=30) as client:
-        client.sendall(b"HEAD /healthz HTTP/1.1\r\n\r\n")
+        client.sendall(b"HEAD /healthz HTTP/1.1\r\nHost: x\r\n\r\n")
         assert client.recv(1000).startswith(b"HTTP/1.1 200")
         node.process.send_signal(signal.SIGUSR1)
         fork = psutil.Process(int(node.wait_file("fork")))

@@ -20,7 +20,7 @@ def connect(node, head=""):
     if head:
         token = node.http.headers["Authorization"]
         connection.sendall(
-            f"POST /sessions/w/s HTTP/1.1\r\nAuthorization: {token}\r\n{head}".encode()
+            f"POST /sessions/w/s HTTP/1.1\r\nHost: x\r\nAuthorization: {token}\r\n{head}".encode()
         )
     return connection
 
@@ -160,6 +160,37 @@ def test_a_message_at_the_default_limit_goes_there_and_back(launch, either_store
     node, text = launch(ECHO, settings=either_store), "x" * (2**24 - 2)
     assert node.ask("w/s", text) == text
     assert "16,777,216" in node.post("w/s", text + "x").json()["error"]["message"]
+
+
+@pytest.mark.parametrize("afterwards", ["keep-alive", "close"])
+def test_an_offer_of_http_2_is_declined_and_the_message_kept(launch, afterwards):
+    node, text = launch(ECHO), "x" * 10**6
+    offer = {"Connection": f"Upgrade, HTTP2-Settings, {afterwards}", "Upgrade": "h2c"}
+    for body, message in [
+        (b"[1]", [1]),
+        (iter([b"[", b"2]"]), [2]),
+        (f'"{text}"', text),
+        (b"", None),
+    ]:
+        response = node.http.post("/sessions/w/s?wait=1", content=body, headers=offer)
+        assert response.json()["result"] == message
+    assert node.http.get("/sessions/w/s", headers=offer).json()["handled"] == 4
+
+
+def test_what_is_not_http_is_refused_with_its_cause(launch):
+    node = launch(ECHO)
+    for head, words in {
+        b"\x16\x03\x01": "Invalid method",
+        b"GET http://[/ HTTP/1.1": "invalid url",
+        b"CONNECT x:1 HTTP/1.1": "no proxy",
+        b"POST / HTTP/1.1\r\nContent-Length: ten": "Content-Length",
+    }.items():
+        with connect(node) as connection, connection.makefile("rb") as answer:
+            connection.sendall(head + b"\r\nHost: x\r\n\r\n")
+            status, _, body = answer.read().partition(b"\r\n\r\n")
+        assert status.startswith(b"HTTP/1.1 400")
+        assert words in json.loads(body)["error"]["message"]
+    assert (node.ask("w/s", 1), "Traceback" in node.log) == (1, False)
 
 
 def test_endless_headers_are_refused(launch):

@@ -83,7 +83,7 @@ def stall(node, session):
     reader = socket.socket()
     reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     reader.connect(("127.0.0.1", node.http.base_url.port))
-    head = f"Authorization: {node.http.headers['Authorization']}"
+    head = f"Host: x\r\nAuthorization: {node.http.headers['Authorization']}"
     reader.sendall(f"GET /sessions/{session}/events?follow=1 HTTP/1.1\r\n{head}\r\n\r\n".encode())
     assert reader.recv(12) == b"HTTP/1.1 200"
     return reader

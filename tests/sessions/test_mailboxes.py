@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from harness.node import TOKEN
+
 COUNT = '[worker.n]\nhandler = "basics:count"\n'
 STEPS = '[worker.w]\nhandler = "flows:steps"\n'
 
@@ -25,7 +27,7 @@ def test_a_thousand_concurrent_blocking_sends_count_to_a_thousand(launch, either
 
     async def send():
         reader, writer = await asyncio.open_connection(host, port)
-        head = f"Authorization: {node.http.headers['Authorization']}\r\nConnection: close"
+        head = f"Host: x\r\nAuthorization: Bearer {TOKEN}\r\nConnection: close"
         writer.write(f"POST /sessions/n/s?block=60s&wait=1 HTTP/1.1\r\n{head}\r\n\r\n".encode())
         answer = await reader.read()
         writer.close()
