@@ -107,8 +107,9 @@ class Batch(Struct, gc=False):
 class Extent(Struct, gc=False):
     """A batch as retention sees it."""
 
+    key: str
     last_id: int
-    size: int
+    size: int  # of a run's last, with the run's message
     run: str
     name: str
     settled: StoreTime | None  # of its run

@@ -64,7 +64,10 @@ class Ledger:
         self._mailboxes = Mailboxes(self.books, capacity, accepts)
         self._retries: dict[str, Session] = {}
         self._busy = keys - self.books.sessions.keys()
+        self._cutoffs: dict[str, StoreTime] = {}
         self.outcomes = [self._apply(command) for command in commands]
+        if self._cutoffs:
+            sweep(self.books, self._cutoffs)
 
     def claim(self, wants: Mapping[str, Want], look: Collection[str]) -> None:
         """Takes the sessions that have waited longest. The workers in `look` may have others."""
@@ -117,7 +120,7 @@ class Ledger:
             case do.Forget():
                 return self._forget(books.sessions[command.key])
             case do.Sweep():
-                sweep(books, books.sessions[command.key], command.before)
+                self._cutoffs[command.key] = command.before
         return None
 
     def _apply_owners(self, session: Session, command: do.OwnerCommand) -> None:

@@ -13,9 +13,10 @@ from ..core.records import Node, Run, Session
 from ..store.port import StoreError
 from . import commands as do
 from .pool import Pool, Services
+from .retention import SESSIONS_AT_ONCE
 
 _AT_ONCE = 500
-_SWEEPS_AT_ONCE = 20
+_COMPACTIONS = 64  # after one step of a sweep, at most
 _HORIZON = 1.0  # seconds between looks for deadlines
 _HELD_UP = 0.25  # seconds after which a chore goes on without a session that is locked
 _KEEP_OF_REMOVED_WORKERS = Worker(handler="").keep_events
@@ -115,22 +116,23 @@ class Upkeep:
         store = self._store
         keeps = {worker: pool.config.keep_events for worker, pool in self._pools.items()}
 
-        def sweepable() -> list[do.Sweep]:
+        def sweepable() -> list[dict[str, do.Sweep]]:
             now, others = self._other_nodes()
             theirs = _known_to(others).difference(keeps)  # only they know how long to keep these
-            sweeps = []
+            steps = []
             for worker in set(store.sessions.workers()) - theirs:
                 before = max(now + -keeps.get(worker, _KEEP_OF_REMOVED_WORKERS), StoreTime(0))
-                keys = store.sessions.sweepable(worker, before, _SWEEPS_AT_ONCE)
-                sweeps += [do.Sweep(key, before) for key in keys]
-            return sweeps
+                if keys := store.sessions.sweepable(worker, before, SESSIONS_AT_ONCE):
+                    steps.append({key: do.Sweep(key, before) for key in keys})
+            return steps
 
-        sweeps = await self._read(sweepable)
-        began = asyncio.get_running_loop().time()
-        swept = [await self._see_to({command.key: command}) for command in sweeps]
-        compacting = await self._services.committer.call(store.compact)
+        swept = [await _gently(self._see_to(step)) for step in await self._read(sweepable)]
+        # It keeps up with the sweep, as SQLite searches all its free pages for each it gives back.
+        for _ in range(_COMPACTIONS):
+            if not (compacting := await _gently(self._services.committer.call(store.compact))):
+                break
         if any(swept) or compacting:
-            return asyncio.get_running_loop().time() - began  # half of the writer's time at most
+            return 0
         return min(max(min(keeps.values(), default=60) / 4, 0.25), 30)
 
     def _other_nodes(self) -> tuple[StoreTime, list[Node]]:
@@ -157,6 +159,14 @@ class Upkeep:
         self._asked.add(name)
         self._services.committer.offer(command, answer.set_result)
         return answer
+
+
+async def _gently(write: Awaitable[bool]) -> bool:
+    """Rests as long as it took, which leaves the writer half of its time at least."""
+    began = time.monotonic()
+    outcome = await write
+    await asyncio.sleep(time.monotonic() - began)
+    return outcome
 
 
 def _known_to(nodes: list[Node]) -> set[str]:

@@ -110,9 +110,10 @@ class Log(Protocol):
     def at(self, places: Collection[tuple[str, int]]) -> list[Batch]:
         """The batches that end with these ids."""
 
-    def oldest(self, key: str, limit: int) -> list[Extent]: ...
+    def oldest(self, keys: Collection[str], limit: int) -> list[Extent]:
+        """Up to `limit` of each session, in order."""
 
-    def trim(self, key: str, through_id: int) -> None: ...
+    def trim(self, through_ids: Mapping[str, int]) -> None: ...
 
 
 class Artifacts(Protocol):
@@ -120,8 +121,8 @@ class Artifacts(Protocol):
 
     def read(self, run: str, artifact: str, from_number: int, limit: int) -> list[bytes]: ...
 
-    def remove_some(self, runs: Collection[str], limit: int) -> int:
-        """Removes up to `limit` of their parts, and says how many."""
+    def remove_some(self, runs: Collection[str], limit: int) -> set[str]:
+        """Removes up to `limit` of their parts, and says which of them have some left."""
 
 
 class DeadLetters(Protocol):

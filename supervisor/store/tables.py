@@ -232,15 +232,18 @@ class Log(_Table):
         sql = f"SELECT {_BATCH} FROM batches WHERE key = :key AND last_id = :last_id"
         return list(starmap(Batch, self._db.select_each(sql, "key, last_id", places)))
 
-    def oldest(self, key: str, limit: int) -> list[Extent]:
-        sql = """SELECT b.last_id, length(b.data), b.run, b.name, r.settled
+    def oldest(self, keys: Collection[str], limit: int) -> list[Extent]:
+        sql = """SELECT b.key, b.last_id,
+                length(b.data) + CASE WHEN r.last_id = b.last_id THEN r.size ELSE 0 END,
+                b.run, b.name, r.settled
             FROM batches AS b LEFT JOIN runs AS r ON r.id = b.run
             WHERE b.key = :key ORDER BY b.last_id LIMIT :count"""
-        return list(starmap(Extent, self._db.select(sql, key=key, count=limit)))
+        rows = [(key, limit) for key in keys]
+        return list(starmap(Extent, self._db.select_each(sql, "key, count", rows)))
 
-    def trim(self, key: str, through_id: int) -> None:
-        sql = "DELETE FROM batches WHERE key = :key AND last_id <= :last_id"
-        self._db.write(sql, key=key, last_id=through_id)
+    def trim(self, through_ids: Mapping[str, int]) -> None:
+        sql = "DELETE FROM batches AS t {each} WHERE t.key = :key AND t.last_id <= :last_id"
+        self._db.write_each(sql, "key, last_id", list(through_ids.items()))
 
 
 class Artifacts(_Table):
@@ -254,19 +257,19 @@ class Artifacts(_Table):
         rows = self._db.select(sql, run=run, artifact=artifact, number=from_number, count=limit)
         return [data for (data,) in rows]
 
-    def remove_some(self, runs: Collection[str], limit: int) -> int:
+    def remove_some(self, runs: Collection[str], limit: int) -> set[str]:
         # Descriptions go first, so that a download is never short without an error.
         sql = (
             "SELECT run, artifact, number FROM parts WHERE run = :run ORDER BY number LIMIT :count"
         )
-        doomed = self._db.select_each(sql, "run, count", [(run, limit) for run in runs])[:limit]
+        parts = self._db.select_each(sql, "run, count", [(run, limit + 1) for run in runs])
         self._db.write_each(
             """DELETE FROM parts AS t {each}
             WHERE t.run = :run AND t.artifact = :artifact AND t.number = :number""",
             "run, artifact, number",
-            doomed,
+            parts[:limit],
         )
-        return len(doomed)
+        return {run for run, _, _ in parts[limit:]}
 
 
 class DeadLetters(_Table):

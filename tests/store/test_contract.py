@@ -115,8 +115,8 @@ def test_the_log_is_read_a_page_at_a_time_from_any_id(tables):
     assert log.read({"w/a": 4, AWKWARD: 0, "w/none": 0}, 15_000) == [*batches[1:3], other]
     assert log.read({"w/a": 0}, 1) == log.at([("w/a", 2), ("w/a", 3)]) == batches[:1]
     assert log.read({"w/a": 15}, 1) == []
-    log.trim("w/a", 5)
-    assert log.oldest("w/a", 1) == [Extent(8, 10_000, "r", "token", 4.0)]
+    log.trim({"w/a": 5})
+    assert log.oldest(["w/a", "w/none"], 1) == [Extent("w/a", 8, 10_000, "r", "token", 4.0)]
     assert log.read({"w/a": 0, AWKWARD: 0}, 2**20) == [*batches[2:], other]
 
 
@@ -125,8 +125,9 @@ def test_an_artifact_loses_its_description_first(tables):
     artifacts.add([Part("r", "a", number, bytes([number])) for number in (1, 2, 3, 0)])
 
     assert artifacts.read("r", "a", 1, 2) == [b"\1", b"\2"]
-    assert artifacts.remove_some(["r", "none"], 3) == 3
+    assert artifacts.remove_some(["r", "none"], 3) == {"r"}
     assert artifacts.read("r", "a", 0, 9) == [b"\3"]
+    assert artifacts.remove_some(["r"], 1) == set()
 
 
 def test_dead_letters_are_counted_capped_and_purged_by_worker(tables):

@@ -89,7 +89,7 @@ class Machine(RuleBasedStateMachine):
     def trim(self, name, through):
         key = self.key(name)
         self.log[key] = [found for found in self.log.get(key, []) if found.last_id > through]
-        self.store.log.trim(key, through)
+        self.store.log.trim({key: through})
 
     @rule(name=NAMES, cursor=st.integers(0, 2**41), size=st.integers(1, 1000))
     def read(self, name, cursor, size):

@@ -43,7 +43,7 @@ def a_days_work(store, number):
     commit(store, do.Sweep(key, 1.0))
     store.log.read({"w/long": 100}, 1000)
     store.log.at([("w/long", 5)])
-    store.log.oldest("w/long", 5)
+    store.log.oldest(["w/long"], 5)
     store.sessions.abandoned(store.now(), 9)
     store.sessions.backlogs()
     store.sessions.busy("w", 9)
