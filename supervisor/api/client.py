@@ -10,7 +10,7 @@ from typing import Any, Self
 from urllib.parse import quote
 from weakref import WeakValueDictionary
 
-import httpx
+import httpx2
 import msgspec
 
 from supervisord_lite.runtime.signals import Violation
@@ -48,15 +48,15 @@ class AsyncClient:
         token: str | None = None,
         *,
         patience: float = 60,
-        transport: httpx.AsyncBaseTransport | None = None,
+        transport: httpx2.AsyncBaseTransport | None = None,
     ) -> None:
         self._patience = patience
         self._lanes = _Lanes()
-        self._http = httpx.AsyncClient(
+        self._http = httpx2.AsyncClient(
             base_url=_checked_url(url),
             headers={"Authorization": f"Bearer {token.strip()}"} if token else None,
-            timeout=httpx.Timeout(_SILENCE, connect=5),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
+            timeout=httpx2.Timeout(_SILENCE, connect=5),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100),
             transport=transport,
         )
 
@@ -77,7 +77,7 @@ class AsyncClient:
 class _Retries:
     """The pauses between the tries of one request."""
 
-    def __init__(self, url: httpx.URL, patience: float) -> None:
+    def __init__(self, url: httpx2.URL, patience: float) -> None:
         self._url = url
         self._patience = patience
         self._failing_since: float | None = None
@@ -99,9 +99,9 @@ class _Retries:
 
 
 _PASSING = (
-    httpx.NetworkError,
-    httpx.TimeoutException,
-    httpx.RemoteProtocolError,
+    httpx2.NetworkError,
+    httpx2.TimeoutException,
+    httpx2.RemoteProtocolError,
     errors.Unavailable,
 )
 
@@ -109,7 +109,7 @@ _PASSING = (
 class _Remote:
     """Each message has an idempotency key, so any request can be made again."""
 
-    def __init__(self, http: httpx.AsyncClient, path: str, patience: float, lanes: _Lanes) -> None:
+    def __init__(self, http: httpx2.AsyncClient, path: str, patience: float, lanes: _Lanes) -> None:
         self._http = http
         self._path = path
         self._patience = patience
@@ -153,7 +153,7 @@ class _Remote:
 
     async def _post(
         self, message: Any, options: Options, *, wait_for_room: bool, streamed: bool
-    ) -> httpx.Response:
+    ) -> httpx2.Response:
         """Returns once the message is accepted."""
         request = self._http.build_request(
             "POST",
@@ -168,7 +168,7 @@ class _Remote:
         async with self._lanes.setdefault((self._path, wait_for_room), asyncio.Lock()):
             return await self._insist(request, streamed=streamed)
 
-    async def _insist(self, request: httpx.Request, *, streamed: bool) -> httpx.Response:
+    async def _insist(self, request: httpx2.Request, *, streamed: bool) -> httpx2.Response:
         retries = self._retries()
         while True:
             try:
@@ -178,7 +178,7 @@ class _Remote:
                 await response.aread()
                 raise _error_in(response)
             except _PASSING as error:
-                if isinstance(error, httpx.ReadTimeout) and await self._is_alive():
+                if isinstance(error, httpx2.ReadTimeout) and await self._is_alive():
                     retries = self._retries()  # it was waiting for room, and goes on
                 else:
                     await retries.after(error)
@@ -189,11 +189,11 @@ class _Remote:
     async def _is_alive(self) -> bool:
         try:
             return not (await self._http.get("/healthz", timeout=5)).is_server_error
-        except httpx.TransportError:
+        except httpx2.TransportError:
             return False
 
     async def _pages(
-        self, response: httpx.Response | None, cursor: int | None, run: str | None, *, follow: bool
+        self, response: httpx2.Response | None, cursor: int | None, run: str | None, *, follow: bool
     ) -> Pages:
         """Reads the response, if there is one, and then as many more as it takes.
 
@@ -228,7 +228,7 @@ class _Remote:
             response = None
 
 
-async def _records(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:
+async def _records(response: httpx2.Response) -> AsyncIterator[dict[str, Any]]:
     pending = bytearray()
     async for chunk in response.aiter_bytes():
         whole, newline, rest = chunk.rpartition(b"\n")
@@ -247,9 +247,9 @@ def _page(record: dict[str, Any]) -> list[LoggedEvent]:
     return page_of(record["id"], record["event"], record["data"], record["run"], *times)
 
 
-def _checked_url(url: str) -> httpx.URL:
-    with suppress(httpx.InvalidURL):
-        if (parsed := httpx.URL(url)).scheme in ("http", "https") and parsed.host:
+def _checked_url(url: str) -> httpx2.URL:
+    with suppress(httpx2.InvalidURL):
+        if (parsed := httpx2.URL(url)).scheme in ("http", "https") and parsed.host:
             return parsed
     raise errors.BadRequest("bad_url", f'{url!r} is not a URL; write like "http://127.0.0.1:9911"')
 
@@ -270,7 +270,7 @@ def _time_limits(options: Options) -> dict[str, str]:
     return params
 
 
-def _error_in(response: httpx.Response) -> errors.Error:
+def _error_in(response: httpx2.Response) -> errors.Error:
     status = response.status_code
     try:
         error = decode_json(response.content)["error"]

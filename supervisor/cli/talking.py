@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import httpx
+import httpx2
 from msgspec import json
 
 from supervisord_lite.runtime.kernel import socket_address
@@ -130,7 +130,7 @@ def _at(config: Path, worker: str, session: str, use: Callable[[Address], Awaita
         raise NotFound("unknown_worker", f"no worker is named {worker!r}; there are none")
 
     async def talk(address: str) -> T:
-        transport = httpx.AsyncHTTPTransport(uds=address, verify=False)
+        transport = httpx2.AsyncHTTPTransport(uds=address, verify=False)
         async with AsyncClient("http://localhost", transport=transport) as client:
             return await use(client.session(worker, session))
 

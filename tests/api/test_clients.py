@@ -5,7 +5,8 @@ import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import httpx2
+import psutil
 import pytest
 
 from harness import free_port, wait_for
@@ -53,7 +54,7 @@ def test_a_follower_goes_on_across_a_graceful_restart(launch):
         assert next(events).data == 2
 
 
-class Lossy(httpx.AsyncHTTPTransport):
+class Lossy(httpx2.AsyncHTTPTransport):
     """Loses every other answer to a POST, and ends each stream cleanly after its first record."""
 
     posts = 0
@@ -63,10 +64,10 @@ class Lossy(httpx.AsyncHTTPTransport):
         body = await response.aread()
         self.posts += request.method == "POST"
         if request.method == "POST" and self.posts % 2:
-            raise httpx.ReadError("lost")
+            raise httpx2.ReadError("lost")
         headers = {"X-Run-Id": response.headers.get("X-Run-Id", "")}
         first = b"".join(body.splitlines(keepends=True)[:1])
-        return httpx.Response(response.status_code, headers=headers, content=first)
+        return httpx2.Response(response.status_code, headers=headers, content=first)
 
 
 @pytest.mark.anyio
@@ -106,14 +107,26 @@ async def test_a_long_silence_is_borne_only_from_a_node_that_is_alive(alive):
 
     def node(request):
         if not alive or (request.method == "POST" and next(silences, None) is not None):
-            raise httpx.ReadTimeout("silent")
-        return httpx.Response(200, json={"run": "r"})
+            raise httpx2.ReadTimeout("silent")
+        return httpx2.Response(200, json={"run": "r"})
 
     async with AsyncClient(
-        "http://node", patience=0, transport=httpx.MockTransport(node)
+        "http://node", patience=0, transport=httpx2.MockTransport(node)
     ) as client:
         with contextlib.nullcontext() if alive else pytest.raises(Unavailable):
             assert await client.session("chat", "s").send() == "r"
+
+
+@pytest.mark.anyio
+async def test_concurrent_senders_reuse_their_connections(launch):
+    node, ports = launch(CONFIG), set()
+    node.http.close()
+    async with AsyncClient(node.url, "test-token") as client:
+        for _ in range(3):
+            await asyncio.gather(*(client.session("count", f"s{n}").send() for n in range(50)))
+            ours = psutil.Process().net_connections()
+            ports |= {c.laddr.port for c in ours if node.http.base_url.port in c.raddr}
+    assert len(ports) == 50
 
 
 def test_a_client_is_shared_between_threads_and_a_wrong_token_is_refused(launch):

@@ -78,7 +78,7 @@ def test_status_imports_no_server_and_no_event_loop(node):
     result = run_cli("status", cwd=node.folder, env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.split()[-1] for line in result.stderr.splitlines()}
     assert "click" in imported
-    assert imported.isdisjoint({"asyncio", "httpx", "psutil", "rich", "uvloop", "multiprocessing"})
+    assert imported.isdisjoint({"asyncio", "httpx2", "psutil", "rich", "uvloop", "multiprocessing"})
 
 
 def test_watch_redraws_a_narrow_terminal_until_ctrl_c(node):
