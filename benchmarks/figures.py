@@ -39,6 +39,11 @@ def median_of(times, measure):
     return statistics.median(measure() for _ in range(times))
 
 
+def medians(times, measure):
+    """Of each figure that it gives. Sides that are measured in turns share the machine's drift."""
+    return map(statistics.median, zip(*(measure() for _ in range(times)), strict=True))
+
+
 def timed(action, *args):
     """The milliseconds that it took, and what it returned."""
     began = time.perf_counter()

@@ -1,12 +1,11 @@
 """A counter in another process."""
 
 import itertools
-import statistics
 
 import calling
 import client
 import stage
-from figures import Figure, benchmark
+from figures import Figure, benchmark, medians
 
 from supervisord_lite.supervisor import Supervisor
 
@@ -26,12 +25,16 @@ async def embedded(config):
         )
 
 
+def one_round():
+    with stage.ours(stage.worker("count", "count"), start=False, listen="off") as node:
+        ours = client.run(embedded(node.folder / "supervisord-lite.toml"))
+    xoscar = stage.peer_figures("xoscar_side.py", COUNT)
+    return *ours, *xoscar, *stage.peer_figures("dbos_side.py", "calls", 500)
+
+
 @benchmark
 def counter():
-    with stage.ours(stage.worker("count", "count"), start=False, listen="off") as node:
-        single, pipelined = client.run(embedded(node.folder / "supervisord-lite.toml"))
-    their_single, their_pipelined = stage.peer_figures("xoscar_side.py", COUNT)
-    dbos = statistics.median(stage.peer_figures("dbos_side.py", "calls", 500)[0] for _ in range(3))
+    single, pipelined, their_single, their_pipelined, dbos = medians(5, one_round)
     yield Figure("counter, pipelined", "calls/s", pipelined, "xoscar", their_pipelined, 2)
     yield Figure("counter, one call at a time", "calls/s", single, "DBOS workflow", dbos, 5)
     yield Figure("counter, one call at a time", "calls/s", single, "xoscar", their_single)

@@ -6,7 +6,7 @@ import time
 
 import client
 import stage
-from figures import Figure, benchmark, cost, median_of
+from figures import Figure, benchmark, cost, median_of, medians
 
 BATCHED, PER_TOKEN = "batched Redis stack", "per-token Redis stack"
 SYNC, ASYNC = stage.worker("sync", "stream"), stage.worker("async", "stream_async")
@@ -98,9 +98,7 @@ def latency():
         ours, [theirs] = median_delay(node.port), stage.peer_figures("dbos_side.py", "latency", 400)
     yield cost("yield to client, p50", "ms", ours, "DBOS, polling each 1 ms", theirs, 2)
     with stage.ours(SYNC, sync="os") as node, stage.redis_stack(1) as (port, _):
-        # In turns: at this scale, the machine's mood changes by more than the two differ.
-        turns = [(median_delay(node.port, 100), median_delay(port, 100)) for _ in range(21)]
-    ours, theirs = map(statistics.median, zip(*turns, strict=True))
+        ours, theirs = medians(21, lambda: (median_delay(node.port, 100), median_delay(port, 100)))
     yield cost('yield to client, p50, `sync = "os"`', "ms", ours, PER_TOKEN, theirs, 1)
 
 
@@ -130,8 +128,9 @@ def most_streams(port):
 
 @benchmark
 def live_chat():
-    with stage.ours(ASYNC + "concurrency = 10000") as node:
-        ours = most_streams(node.port)
-    with stage.redis_stack("async") as (port, _):
-        theirs = most_streams(port)
+    with (
+        stage.ours(ASYNC + "concurrency = 10000") as node,
+        stage.redis_stack("async") as (port, _),
+    ):
+        ours, theirs = medians(3, lambda: (most_streams(node.port), most_streams(port)))
     yield Figure("live chat at 30 tokens/s, p99 under 50 ms", "streams", ours, PER_TOKEN, theirs, 2)
