@@ -17,4 +17,5 @@ axes.set_xlabel("times better than the peer")
 axes.xaxis.set_major_formatter("{x:g}x")
 axes.axvline(1, color="#555", linewidth=0.8)
 axes.spines[["top", "right"]].set_visible(False)
+figure.get_layout_engine().set(w_pad=0.3)  # the viewer's font may be wider
 figure.savefig(sys.argv[1], metadata={"Date": None})
