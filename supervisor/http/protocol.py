@@ -1,4 +1,4 @@
-"""One HTTP connection: uvicorn's, with bounds on their number and on a request's head."""
+"""One HTTP connection: uvicorn's, with the bounds that it leaves out, and never upgraded."""
 
 import asyncio
 import contextlib
@@ -49,7 +49,7 @@ class Protocol(HttpToolsProtocol):
         try:
             self._parse(memoryview(data))
         except HttpParserError as error:
-            problem = error.__context__ or error  # the first is one that a callback raised
+            problem = error.__context__ or error  # httptools wraps what a callback raises
             self._refuse(400, Error("bad_request", f"the request is not valid HTTP/1.1: {problem}"))
             return
         if self._head > _LONGEST_HEAD:
