@@ -16,7 +16,7 @@ from .journal import Journal, Link
 from .signals import Fail, Violation
 from .values import Codec, decode_json
 
-Handler = Callable[[Context, Any], Any]
+type Handler = Callable[[Context, Any], Any]
 
 _SLICE = 0.005  # seconds after which a job starts no further run
 _UNLIMITED = sys.maxsize

@@ -1,12 +1,10 @@
 """The `ctx` that a handler is given."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .journal import Journal
 from .signals import TOKEN
-
-if TYPE_CHECKING:
-    from .journal import Journal
 
 
 class Context:
@@ -14,7 +12,7 @@ class Context:
 
     __slots__ = ("_journal", "attempt", "result", "run", "session")
 
-    def __init__(self, journal: "Journal", session: str, run: str, attempt: int) -> None:
+    def __init__(self, journal: Journal, session: str, run: str, attempt: int) -> None:
         self._journal = journal
         #: The session's name.
         self.session = session

@@ -47,7 +47,7 @@ class _NoLock(contextlib.nullcontext[None]):
         pass
 
 
-class JobQueue(Queue):  # type: ignore[type-arg]  # not subscriptable before Python 3.12
+class JobQueue(Queue[bytes]):
     """A reader may die with half a job read, so each process gets a new one."""
 
     _reader: Connection

@@ -14,6 +14,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+lazy import ctypes  # only a running node needs it
 
 LINUX = sys.platform == "linux"
 _RLIMIT_LOCKS = 10
@@ -46,7 +47,7 @@ def tagged(tags: range) -> Iterator[tuple[int, int]]:
         if name.isdigit():
             try:
                 tag = _tag_of(int(name))
-            except (OSError, ValueError):
+            except OSError, ValueError:
                 continue
             if tag in tags:
                 yield int(name), tag
@@ -82,8 +83,6 @@ def open_exit_watch(pid: int) -> int | None:
     """A descriptor that is readable once the process has ended, or None: poll instead."""
     if not LINUX:
         return None
-    import ctypes  # only a running node needs it
-
     # Not os.pidfd_open, which is missing from builds for an old C library, such as conda's.
     fd: int = ctypes.pythonapi.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
     return None if fd < 0 else fd

@@ -126,12 +126,12 @@ class Codec(msgspec.Struct, frozen=True):
                 return
         raise self._too_deep(what)
 
-    def _inspect(self, value: Any, what: str, flaw: "_Flaw") -> None:
+    def _inspect(self, value: Any, what: str, flaw: _Flaw) -> None:
         deque(self._levels(value, what), 0)  # so that the search below ends
         if found := _find_flaw(value, flaw):
             raise Violation("unstorable", f"{what}{found}")
 
-    def _refuse(self, value: Any, what: str, flaw: "_Flaw", error: Exception) -> NoReturn:
+    def _refuse(self, value: Any, what: str, flaw: _Flaw, error: Exception) -> NoReturn:
         self._inspect(value, what, flaw)
         raise Violation("unstorable", f"{what} can't be stored: {error}")
 
@@ -196,7 +196,7 @@ def _as_builtin(value: Any) -> Any:
 
 _encode_json = msgspec.json.Encoder(enc_hook=_as_builtin).encode
 
-_Flaw = Callable[[Any], str | None]
+type _Flaw = Callable[[Any], str | None]
 
 
 def _find_flaw(value: Any, flaw: _Flaw) -> str | None:

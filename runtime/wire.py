@@ -16,9 +16,9 @@ from msgspec.structs import astuple
 from .values import Codec
 
 # An event's first id, its name, and the JSON of it and its successors, one to a line.
-Logged = tuple[int, str, bytes]
+type Logged = tuple[int, str, bytes]
 # A worker, a session and a message.
-Send = tuple[str, str, bytes]
+type Send = tuple[str, str, bytes]
 # A run, the attempt's number, the message and the progress of the last checkpoint.
 Order = tuple[str, int, bytes, bytes | None]
 

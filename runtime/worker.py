@@ -1,7 +1,6 @@
 """The life of a worker process: load the handler, then take jobs until told to quit."""
 
 import asyncio
-import atexit
 import contextlib
 import faulthandler
 import multiprocessing
@@ -54,10 +53,6 @@ def _or_exit() -> Iterator[None]:
 def main(setup: wire.Setup, tag: int, jobs: JobQueue, pipes: Pipes) -> None:
     with _or_exit():
         _serve(setup, tag, jobs, pipes)
-    # As a script ends. Before Python 3.13, multiprocessing would skip the hooks, and would wait for
-    # the processes of an executor that has not been told to stop.
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
 
 
 def _serve(setup: wire.Setup, tag: int, jobs: JobQueue, pipes: Pipes) -> None:

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from . import control
 from .config import Config
 from .node import Node
+lazy from .http.server import serve  # a node with programs alone does without
 
 
 def assemble(config: Config) -> Node:
@@ -12,6 +13,4 @@ def assemble(config: Config) -> Node:
 
 
 def _serve_http(node: Node) -> AbstractAsyncContextManager[str | None]:
-    from .http.server import serve  # a node with programs alone does without
-
     return serve(node)

@@ -14,7 +14,7 @@ from .node import Node
 
 _LETTERS_SHOWN = 1000
 
-_Command = Callable[..., Awaitable[Any]]
+type _Command = Callable[..., Awaitable[Any]]
 
 
 @contextlib.asynccontextmanager

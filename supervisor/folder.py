@@ -58,7 +58,7 @@ class StateFolder:
     @contextlib.contextmanager
     def listening(self, path: Path) -> Iterator[socket.socket]:
         """Only the holder of the lock may call this, as it replaces whatever is there."""
-        # The address must stay good: from Python 3.13, the event loop looks the socket up by it.
+        # The address must stay good, because the event loop looks the socket up by it.
         with socket.socket(socket.AF_UNIX) as listener, socket_address(path) as address:
             try:
                 path.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .config import Config, Worker, load
 from .core.errors import ConfigError, StartError, Unavailable, stopping
@@ -14,16 +14,18 @@ from .processes import sampler
 from .processes.lineage import Lineage
 from .processes.service import Host, Service
 from .processes.tree import Tree
-
-if TYPE_CHECKING:
-    from .processes.forkserver import Forkserver
-    from .sessions.manager import Sessions
-    from .store.port import Store
+lazy from .processes.forkserver import Forkserver
+lazy from .processes.worker_service import WorkerService
+lazy from .sessions.engine import Engine
+lazy from .sessions.manager import Sessions
+lazy from .store.port import Store
+lazy from .store.postgres import PostgresStore
+lazy from .store.sqlite import SqliteStore
 
 log = logging.getLogger("supervisord_lite")
 
 #: Serves a node to the outside, for as long as its context lasts.
-Frontend = Callable[["Node"], AbstractAsyncContextManager[str | None]]
+type Frontend = Callable[[Node], AbstractAsyncContextManager[str | None]]
 
 
 class Node:
@@ -58,7 +60,7 @@ class Node:
         return self._tree
 
     @property
-    def sessions(self) -> "Sessions":
+    def sessions(self) -> Sessions:
         if self._sessions is None:
             state = "is not running; use `async with`" if self.config.workers else "has no worker"
             raise Unavailable("not_running", f"the supervisor {state}")
@@ -135,8 +137,6 @@ class Node:
 
     async def _open_sessions(self, config: Config) -> None:
         if not self._sessions and (config.workers or config.listen):
-            from .processes.forkserver import Forkserver
-
             # First, so that it starts up while this process is importing the rest.
             if not self._forkserver:
                 preload = ["supervisord_lite.runtime.template"]
@@ -146,9 +146,6 @@ class Node:
                 self._resources.callback(self._forkserver.close)
             if any(worker.processes for worker in config.workers.values()):
                 self._forkserver.warm_up()
-
-            from .sessions.engine import Engine
-            from .sessions.manager import Sessions
 
             store = await asyncio.to_thread(self._open_store)
             self._resources.callback(store.close)
@@ -164,25 +161,19 @@ class Node:
             self.url = await self._frontends.enter_async_context(self._http(self))
             self._listening = True
 
-    def _open_store(self) -> "Store":
+    def _open_store(self) -> Store:
         settings = self.config.settings
         fsync = settings.sync == "disk"
         if settings.store is None:
-            from .store.sqlite import SqliteStore
-
             return SqliteStore(self.folder.database, fsync=fsync)
         try:
-            from .store.postgres import PostgresStore
+            open_store = PostgresStore  # the import happens here
         except ImportError as error:
             fix = "install supervisord-lite with its `postgres` extra"
             raise StartError(f"a PostgreSQL store needs psycopg ({error}); {fix}") from None
-        return PostgresStore(
-            settings.store, settings.schema, patience=settings.lease / 2, fsync=fsync
-        )
+        return open_store(settings.store, settings.schema, patience=settings.lease / 2, fsync=fsync)
 
     def _make_worker(self, name: str, config: Worker, host: Host) -> Service:
-        from .processes.worker_service import WorkerService
-
         assert self._forkserver
         return WorkerService(name, config, host, self.sessions.engine, self._forkserver)
 

@@ -14,7 +14,7 @@ from .processes.history import Seat
 from .processes.replica import Replica
 from .processes.service import Service
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 _WORST_FIRST = ("backoff", "starting", "stopping", "running", "failed", "stopped")
 _own_gauge = Gauge(os.getpid(), running_already=True)

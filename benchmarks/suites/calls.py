@@ -28,13 +28,11 @@ async def embedded(config):
 def one_round():
     with stage.ours(stage.worker("count", "count"), start=False, listen="off") as node:
         ours = client.run(embedded(node.folder / "supervisord-lite.toml"))
-    xoscar = stage.peer_figures("xoscar_side.py", COUNT)
-    return *ours, *xoscar, *stage.peer_figures("dbos_side.py", "calls", 500)
+    return *ours, *stage.peer_figures("dbos_side.py", "calls", 500)
 
 
 @benchmark
 def counter():
-    single, pipelined, their_single, their_pipelined, dbos = medians(5, one_round)
-    yield Figure("counter, pipelined", "calls/s", pipelined, "xoscar", their_pipelined, 2)
+    single, pipelined, dbos = medians(5, one_round)
     yield Figure("counter, one call at a time", "calls/s", single, "DBOS workflow", dbos, 5)
-    yield Figure("counter, one call at a time", "calls/s", single, "xoscar", their_single)
+    yield Figure("counter, pipelined", "calls/s", pipelined)

@@ -43,8 +43,8 @@ class Options(TypedDict, total=False):
     deadline: datetime  # likewise, with a time zone
 
 
-Events = AsyncGenerator[LoggedEvent, None]
-Pages = AsyncGenerator[list[LoggedEvent], None]
+type Events = AsyncGenerator[LoggedEvent]
+type Pages = AsyncGenerator[list[LoggedEvent]]
 
 
 class Transport(Protocol):

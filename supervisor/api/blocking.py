@@ -3,13 +3,12 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
 from .address import Address, LoggedEvent, Options, Pages
 from .client import AsyncClient
 
-T = TypeVar("T")
-_Run = Callable[[Coroutine[Any, Any, Any]], Any]
+type _Run = Callable[[Coroutine[Any, Any, Any]], Any]
 
 
 class Client:
@@ -34,10 +33,10 @@ class Client:
             self._thread.join()
             self._loop.close()
 
-    def session(self, worker: str, name: str) -> "BlockingAddress":
+    def session(self, worker: str, name: str) -> BlockingAddress:
         return BlockingAddress(self._client.session(worker, name), self._run)
 
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+    def _run[T](self, work: Coroutine[Any, Any, T]) -> T:
         if self._loop.is_closed():
             work.close()
             raise RuntimeError("the client is closed")

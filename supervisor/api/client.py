@@ -275,6 +275,6 @@ def _error_in(response: httpx2.Response) -> errors.Error:
     try:
         error = decode_json(response.content)["error"]
         reason, message = error["reason"], error["message"]
-    except (ValueError, msgspec.DecodeError, LookupError, TypeError):  # a proxy's page, say
+    except ValueError, msgspec.DecodeError, LookupError, TypeError:  # a proxy's page, say
         reason, message = "http_error", f"HTTP {status} {response.reason_phrase}"
     return _ERRORS.get(status, errors.BadRequest if status < 500 else errors.Error)(reason, message)

@@ -32,7 +32,7 @@ log = logging.getLogger("supervisord_lite")
 class _Outbox(list[Letter]):
     """The messages of one transaction. Tasks inherit it with their context, and may outlive it."""
 
-    def __init__(self, outer: "_Outbox | None") -> None:
+    def __init__(self, outer: _Outbox | None) -> None:
         self.open = True
         # The run for each session and idempotency key.
         self.runs: dict[tuple[str, str], str] = {} if outer is None else outer.runs

@@ -14,6 +14,10 @@ from ..config import DEFAULT_FILE, load
 from ..core.errors import Error
 from .remote import PATIENCE, call
 from .text import describe_changes, printable
+lazy from . import talking, views
+lazy from .checking import check_everything
+lazy from .foreground import run_in_foreground
+lazy from .tailing import log_files, tail
 
 _STATUS_OF_REASON = {"bad_config": 2, "bad_json": 2, "no_supervisor": 3}
 _INSTEAD_OF = {  # supervisorctl's commands
@@ -109,8 +113,6 @@ def run(config: Path) -> None:
 
     TERM or INT stops gracefully, and a second one at once. HUP reloads.
     """
-    from .foreground import run_in_foreground
-
     sys.exit(run_in_foreground(load(config)))
 
 
@@ -118,8 +120,6 @@ def run(config: Path) -> None:
 @config_option
 def check(config: Path) -> None:
     """Validate the configuration, and import each handler."""
-    from .checking import check_everything
-
     check_everything(load(config))
 
 
@@ -134,7 +134,6 @@ def status(name: str | None, as_json: bool, watch: bool, config: Path) -> None:
     With NAME, also its recent exits and its resource history. The exit status is 1 if anything
     has failed.
     """
-    from . import views
 
     def fetch() -> Any:
         return call(config, "status", timeout=PATIENCE, name=name, history=name is not None)
@@ -160,8 +159,6 @@ def send(
     JSON is null if left out, and is read from standard input if it is "-". The exit status is 0
     only if the run ends as done. Ctrl-C does not cancel it.
     """
-    from . import talking
-
     with contextlib.suppress(ValueError, RecursionError):
         if message is None and isinstance(json.loads(session), dict | list):
             raise click.UsageError("SESSION is missing; put a name, such as s1, before the JSON")
@@ -182,8 +179,6 @@ def events(
     worker: str, session: str, as_json: bool, text: bool, config: Path, **which: Any
 ) -> None:
     """Print a session's events, until it is idle."""
-    from . import talking
-
     talking.events(config, worker, session, talking.printer(as_json, text), **which)
 
 
@@ -194,8 +189,6 @@ def events(
 @config_option
 def cancel(worker: str, session: str, run: str | None, config: Path) -> None:
     """Cancel a session's current run."""
-    from . import talking
-
     click.echo("cancelled" if talking.cancel(config, worker, session, run) else "nothing to cancel")
 
 
@@ -252,8 +245,6 @@ def logs(name: str, follow: bool, lines: int, config: Path) -> None:
 
     For the traceback of a handler that raised or can't load, use `status NAME`.
     """
-    from .tailing import log_files, tail
-
     tail(log_files(config, name), lines, follow)
 
 
@@ -276,8 +267,6 @@ def dead_letters(
     Alone it lists those of every worker; for one, write `dead-letters list WORKER`. A retry sends
     a failed run's message again, as a new run that starts from the last checkpoint.
     """
-    from . import views
-
     if run and action != "retry":
         raise click.UsageError("--run goes with retry")
     result = call(config, "dead_letters", action=action, worker=worker, run=run)

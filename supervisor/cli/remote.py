@@ -41,7 +41,7 @@ def call(config: Path, command: str, *, timeout: float | None = None, **argument
             reply = json.load(replies)
     except TimeoutError:
         raise no_answer(folder) from None
-    except (ConnectionError, ValueError):
+    except ConnectionError, ValueError:
         raise Error("no_supervisor", "the supervisor stopped before it answered") from None
     if "result" not in reply:
         raise Error(reply["reason"], reply["message"])

@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx2
 from msgspec import json
@@ -22,8 +22,7 @@ from ..core.errors import BadRequest, Error, NotFound, Unavailable
 from .remote import PATIENCE, call, connect, no_answer
 from .text import printable
 
-Printer = Callable[[list[LoggedEvent]], None]
-T = TypeVar("T")
+type Printer = Callable[[list[LoggedEvent]], None]
 
 _SILENCE = 1.0  # seconds with no event, after which `send` looks for a reason
 
@@ -123,7 +122,7 @@ def _say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def _at(config: Path, worker: str, session: str, use: Callable[[Address], Awaitable[T]]) -> T:
+def _at[T](config: Path, worker: str, session: str, use: Callable[[Address], Awaitable[T]]) -> T:
     connection, folder = connect(config)
     connection.close()
     if not folder.http_socket.exists():

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import click
+lazy from rich.live import Live
+lazy from rich.text import Text
 
 from ..core.errors import Error
 from ..core.records import key_of
 from ..core.units import show_duration, show_size
 from .text import printable
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 _COLOURS = {"running": "green", "failed": "red", "idle": "bright_black", "stopped": "bright_black"}
 _BARS = "▁▂▃▄▅▆▇█"
@@ -35,9 +37,6 @@ def show_status(rows: list[Row], as_json: bool) -> None:
 
 
 def watch(fetch: Callable[[], list[Row]], as_json: bool) -> None:
-    from rich.live import Live
-    from rich.text import Text
-
     rows, problem = fetch(), ""
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         live = None

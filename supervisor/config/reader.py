@@ -8,7 +8,7 @@ import tomllib
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import msgspec
 
@@ -27,6 +27,7 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
     "group": Group,
 }
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
+_LONG_KEY = re.compile(rf"((?:\.[\w-]++){{{_DEEPEST + 1}}})(?:\.[\w-]++)+")
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-((?:(?!\$\{)[^}])*))?\})?")
 _TYPE_NAMES = {"`int`": "a whole number", "`float`": "a number", "`str`": "a string"} | {
     "`bool`": "true or false",
@@ -45,8 +46,6 @@ _SUPERVISORD_KEYS = {
     "stopsignal": "stop.signal",
     "stopwaitsecs": "stop.timeout",
 }
-
-Table = TypeVar("Table", bound=msgspec.Struct)
 
 
 class _BadKey(Exception):
@@ -106,10 +105,22 @@ def _parse(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: it is not UTF-8; save it as UTF-8") from None
     except RecursionError:
-        raise ConfigError(f"{path}: its values are nested too deeply") from None
+        raise ConfigError(f"{path}: {_nesting_problem(text)}") from None
     except ValueError as error:
         problem = f"it is not valid TOML: {_abridge(str(error))}{_syntax_hint(text, str(error))}"
         raise ConfigError(f"{path}: {problem}") from None
+
+
+def _nesting_problem(text: str) -> str:
+    """tomllib refuses a key of 1,000 parts without naming it. Cut short, it parses and is named."""
+    try:
+        for key, value in tomllib.loads(_LONG_KEY.sub(r"\1", text)).items():
+            _expand(value, key)
+    except _BadKey as error:
+        return str(error)
+    except RecursionError, ValueError:
+        pass
+    return f"its values are nested past {_DEEPEST} levels; flatten them"
 
 
 def _syntax_hint(text: str, error: str) -> str:
@@ -168,7 +179,9 @@ def _expand(value: Any, key: str, depth: int = 0) -> Any:
     return _VARIABLE.sub(substitute, value) if isinstance(value, str) else value
 
 
-def _named(kind: type[Table], raw: dict[str, Any], section: str) -> dict[str, Table]:
+def _named[Table: msgspec.Struct](
+    kind: type[Table], raw: dict[str, Any], section: str
+) -> dict[str, Table]:
     tables = raw.get(section, {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise _BadKey(section, f"each one needs a table with a name; write [{section}.NAME]")
@@ -178,7 +191,7 @@ def _named(kind: type[Table], raw: dict[str, Any], section: str) -> dict[str, Ta
     return {name: _table(kind, table, f"{section}.{name}") for name, table in tables.items()}
 
 
-def _table(kind: type[Table], raw: Any, key: str) -> Table:
+def _table[Table: msgspec.Struct](kind: type[Table], raw: Any, key: str) -> Table:
     fields = {field.name: field for field in msgspec.structs.fields(kind)}
     if not isinstance(raw, dict):
         raise _BadKey(key, f"it must be a table; its keys are {', '.join(fields)}")

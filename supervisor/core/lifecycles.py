@@ -1,6 +1,6 @@
 """The states of a process and of a run, and the steps between them."""
 
-from typing import Literal, TypeVar
+from typing import Literal
 
 ProcessState = Literal["starting", "running", "backoff", "stopping", "stopped", "failed"]
 RunStatus = Literal["waiting", "running", "done", "failed", "cancelled"]
@@ -22,10 +22,10 @@ RUN: dict[RunStatus, set[RunStatus]] = {
     "cancelled": set(),
 }
 
-State = TypeVar("State", ProcessState, RunStatus)
 
-
-def step(table: dict[State, set[State]], old: State, new: State) -> State:
+def step[State: (ProcessState, RunStatus)](
+    table: dict[State, set[State]], old: State, new: State
+) -> State:
     if new != old and new not in table[old]:
         raise RuntimeError(f"nothing goes from {old} to {new}")
     return new

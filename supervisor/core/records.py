@@ -42,7 +42,7 @@ class Session(Struct, gc=False):
     def waiting(self) -> int:
         return max(self.pending - (self.owner is not None and not self.revoked), 0)
 
-    def has(self, run: "Run") -> bool:
+    def has(self, run: Run) -> bool:
         """A deleted session's runs stay in the store until retention reaches them."""
         return run.key == self.key and run.seq >= self.first_seq
 
@@ -96,7 +96,7 @@ class Batch(Struct, gc=False):
     recorded_at: StoreTime
     data: bytes  # JSON, one event to a line
 
-    def since(self, cursor: int) -> "Batch":
+    def since(self, cursor: int) -> Batch:
         if cursor <= self.first_id:
             return self
         data = self.data.split(b"\n", cursor - self.first_id)[-1]

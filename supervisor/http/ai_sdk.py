@@ -19,7 +19,7 @@ from .requests import read_fields
 from .responses import EventStream
 from .sessions import SessionRoutes
 
-_Endpoint = Callable[[Request], Awaitable[Response]]
+type _Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 class _Chat(Struct):

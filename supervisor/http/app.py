@@ -23,6 +23,7 @@ from .requests import flag, parameter
 from .responses import HANDLERS, answer
 from .sessions import Authorize, SessionRoutes, try_later
 from .tallies import Tallies
+lazy from .metrics import scrape  # a node that is never scraped does without prometheus-client
 
 _DEAD_LETTERS_SHOWN = 50
 
@@ -111,8 +112,6 @@ class _NodeRoutes:
         return answer({"status": "ready"})
 
     async def _metrics(self, request: Request) -> Response:
-        from .metrics import scrape  # a node that is never scraped does without prometheus-client
-
         return await scrape(self._node, self._tallies, request.headers.get("accept", ""))
 
     async def _actors(self, request: Request) -> Response:

@@ -29,7 +29,7 @@ _RESOURCES = {
 }
 _ENDINGS = ("done", "failed", "cancelled")
 
-_Samples = Iterable[tuple[list[str], float]]
+type _Samples = Iterable[tuple[list[str], float]]
 
 
 async def scrape(node: Node, tallies: Tallies, accept: str) -> Response:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from datetime import datetime
 from difflib import get_close_matches
 from itertools import islice
-from typing import TypeVar
 
 import msgspec
 from starlette.requests import Request
@@ -25,8 +24,6 @@ _OWN_SHARE = 2**14  # bytes of each body that don't count, so that small ones al
 _PARAMETERS = "block", "deadline", "follow", "format", "from", "limit", "run", "timeout", "wait"
 _SPELLINGS_CHECKED = 20
 
-T = TypeVar("T")
-
 
 class Bodies:
     """Bounds the memory that all bodies take, from their first byte until they are stored."""
@@ -37,7 +34,7 @@ class Bodies:
         self._held = 0
 
     @contextmanager
-    def of(self, request: Request) -> Iterator["Body"]:
+    def of(self, request: Request) -> Iterator[Body]:
         body = Body(request, self)
         try:
             yield body
@@ -92,7 +89,7 @@ class Body:
         self._bodies.hold(more)
 
 
-def read_fields(message: bytes, kind: type[T]) -> T:
+def read_fields[T](message: bytes, kind: type[T]) -> T:
     """The fields of a message that the supervisor itself needs."""
     try:
         return msgspec.json.decode(message, type=kind)
@@ -109,7 +106,7 @@ def check_spelling(request: Request) -> None:
             raise BadRequest("bad_parameter", f"{name}: unknown; the nearest is {close[0]!r}")
 
 
-def parameter(request: Request, name: str, parse: Callable[[str], T]) -> T | None:
+def parameter[T](request: Request, name: str, parse: Callable[[str], T]) -> T | None:
     text = request.query_params.get(name)
     try:
         return None if text is None else parse(text)

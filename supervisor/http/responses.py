@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import json
 from starlette.exceptions import HTTPException
@@ -37,8 +37,6 @@ _HEADERS = {
     503: {"Retry-After": "1"},
 }
 
-T = TypeVar("T")
-
 
 def answer(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(json.encode(value), status, headers, "application/json")
@@ -69,7 +67,7 @@ async def on_error(request: Request, error: Exception) -> Response:
 HANDLERS: dict[Any, Any] = dict.fromkeys((errors.Error, HTTPException, ClientDisconnect), on_error)
 
 
-async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
+async def while_connected[T](receive: Receive, work: Awaitable[T]) -> T:
     """Raises ClientDisconnect if the client leaves first. The body must have been read."""
     async with asyncio.timeout(None) as scope:
 
@@ -126,7 +124,7 @@ class EventStream(Response):
                 else await while_connected(receive, self._pump(send))
             )
             await send({"type": "http.response.body", "body": last})
-        except (ClientDisconnect, OSError):  # the latter is also a reader being dropped
+        except ClientDisconnect, OSError:  # the latter is also a reader being dropped
             pass
         finally:
             self._timer.cancel()

@@ -29,8 +29,8 @@ from .requests import Bodies, flag, parameter, whole_number
 from .responses import EventStream, answer, refusal, while_connected
 
 #: Says whether a request may use a worker's session. It may be async, and may raise.
-Authorize = Callable[[Request, str, str], bool | Awaitable[bool]]
-Endpoint = Callable[[Request, str], Awaitable[Response]]
+type Authorize = Callable[[Request, str, str], bool | Awaitable[bool]]
+type Endpoint = Callable[[Request, str], Awaitable[Response]]
 
 _RUNS_A_PAGE = 100
 _MOST_RUNS_A_PAGE = 1000

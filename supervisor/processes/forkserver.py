@@ -26,7 +26,7 @@ from .waiting import readable
 _ANSWER = 10.0  # seconds, which include starting the server on a loaded machine
 _QUICK_ANSWER = 2.0
 _FLAGS = "_args_from_interpreter_flags"
-# RuntimeError is Python 3.14's, for descriptors that were sent and not acknowledged.
+# RuntimeError is for descriptors that were sent and not acknowledged.
 _SIGNS_OF_DEATH = (ConnectionError, EOFError, FileNotFoundError, RuntimeError)
 
 
@@ -137,7 +137,7 @@ class Forkserver:
         self.warm_up()
         server, pid = self._server.pid, None
         patience = _QUICK_ANSWER if server == self._proven else _ANSWER
-        # From Python 3.14, connecting waits for the server, so it has to be off the loop.
+        # Connecting waits for the server, so it has to be off the loop.
         connect = self._server.connect_to_new_process
         connecting = asyncio.get_running_loop().run_in_executor(self._thread, connect, launch.fds)
         if not (await asyncio.wait([connecting], timeout=patience))[0]:
@@ -182,5 +182,5 @@ async def _read_number(fd: int, timeout: float) -> int | None:
         async with asyncio.timeout(timeout):
             await readable(fd)
         return int(forkserver.read_signed(fd))
-    except (TimeoutError, EOFError):
+    except TimeoutError, EOFError:
         return None

@@ -32,7 +32,7 @@ class _Cycle:
 class Groups:
     """A group spends its budget when it has to act: to restart siblings, or an exhausted member."""
 
-    def __init__(self, tree: "Tree", give_up: Callable[[str], None]) -> None:
+    def __init__(self, tree: Tree, give_up: Callable[[str], None]) -> None:
         self.last_resort = "fail"  # where `on_exhausted` is not given
         self.restarts: Counter[str] = Counter()
         self.failed: set[str] = set()

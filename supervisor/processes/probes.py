@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 from collections.abc import Iterable
+lazy import http.client  # few configurations need these two
+lazy import urllib.request
 
 import psutil
 
@@ -32,12 +34,9 @@ def listens(pids: Iterable[int], port: int | None) -> bool:
 
 
 def _answers(url: str, timeout: float) -> bool:
-    import http.client  # few configurations need these
-    import urllib.request
-
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with direct.open(url, timeout=timeout):
             return True
-    except (http.client.HTTPException, ValueError):
+    except http.client.HTTPException, ValueError:
         return False

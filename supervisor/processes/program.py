@@ -196,7 +196,7 @@ class ProgramChild(Child):
 def find_user(user: str) -> pwd.struct_passwd:
     try:
         return pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
-    except (KeyError, OverflowError):
+    except KeyError, OverflowError:
         raise OSError(f"there is no user {user!r}") from None
 
 

@@ -19,7 +19,7 @@ log = logging.getLogger("supervisord_lite")
 
 
 class Replica:
-    def __init__(self, service: "Service", seat: str) -> None:
+    def __init__(self, service: Service, seat: str) -> None:
         self.seat = seat  # such as "processes/0" or "spares/1"
         self.state: ProcessState = "stopped"
         self.note: str | None = None  # why it is not running

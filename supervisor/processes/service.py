@@ -38,18 +38,18 @@ _LIVELIEST_FIRST: tuple[ProcessState, ...] = (
 class Supervision(Protocol):
     """What a service asks of the tree above it."""
 
-    def blocker(self, service: "Service") -> str | None:
+    def blocker(self, service: Service) -> str | None:
         """The name of a service that this one has to wait for."""
 
-    def will_unblock(self, service: "Service") -> bool:
+    def will_unblock(self, service: Service) -> bool:
         """Whether all that it waits for is on its way up."""
 
-    def changed(self, service: "Service") -> None: ...
+    def changed(self, service: Service) -> None: ...
 
-    def takes_over(self, service: "Service", replica: Replica, delay: float) -> bool:
+    def takes_over(self, service: Service, replica: Replica, delay: float) -> bool:
         """Whether a group will do this restart, along with others."""
 
-    def exhausted(self, service: "Service", replica: Replica, why: str) -> bool:
+    def exhausted(self, service: Service, replica: Replica, why: str) -> bool:
         """Deals with a spent budget. Says whether the replica will be restarted."""
 
 

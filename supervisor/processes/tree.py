@@ -12,7 +12,7 @@ from .service import Host, ProgramService, Service
 
 _COMING = ("starting", "backoff")
 
-MakeWorker = Callable[[str, Worker, Host], Service]
+type MakeWorker = Callable[[str, Worker, Host], Service]
 
 
 class Tree:

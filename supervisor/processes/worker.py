@@ -161,7 +161,7 @@ class WorkerChild(Child):
         elif self.runner:
             try:
                 frames = list(self._decoder.feed(data))
-            except (ValueError, TypeError, LookupError):
+            except ValueError, TypeError, LookupError:
                 self._trusted = False
                 self.kill("exit", "something other than the runtime wrote to its pipe")
             else:

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -23,8 +23,6 @@ log = logging.getLogger("supervisord_lite")
 
 _QUICK_BYTES = 2**20
 _AFTER_FAILURE = 0.2
-
-T = TypeVar("T")
 
 
 class Committer:
@@ -72,7 +70,7 @@ class Committer:
         self.offer(command, lambda outcome: resolve(future, outcome))
         return await future
 
-    async def call(self, function: Callable[..., T], *args: Any) -> T:
+    async def call[T](self, function: Callable[..., T], *args: Any) -> T:
         """Runs a write that is not a command, between two commits."""
         return await self._writer.call(function, *args)
 

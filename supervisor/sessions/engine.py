@@ -24,7 +24,7 @@ from .watcher import Watcher
 
 _LAST_COMMIT = 5.0  # seconds that a stop waits for a store that is failing
 
-Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+type Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 
 class Engine:

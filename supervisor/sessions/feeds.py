@@ -30,7 +30,7 @@ class Taker(Protocol):
 
 
 class Feed:
-    def __init__(self, key: str, feeds: "Feeds") -> None:
+    def __init__(self, key: str, feeds: Feeds) -> None:
         self.key = key
         self.head: Session | None = None
         self.next_id = 0  # it has seen every event from when it began up to here

@@ -71,7 +71,7 @@ class Lease:
                 async with asyncio.timeout(self.length * _TRY_AGAIN):
                     await self.renew()
                 delay = self.length * _RENEW
-            except (StoreError, TimeoutError):
+            except StoreError, TimeoutError:
                 delay = min(self.length * _RENEW, 0.1)
 
     async def give_up(self) -> None:

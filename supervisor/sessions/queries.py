@@ -16,7 +16,7 @@ from .engine import Engine
 from .lease import SKEW_WARNING
 from .reader import unknown_run, unknown_session
 
-View = dict[str, Any]
+type View = dict[str, Any]
 
 _PAGE_BYTES = 2**23  # of messages, in one page of runs
 _RESULTS_AT_ONCE = 4

@@ -3,15 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from ..core.errors import Expired, Unavailable, stopping
 from ..core.records import Batch
 from ..store.port import Store, StoreError
 
 PAGE = 2**18  # bytes of events that are read, or given to a reader, at a time
-
-T = TypeVar("T")
 
 
 class Reading:
@@ -20,7 +18,7 @@ class Reading:
         self._threads = ThreadPoolExecutor(2, "store-reader")
         self._closed = False
 
-    async def __call__(self, function: Callable[..., T], *args: Any) -> T:
+    async def __call__[T](self, function: Callable[..., T], *args: Any) -> T:
         if self._closed:
             raise stopping()
         try:

@@ -43,7 +43,7 @@ class Process(Protocol):
 
 
 class Runner:
-    def __init__(self, pool: "Pool", process: Process, concurrency: int) -> None:
+    def __init__(self, pool: Pool, process: Process, concurrency: int) -> None:
         self.process = process
         self.concurrency = concurrency
         self.turns: dict[int, Turn] = {}  # by slot

@@ -3,12 +3,9 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def in_own_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+def in_own_thread[T](function: Callable[[], T]) -> asyncio.Future[T]:
     """The loop's default threads are the application's too, and it may be keeping them all busy."""
     executor = ThreadPoolExecutor(1, "store-call")
     try:

@@ -36,9 +36,7 @@ class _Upload:
 class Transcript:
     """Its methods return an Ending if the run must not go on."""
 
-    def __init__(
-        self, claim: do.Claim, state: bytes, runner: "Runner", services: "Services"
-    ) -> None:
+    def __init__(self, claim: do.Claim, state: bytes, runner: Runner, services: Services) -> None:
         self.position = 0  # events passed on
         self._claim = claim
         self._state = state

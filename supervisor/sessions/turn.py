@@ -41,7 +41,7 @@ class Record:
 class Turn:
     """It waits for a process, runs there, and then ends or backs off and asks for a new claim."""
 
-    def __init__(self, pool: "Pool", grant: Grant, record: Record | None) -> None:
+    def __init__(self, pool: Pool, grant: Grant, record: Record | None) -> None:
         self.session = grant.session
         self.claim = do.Claim(grant.session.key, grant.session.claim)
         self.runner: Runner | None = None
@@ -79,7 +79,7 @@ class Turn:
             mark = max(run.first_id, checkpoint.mark if checkpoint else 0)
             self._timer = asyncio.create_task(self._load_tail(mark))
 
-    def start(self, runner: "Runner", slot: int) -> wire.Job:
+    def start(self, runner: Runner, slot: int) -> wire.Job:
         self.runner, self.slot = runner, slot
         self._transcript = Transcript(self.claim, self._state, runner, self._pool.services)
         self._begin_run()
@@ -191,7 +191,7 @@ class Turn:
         self._tail = TailCopy(services.spool, self.claim, self.record.run)
         try:
             await self._tail.load(services.reading, mark, self.session.next_id)
-        except (Unavailable, Expired, OSError):
+        except Unavailable, Expired, OSError:
             self._timer = None
             self._after(0.25, self.abandon)
         else:

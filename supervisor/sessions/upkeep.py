@@ -35,7 +35,7 @@ class Chore:
             self._woken.clear()
             try:
                 delay = await self._step()
-            except (Unavailable, StoreError):
+            except Unavailable, StoreError:
                 delay = 0.25  # the committer reports the store's troubles
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(delay):

@@ -6,14 +6,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from ..store.port import Store
 from .ledger import Ledger
 
 _QUICK_FLUSH = 0.002
-
-T = TypeVar("T")
 
 
 class Writer:
@@ -54,7 +52,7 @@ class Writer:
     async def last_one_happened(self) -> bool:
         return await self.call(self._store.nodes.last_mark, self._name) == self._commits
 
-    async def call(self, function: Callable[..., T], *args: Any) -> T:
+    async def call[T](self, function: Callable[..., T], *args: Any) -> T:
         """Runs it on the writer's thread."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..core.errors import StartError
 
-Rows = Collection[Sequence[Any]]
+type Rows = Collection[Sequence[Any]]
 
 
 class _Open:

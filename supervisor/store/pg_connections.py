@@ -127,7 +127,7 @@ class Connections:
             if self._lost:
                 self._end_lost(connection)
             yield connection
-        except (psycopg.Error, StoreError):
+        except psycopg.Error, StoreError:
             # After a failover it may be talking to a standby, or to nobody. So may the others.
             sound = False
             if connection.raw.broken:

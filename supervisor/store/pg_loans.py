@@ -42,7 +42,7 @@ class Loan:
     send = fetch
 
     @contextmanager
-    def transaction(self) -> Iterator["Loan"]:
+    def transaction(self) -> Iterator[Loan]:
         [(isolation,)] = self.fetch("SHOW transaction_isolation")
         if isolation != "read committed":  # a snapshot would hide what the nodes do meanwhile
             raise _unfit(f"the transaction must be READ COMMITTED, not {isolation.upper()}")

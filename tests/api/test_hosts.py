@@ -138,7 +138,7 @@ def test_an_application_that_ignores_sigchld_replaces_its_forkserver_and_stops(h
 async def test_no_error_in_a_launch_leaves_a_process_starting(
     make_node, monkeypatch, error, restarts
 ):
-    """From Python 3.14, the first is what a server's death in mid-exchange raises."""
+    """The first is what a server's death in mid-exchange raises."""
 
     def fail_once(*_):
         monkeypatch.undo()

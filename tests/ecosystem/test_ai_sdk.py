@@ -8,6 +8,11 @@ import subprocess
 import pytest
 
 
+@pytest.fixture
+def node(own_node):
+    return own_node()
+
+
 class Chat:
     def __init__(self, process):
         self._updates = map(json.loads, process.stdout)
@@ -20,15 +25,15 @@ class Chat:
         return last
 
 
-@pytest.fixture
-def chat(node, js):
-    """Sends a request or, given none, resumes."""
-    processes = []
+@pytest.fixture(params=["ai", "ai-6"])
+def chat(request, node, js):
+    """Sends a request or, given none, resumes. Once with the latest `ai`, and once with 6."""
+    processes, env = [], os.environ | {"AI_PACKAGE": request.param}
 
     def start(chat_id, request=None, worker="talk"):
         command = ["node", "chat.js", f"{node.url}/ai-sdk/{worker}", chat_id]
         command += [json.dumps(request)] if request else []
-        processes.append(subprocess.Popen(command, cwd=js, stdout=subprocess.PIPE))
+        processes.append(subprocess.Popen(command, cwd=js, env=env, stdout=subprocess.PIPE))
         return Chat(processes[-1])
 
     yield start

@@ -1,7 +1,7 @@
 // Drives the class behind `useChat`: node chat.js API CHAT_ID [REQUEST]. With no request it resumes.
 // It prints the last message's parts at each change, and at the end how the chat stands.
 
-import { AbstractChat, DefaultChatTransport } from "ai";
+const { AbstractChat, DefaultChatTransport } = await import(process.env.AI_PACKAGE);
 
 const [api, id, request] = process.argv.slice(2);
 const print = (value) => console.log(JSON.stringify(value));
