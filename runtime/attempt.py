@@ -12,8 +12,8 @@ from typing import Any
 
 from . import wire
 from .context import Context
+from .errors import Fail, Violation
 from .journal import Journal, Link
-from .signals import Fail, Violation
 from .values import Codec, decode_json
 
 type Handler = Callable[[Context, Any], Any]

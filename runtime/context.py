@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
+from .events import TOKEN
 from .journal import Journal
-from .signals import TOKEN
 
 
 class Context:

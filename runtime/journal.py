@@ -4,15 +4,16 @@ import hashlib
 import io
 import os
 import re
-import sys
 import threading
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 from . import wire
-from .replay import Tail
-from .resumption import Resumption
-from .signals import ARTIFACT, RESERVED, REWIND, TOKEN, Event, Violation
+from .errors import Violation
+from .events import ARTIFACT, RESERVED, REWIND, TOKEN, Event
+from .recovery.replay import Tail
+from .recovery.resume import Resumption
+from .recovery.unwinding import fate_of_current_exception
 from .values import Codec, too_large, unpack_state
 
 _PART = 2**18
@@ -102,9 +103,9 @@ class Journal:
         before = self._progress
         frame = self._save(progress)
         says_where = progress is not True and frame.progress != before
-        if sys.exception() and not says_where and self.logged > self._marked and self._open:
-            # A `finally` meant for a cancel runs on a crash too. The retry would not know where
-            # this was, and would repeat the events before it. So it waits to see which this is.
+        if not says_where and self.logged > self._marked and self._open and _is_clean_up(frame):
+            # The retry after a crash would repeat the events before this checkpoint. So it is held
+            # until the run goes on or is cancelled, and dropped if the exception ends the attempt.
             self._send()
             self._held = frame
         else:
@@ -213,6 +214,12 @@ class Journal:
                 self.saved_state = changed = packed
         sends, self._sends = self._sends, []
         return changed, sends
+
+
+def _is_clean_up(checkpoint: wire.Checkpoint) -> bool:
+    """Whether it was made on an exception's way out. A send in an `except` block must not wait."""
+    fate = fate_of_current_exception()
+    return fate == "passing through" or (fate == "raised again" and not checkpoint.sends)
 
 
 def _opened(source: str | os.PathLike[str] | bytes) -> BinaryIO:

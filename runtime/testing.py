@@ -7,7 +7,7 @@ from typing import Any
 
 from . import loading, wire
 from .attempt import Attempts
-from .signals import ARTIFACT, CANCELLED, DONE, FAILED, Event
+from .events import ARTIFACT, CANCELLED, DONE, FAILED, Event
 from .values import Codec, decode_json, unpack_state
 
 __all__ = ["HandlerRaised", "Outcome", "run"]

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import msgpack
 import msgspec
 
-from .signals import Violation
+from .errors import Violation
 
 EMPTY_STATE = b"\x80"
 

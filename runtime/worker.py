@@ -1,4 +1,4 @@
-"""The life of a worker process: load the handler, then take jobs until told to quit."""
+"""The life of a worker process: load the handler, then take work until told to quit."""
 
 import asyncio
 import contextlib
@@ -18,9 +18,9 @@ import uvloop
 
 from . import kernel, loading, wire
 from .attempt import Attempts, Handler, describe
-from .jobs import JobQueue
 from .uplink import Uplink
 from .values import EMPTY_STATE, Codec
+from .work_queue import WorkQueue
 
 DUMP_STACKS = signal.SIGUSR2
 DEFAULT_TASKS = 100
@@ -50,20 +50,20 @@ def _or_exit() -> Iterator[None]:
         os._exit(status & 255 if isinstance(status, int) else 1)
 
 
-def main(setup: wire.Setup, tag: int, jobs: JobQueue, pipes: Pipes) -> None:
+def main(setup: wire.Setup, tag: int, work: WorkQueue, pipes: Pipes) -> None:
     with _or_exit():
-        _serve(setup, tag, jobs, pipes)
+        _serve(setup, tag, work, pipes)
 
 
-def _serve(setup: wire.Setup, tag: int, jobs: JobQueue, pipes: Pipes) -> None:
-    _detach(tag, jobs, pipes)
+def _serve(setup: wire.Setup, tag: int, work: WorkQueue, pipes: Pipes) -> None:
+    _detach(tag, work, pipes)
     link = Uplink(pipes.reports.fileno())
     try:
         handler = loading.build(loading.find(setup), setup.options)
     except Exception as error:
         link.send(wire.LoadFailed(*describe(error)))
         sys.exit(1)
-    desk = _Desk(jobs, link, setup.codec)
+    desk = _Desk(work, link, setup.codec)
     threading.Thread(target=desk.obey, args=[pipes.control], daemon=True).start()
     if loading.is_async(handler):
         link.send(wire.Ready(setup.concurrency or DEFAULT_TASKS))
@@ -73,7 +73,7 @@ def _serve(setup: wire.Setup, tag: int, jobs: JobQueue, pipes: Pipes) -> None:
         _serve_threads(desk, handler, setup.concurrency or 1)
 
 
-def _detach(tag: int, jobs: JobQueue, pipes: Pipes) -> None:
+def _detach(tag: int, work: WorkQueue, pipes: Pipes) -> None:
     """Leaves the terminal's process group, and ties this process's life to the supervisor's."""
     os.setsid()
     kernel.set_tag(tag)
@@ -81,7 +81,7 @@ def _detach(tag: int, jobs: JobQueue, pipes: Pipes) -> None:
     for fd in (1, 2):
         os.dup2(pipes.output.fileno(), fd)
     pipes.output.close()
-    jobs.keep_from_grandchildren()
+    work.keep_from_grandchildren()
     for end in (pipes.reports, pipes.control, pipes.lifeline):
         os.set_inheritable(end.fileno(), False)
     sys.stdout = os.fdopen(1, "w", buffering=1, errors="backslashreplace", closefd=False)
@@ -92,10 +92,10 @@ def _detach(tag: int, jobs: JobQueue, pipes: Pipes) -> None:
 
 
 class _Desk:
-    """Takes jobs in, and passes cancels and credit to them, even ones that arrive first."""
+    """Takes work in, and passes cancels and credit to them, even ones that arrive first."""
 
-    def __init__(self, jobs: JobQueue, link: Uplink, codec: Codec) -> None:
-        self.jobs = jobs
+    def __init__(self, work: WorkQueue, link: Uplink, codec: Codec) -> None:
+        self.work = work
         self._link = link
         self._codec = codec
         self._lock = threading.Lock()
@@ -105,7 +105,7 @@ class _Desk:
         self._latest: Attempts | None = None
 
     def take(self) -> tuple[int, Attempts] | None:
-        job = wire.decode(self.jobs.get())
+        job = wire.decode(self.work.get())
         if not isinstance(job, wire.Job):
             return None
         state = job.state or (self._latest.state if self._latest else EMPTY_STATE)
@@ -170,9 +170,9 @@ async def _serve_tasks(desk: _Desk, handler: Handler) -> None:
             if taken := desk.take():
                 tasks.create_task(desk.run_async(*taken, handler))
             else:
-                loop.remove_reader(desk.jobs.fileno())
+                loop.remove_reader(desk.work.fileno())
                 told_to_quit.set()
 
-        loop.add_reader(desk.jobs.fileno(), take)
-        os.set_blocking(desk.jobs.fileno(), True)  # uvloop undid this, and a job comes in pieces
+        loop.add_reader(desk.work.fileno(), take)
+        os.set_blocking(desk.work.fileno(), True)  # uvloop undid this, and a job comes in pieces
         await told_to_quit.wait()

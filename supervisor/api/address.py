@@ -9,7 +9,8 @@ from typing import Any, Protocol, TypedDict, Unpack
 
 from msgspec import Struct
 
-from supervisord_lite.runtime.signals import TERMINAL, Violation
+from supervisord_lite.runtime.errors import Violation
+from supervisord_lite.runtime.events import TERMINAL
 from supervisord_lite.runtime.values import Codec
 
 from ..core.errors import BadRequest, MailboxFull

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import httpx2
 import msgspec
 
-from supervisord_lite.runtime.signals import Violation
+from supervisord_lite.runtime.errors import Violation
 from supervisord_lite.runtime.values import decode_json
 
 from ..core import errors

@@ -11,8 +11,9 @@ from typing import Any
 import httpx2
 from msgspec import json
 
+from supervisord_lite.runtime.errors import Violation
+from supervisord_lite.runtime.events import DONE, FAILED, RESERVED, TOKEN
 from supervisord_lite.runtime.kernel import socket_address
-from supervisord_lite.runtime.signals import DONE, FAILED, RESERVED, TOKEN, Violation
 from supervisord_lite.runtime.values import decode_json
 
 from ..api.address import CODEC, Address, LoggedEvent, Pages

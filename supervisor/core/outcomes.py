@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from supervisord_lite.runtime.signals import CANCELLED, DONE, Violation
+from supervisord_lite.runtime.errors import Violation
+from supervisord_lite.runtime.events import CANCELLED, DONE
 
 from .errors import BadRequest, RunCancelled, RunFailed, TooLarge
 

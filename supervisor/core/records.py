@@ -96,6 +96,11 @@ class Batch(Struct, gc=False):
     recorded_at: StoreTime
     data: bytes  # JSON, one event to a line
 
+    @property
+    def logged(self) -> tuple[int, str, bytes]:
+        """As the runtime takes it."""
+        return self.first_id, self.name, self.data
+
     def since(self, cursor: int) -> Batch:
         if cursor <= self.first_id:
             return self

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from supervisord_lite.runtime.signals import REWIND
+from supervisord_lite.runtime.events import REWIND
 
 from ..core.errors import Error, RunCancelled
 from ..core.records import Batch

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import json, structs
 
-from supervisord_lite.runtime.signals import DONE, REWIND, TERMINAL, TOKEN
+from supervisord_lite.runtime.events import DONE, REWIND, TERMINAL, TOKEN
+from supervisord_lite.runtime.recovery.rewind import standing_lines, voided_ids
 from supervisord_lite.runtime.values import decode_json
 
 from ..core.errors import Conflict, Error
@@ -45,12 +46,10 @@ class Answer(ABC):
 
     def render(self, batch: Batch) -> bytes:
         """Raises Conflict if a rewind takes back something that was written."""
-        for void in self._voided:
-            # No batch spans a rewind, so it is always the tail that goes.
-            if batch.first_id in void:
+        if self._voided:
+            if not (lines := standing_lines(batch.logged, self._voided)):
                 return b""
-            if batch.last_id in void:
-                batch = _before(batch, void.start)
+            batch = structs.replace(batch, last_id=batch.first_id + lines.count(b"\n"), data=lines)
         if batch.name == REWIND:
             if any(void.start <= self._last_shown for void in voided_by([batch])):
                 problem = "the worker crashed and began its answer again, so what was sent is void"
@@ -72,13 +71,7 @@ class Answer(ABC):
 
 
 def voided_by(batches: Iterable[Batch]) -> list[range]:
-    """The ids that the rewinds among these take back, with their own."""
-    return [
-        range(decode_json(line)["from"], batch.last_id + 1)
-        for batch in batches
-        if batch.name == REWIND
-        for line in batch.data.split(b"\n")
-    ]
+    return voided_ids(batch.logged for batch in batches)
 
 
 def each_line(lines: bytes, head: bytes, tail: bytes) -> bytes:
@@ -100,8 +93,3 @@ def _strings(batch: Batch) -> bytes:
     return b"\n".join(
         line if line.startswith(b'"') else json.encode(line.decode()) for line in lines.split(b"\n")
     )
-
-
-def _before(batch: Batch, end: int) -> Batch:
-    lines = batch.data.split(b"\n")[: end - batch.first_id]
-    return structs.replace(batch, last_id=end - 1, data=b"\n".join(lines))

@@ -11,7 +11,7 @@ from itertools import islice
 import msgspec
 from starlette.requests import Request
 
-from supervisord_lite.runtime.signals import Violation
+from supervisord_lite.runtime.errors import Violation
 
 from ..config import Limits
 from ..core.errors import BadRequest, TooLarge, Unavailable

@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Scope
 
-from supervisord_lite.runtime.signals import DONE
+from supervisord_lite.runtime.events import DONE
 from supervisord_lite.runtime.values import decode_json
 
 from ..core.errors import BadRequest, Forbidden, Unavailable

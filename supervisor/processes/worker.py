@@ -8,7 +8,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 from supervisord_lite.runtime import kernel, wire, worker
-from supervisord_lite.runtime.jobs import JobQueue
+from supervisord_lite.runtime.work_queue import WorkQueue
 
 from ..config import Worker
 from ..core.exits import Cause, Exit
@@ -42,7 +42,7 @@ class WorkerChild(Child):
         self._pool = pool
         self._forkserver = forkserver
         self._capacity = (config.concurrency or worker.DEFAULT_TASKS) + 1
-        self._jobs: JobQueue | None = None
+        self._work: WorkQueue | None = None
         self._connected = False
         self._while_open = contextlib.ExitStack()
         self._decoder = wire.Decoder()
@@ -88,8 +88,8 @@ class WorkerChild(Child):
             super().kill(cause, message, traceback)
 
     def submit(self, job: wire.Job | wire.Quit) -> None:
-        if self._jobs:
-            self._jobs.hand_over(wire.encode(job))
+        if self._work:
+            self._work.hand_over(wire.encode(job))
 
     def control(self, frame: wire.Control) -> None:
         if not self._connected:
@@ -118,9 +118,9 @@ class WorkerChild(Child):
             pipes = worker.Pipes(their_reports, their_control, their_output, their_lifeline)
             for pipe in pipes:
                 theirs.callback(pipe.close)
-            self._jobs = JobQueue(self._capacity)
-            theirs.callback(self._jobs.leave_to_the_child)
-            launch = Launch(worker.main, (self._setup, self.tag, self._jobs, pipes))
+            self._work = WorkQueue(self._capacity)
+            theirs.callback(self._work.leave_to_the_child)
+            launch = Launch(worker.main, (self._setup, self.tag, self._work, pipes))
             self._forked = await self._forkserver.fork(launch)
         kernel.widen_pipe(self._reports, _PIPE)
         os.set_blocking(self._reports, False)
@@ -139,9 +139,9 @@ class WorkerChild(Child):
             self._loop.remove_writer(self._control)
         self._connected = False
         self._while_open.close()
-        if self._jobs:
-            self._jobs.close()
-            self._jobs = None
+        if self._work:
+            self._work.close()
+            self._work = None
         if self.runner:
             self.excused = self.runner.died(exit)
         # They are as large as the largest frame, and this object waits for the cycle collector.

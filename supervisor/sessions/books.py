@@ -8,7 +8,7 @@ from operator import attrgetter
 from msgspec import json
 from msgspec.structs import replace
 
-from supervisord_lite.runtime.signals import TERMINAL
+from supervisord_lite.runtime.events import TERMINAL
 from supervisord_lite.runtime.values import EMPTY_STATE
 
 from ..core.clocks import NodeTime

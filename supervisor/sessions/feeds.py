@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from operator import attrgetter
 from typing import Protocol
 
-from supervisord_lite.runtime.signals import TERMINAL
+from supervisord_lite.runtime.events import TERMINAL
 
 from ..core.errors import Error
 from ..core.records import Batch, Session

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from supervisord_lite.runtime.signals import Violation
+from supervisord_lite.runtime.errors import Violation
 
 from ..core.errors import (
     BadRequest,

@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import Self
 
-from supervisord_lite.runtime.signals import TERMINAL
+from supervisord_lite.runtime.events import TERMINAL
 
 from ..core.errors import BadRequest, NotFound, Unavailable
 from ..core.records import Batch, Run, Session, worker_of

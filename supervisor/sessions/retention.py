@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from supervisord_lite.runtime.signals import TERMINAL
+from supervisord_lite.runtime.events import TERMINAL
 
 from ..core.clocks import StoreTime
 from ..core.records import Extent, Session

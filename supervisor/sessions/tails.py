@@ -26,7 +26,7 @@ class TailCopy:
         async for batch in reading.between(self._key, first_id, end):
             if batch.run == self._run:
                 self.size += len(batch.data)
-                self._packed += encoder.logged((batch.first_id, batch.name, batch.data))
+                self._packed += encoder.logged(batch.logged)
             if len(self._packed) > PAGE:
                 await self._spill()
         if self._spilled:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec import json
 
 from supervisord_lite.runtime import wire
-from supervisord_lite.runtime.signals import ARTIFACT
+from supervisord_lite.runtime.events import ARTIFACT
 
 from ..core.records import Checkpoint, Part, Run, key_of
 from . import commands as do

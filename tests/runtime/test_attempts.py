@@ -176,6 +176,11 @@ CHANGES = {
     "a key": lambda ctx, held: ctx.state.update(n=1),
     "through an alias": lambda ctx, held: held.append("x"),
     "a nested list": lambda ctx, held: ctx.state["small"]["list"].append(1),
+    "deep in a long list": lambda ctx, held: held[-1].update(text="edited"),
+    "a value for an equal one of another type": lambda ctx, held: ctx.state.update(n=False),
+    "a list for a tuple": lambda ctx, held: ctx.state["small"].update(list=()),
+    "a key's name": lambda ctx, held: held[7].update(title=held[7].pop("text")),
+    "the order": lambda ctx, held: held.reverse(),
     "all of it": lambda ctx, held: setattr(ctx, "state", {}),
     "a send": lambda ctx, held: ctx.send("other", "s", 1),
 }
@@ -194,6 +199,20 @@ def test_a_change_between_yields_after_resume_is_unsaved_state(change, at):
     outcome = run(handler, state=big_state())
     assert (outcome.reason, outcome.data) == ("unsaved_state", list(range(at)))
     assert outcome.state == big_state()
+
+
+def test_assigning_what_the_state_already_holds_is_no_change_and_is_watched_from_then_on():
+    def handler(ctx, message):
+        ctx.resume()
+        ctx.state["small"]["list"] = []
+        yield 0
+        ctx.state["small"] = {"list": []}
+        yield 1
+        ctx.state["small"]["list"].append("lost in a crash")
+        yield 2
+
+    outcome = run(handler, state=big_state())
+    assert (outcome.reason, outcome.data) == ("unsaved_state", [0, 1])
 
 
 def test_state_that_is_first_touched_between_yields_is_checked_too():
@@ -238,11 +257,11 @@ def test_a_large_state_is_not_packed_for_each_event(monkeypatch):
 
     def handler(ctx, message):
         ctx.resume()
-        for i in range(2000):
+        for i in range(200):
             yield i + ctx.state["n"]
 
     assert run(handler, state=big_state()).status == "done"
-    assert len(packed) < 200
+    assert len(packed) < 20
 
 
 def test_state_and_progress_have_the_same_types_after_a_crash():

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from supervisord_lite.runtime.signals import Violation
+from supervisord_lite.runtime.errors import Violation
 from supervisord_lite.runtime.values import Codec, decode_json
 
 texts = st.text('[]{}"\\\n é😀', max_size=6)

@@ -1,4 +1,4 @@
-"""What a handler yields and raises, and the event names that the supervisor keeps for itself."""
+"""What a handler yields, and the event names that the supervisor keeps for itself."""
 
 from typing import Any, Final
 
@@ -21,15 +21,3 @@ class Event(Struct):
     data: Any
     name: str = TOKEN
     checkpoint: Any = None
-
-
-class Fail(Exception):
-    """Raise it to end the run as `failed` at once, with no retry. Clients see the message."""
-
-
-class Violation(Fail):
-    """The handler broke a rule, and would break it again on a retry."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason

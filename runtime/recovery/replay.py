@@ -8,9 +8,11 @@ from pathlib import Path
 import msgpack
 import msgspec
 
-from .signals import ARTIFACT, REWIND, Violation
-from .values import decode_json
-from .wire import Logged
+from ..errors import Violation
+from ..events import ARTIFACT
+from ..values import decode_json
+from ..wire import Logged
+from .rewind import standing_lines, voided_ids
 
 _ADVICE = (
     "A handler that is not deterministic must call ctx.resume() to continue after the logged "
@@ -19,7 +21,7 @@ _ADVICE = (
 
 
 class Tail:
-    """Those that the attempt has yet to account for. It holds one batch at a time."""
+    """The logged events that the attempt has yet to repeat. It holds one batch at a time."""
 
     def __init__(self, source: bytes | str) -> None:
         self._batches = _standing(source)
@@ -61,17 +63,10 @@ class Tail:
 
 def _standing(source: bytes | str) -> Iterator[Logged]:
     """The batches without the rewinds, and without what those voided."""
-    voided = [
-        range(decode_json(line)["from"], first)
-        for first, name, lines in _read(source)
-        if name == REWIND
-        for line in lines.split(b"\n")
-    ]
-    for first, name, lines in _read(source):
-        ends = [void.start for void in voided if first < void.stop]
-        standing = min(ends) - first if ends else None
-        if name != REWIND and (standing is None or standing > 0):
-            yield first, name, b"\n".join(lines.split(b"\n")[:standing]) if ends else lines
+    voided = voided_ids(_read(source))
+    for batch in _read(source):
+        if lines := standing_lines(batch, voided):
+            yield batch[0], batch[1], lines
 
 
 def _read(source: bytes | str) -> Iterator[Logged]:

@@ -47,8 +47,8 @@ class _NoLock(contextlib.nullcontext[None]):
         pass
 
 
-class JobQueue(Queue[bytes]):
-    """A reader may die with half a job read, so each process gets a new one."""
+class WorkQueue(Queue[bytes]):
+    """A reader may die with half a frame read, so each process gets a new one."""
 
     _reader: Connection
     _writer: Connection
@@ -59,13 +59,13 @@ class JobQueue(Queue[bytes]):
         super().__init__(capacity, ctx=SimpleNamespace(Lock=_NoLock, BoundedSemaphore=_Places))
         self._ignore_epipe = True
 
-    def hand_over(self, job: bytes) -> None:
-        """Never waits. An empty pipe takes a small job at once, which spares waking the feeder."""
-        if self._sem.taken() or len(job) > _SMALL:
-            return self.put_nowait(job)
+    def hand_over(self, frame: bytes) -> None:
+        """Never waits. An empty pipe takes a small frame at once, without the feeder thread."""
+        if self._sem.taken() or len(frame) > _SMALL:
+            return self.put_nowait(frame)
         self._sem.acquire()
         with contextlib.suppress(BrokenPipeError):
-            self._writer.send_bytes(pickle.dumps(job))
+            self._writer.send_bytes(pickle.dumps(frame))
         return None
 
     def fileno(self) -> int:

@@ -5,10 +5,10 @@ Its next attempt will skip the code between the logged events, and all that this
 
 from typing import Any
 
-from .signals import Violation
-from .unsaved import StateWatch
-from .values import Codec, decode_json
-from .wire import Logged
+from ..errors import Violation
+from ..values import Codec, decode_json
+from ..wire import Logged
+from .state_watch import StateWatch
 
 
 class Resumption:
