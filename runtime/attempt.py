@@ -1,10 +1,9 @@
-"""The attempt loop: calls a handler for the runs of one job, and reports how each ended."""
+"""One attempt at a run: calls the handler, takes what it yields, and reports how it ended."""
 
 import asyncio
 import inspect
 import sys
 import threading
-import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
@@ -13,12 +12,11 @@ from typing import Any
 from . import wire
 from .context import Context
 from .errors import Fail, Violation
-from .journal import Journal, Link
+from .journal import Journal, Uplink
 from .values import Codec, decode_json
 
 type Handler = Callable[[Context, Any], Any]
 
-_SLICE = 0.005  # seconds after which a job starts no further run
 _UNLIMITED = sys.maxsize
 _LONGEST_MESSAGE = 10_000
 _SHARE_EVERY = 64  # events after which a task that never awaits lets the others run
@@ -26,18 +24,18 @@ _SHARE_EVERY = 64  # events after which a task that never awaits lets the others
 _thread = threading.local()
 
 
-class Attempts:
-    """Runs one job. `cancel` and `allow` may be called from any thread."""
+class Attempt:
+    """`cancel` and `allow` may be called from any thread."""
 
-    def __init__(self, job: wire.Job, state: bytes, link: Link, codec: Codec) -> None:
-        self.state = state  # as the last `done` left it
-        self._job = job
+    def __init__(self, start: wire.Start, state: bytes, link: Uplink, codec: Codec) -> None:
+        self.slot = start.slot
+        self.state = state  # as it was given, or as `done` left it
+        self._start = start
         self._link = link
         self._codec = codec
         self._cancelled = False
-        self._credit = _UNLIMITED if job.credit is None else job.credit
+        self._credit = _UNLIMITED if start.credit is None else start.credit
         self._journal: Journal | None = None
-        self._ending: wire.Ending = wire.Stopped(job.slot)
         self._task: asyncio.Task[Any] | None = None
         self._wake: Callable[[], object] = lambda: None
 
@@ -55,71 +53,61 @@ class Attempts:
             self._wake()
 
     def run(self, handler: Handler) -> None:
-        for journal, ctx, message in self._each_run():
-            try:
-                self._hold(journal)
-                output = None if self._cancelled else handler(ctx, decode_json(message))
-                if isinstance(output, Iterator):
-                    output = self._drain(output, journal)
-                elif inspect.iscoroutine(output) or isinstance(output, AsyncIterator):
-                    # An async handler behind a decorator that hides it.
-                    output = _own_loop().run_until_complete(self._resolve(output, journal))
-                self._finish(journal, ctx, output)
-            except SystemExit as error:
-                if threading.current_thread() is threading.main_thread():
-                    raise
-                self._fail(error)
-            except BaseException as error:
-                self._fail(error)
+        journal, ctx = self._begin()
+        try:
+            self._hold(journal)
+            output = self._call(handler, ctx)
+            if isinstance(output, Iterator):
+                output = self._drain(output, journal)
+            elif inspect.iscoroutine(output) or isinstance(output, AsyncIterator):
+                # An async handler behind a decorator that hides it.
+                output = _own_loop().run_until_complete(self._resolve(output, journal))
+            ending = self._returned(journal, ctx, output)
+        except SystemExit as error:
+            if threading.current_thread() is threading.main_thread():
+                raise
+            ending = self._raised(error)
+        except BaseException as error:
+            ending = self._raised(error)
+        journal.close(ending)
 
     async def run_async(self, handler: Handler) -> None:
-        for journal, ctx, message in self._each_run():
-            try:
-                await self._hold_async(journal)
-                output = None if self._cancelled else handler(ctx, decode_json(message))
-                self._finish(journal, ctx, await self._resolve(output, journal))
-            except BaseException as error:
-                self._fail(error)
+        journal, ctx = self._begin()
+        try:
+            await self._hold_async(journal)
+            output = await self._resolve(self._call(handler, ctx), journal)
+            ending = self._returned(journal, ctx, output)
+        except BaseException as error:
+            ending = self._raised(error)
+        journal.close(ending)
 
-    def _each_run(self) -> Iterator[tuple[Journal, Context, bytes]]:
-        """Sets each run up and, once the caller has dealt with it, sends its ending."""
-        job, began = self._job, time.monotonic()
-        tail, job.tail = job.tail, b""
-        for number, (run, attempt, message, progress) in enumerate(job.orders, 1):
-            journal = Journal(self._link, self._codec, job.slot, self.state, progress, tail)
-            self._journal, tail = journal, b""
-            journal.cancelled = self._cancelled
-            yield journal, Context(journal, job.session, run, attempt), message
-            ending, more = self._ending, False
-            if type(ending) is wire.Done:
-                self.state = journal.saved_state
-                # The next run would build on this one's state, and sends may yet be refused.
-                more = ending.more = (
-                    number < len(job.orders)
-                    and not ending.sends
-                    and time.monotonic() - began < _SLICE
-                )
-            journal.close(ending)
-            if not more:
-                return
+    def _begin(self) -> tuple[Journal, Context]:
+        start = self._start
+        tail, start.tail = start.tail, b""
+        journal = Journal(self._link, self._codec, self.slot, self.state, start.progress, tail)
+        self._journal = journal
+        journal.cancelled = self._cancelled
+        return journal, Context(journal, start.session, start.run, start.attempt)
 
-    def _finish(self, journal: Journal, ctx: Context, output: Any) -> None:
+    def _call(self, handler: Handler, ctx: Context) -> Any:
+        return None if self._cancelled else handler(ctx, decode_json(self._start.message))
+
+    def _returned(self, journal: Journal, ctx: Context, output: Any) -> wire.Ending:
         if self._cancelled:
-            self._ending = wire.Stopped(self._job.slot)
-        else:
-            self._ending = journal.finish(ctx.result if output is None else output)
+            return wire.Stopped(self.slot)
+        done = journal.finish(ctx.result if output is None else output)
+        self.state = journal.saved_state
+        return done
 
-    def _fail(self, error: BaseException) -> None:
+    def _raised(self, error: BaseException) -> wire.Ending:
         if self._link.forked:
             raise error  # this is the handler's own child, on its way out
-        slot = self._job.slot
         if self._cancelled:
-            self._ending = wire.Stopped(slot)
-        elif failure := _failure_in(error):
+            return wire.Stopped(self.slot)
+        if failure := _failure_in(error):
             reason = failure.reason if type(failure) is Violation else "fail"
-            self._ending = wire.Failed(slot, reason, _encodable(_text(failure)[:_LONGEST_MESSAGE]))
-        else:
-            self._ending = wire.Raised(slot, *describe(error))
+            return wire.Failed(self.slot, reason, _encodable(_text(failure)[:_LONGEST_MESSAGE]))
+        return wire.Raised(self.slot, *describe(error))
 
     def _drain(self, stream: Iterator[Any], journal: Journal) -> Any:
         emit, advance = journal.emit, stream.__next__

@@ -13,7 +13,7 @@ import time
 
 from . import kernel
 
-_PATIENCE = 5.0  # for a process that is stuck in the kernel
+_LONGEST_WAIT = 5.0  # for a process that is stuck in the kernel
 
 
 def guard(workers: range, everything: range) -> None:
@@ -30,7 +30,7 @@ def guard(workers: range, everything: range) -> None:
 
 
 def kill_all(tags: range) -> None:
-    give_up_at = time.monotonic() + _PATIENCE
+    give_up_at = time.monotonic() + _LONGEST_WAIT
     while kernel.kill_tagged(tags) and time.monotonic() < give_up_at:
         select.select([], [], [], 0.002)  # time.sleep fails under libfaketime
 

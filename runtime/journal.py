@@ -19,7 +19,7 @@ from .values import Codec, too_large, unpack_state
 _PART = 2**18
 
 
-class Link(Protocol):
+class Uplink(Protocol):
     """The way up to the supervisor."""
 
     forked: bool  # this is a process that the handler forked, and it may not write
@@ -32,7 +32,7 @@ class Link(Protocol):
 class Journal:
     def __init__(
         self,
-        link: Link,
+        link: Uplink,
         codec: Codec,
         slot: int,
         state: bytes,
@@ -49,9 +49,10 @@ class Journal:
         self._state: dict[Any, Any] | None = None  # decoded on first use
         self._progress = progress
         self._sends: list[wire.Send] = []
+        self._send_bytes = 0
         self._tail = (Tail(tail) or None) if tail else None
         self._resumption: Resumption | None = None
-        self._marked = -1 if self._tail else 0  # `logged` when the log last had no tail
+        self._logged_at_checkpoint = -1 if self._tail else 0  # -1: earlier attempts logged more
         self._held: wire.Checkpoint | None = None
         self._open = True
         self._sending = threading.Lock()  # a helper thread may use `ctx` as the run ends
@@ -88,7 +89,7 @@ class Journal:
             return
         if progress is not None:
             self._send(self._save(progress, data))
-            self._marked = self.logged + 1
+            self._logged_at_checkpoint = self.logged + 1
         else:
             if resumption is not None and (self._state is not None or self._sends):
                 resumption.check(self._state, self.saved_state, len(self._sends))
@@ -103,14 +104,19 @@ class Journal:
         before = self._progress
         frame = self._save(progress)
         says_where = progress is not True and frame.progress != before
-        if not says_where and self.logged > self._marked and self._open and _is_clean_up(frame):
+        if (
+            not says_where
+            and self.logged > self._logged_at_checkpoint
+            and self._open
+            and _is_clean_up(frame)
+        ):
             # The retry after a crash would repeat the events before this checkpoint. So it is held
             # until the run goes on or is cancelled, and dropped if the exception ends the attempt.
             self._send()
             self._held = frame
         else:
             self._send(frame)
-            self._marked = self.logged
+            self._logged_at_checkpoint = self.logged
 
     def resume(self, name: str) -> list[Any]:
         if self._resumption is None:
@@ -135,9 +141,10 @@ class Journal:
         if not (isinstance(worker, str) and re.fullmatch(r"[\w.-]{1,100}", worker, re.ASCII)):
             raise Violation("unknown_worker", f"{worker!r} is not a worker's name")
         self._codec.check_session_name(session)
-        self._sends.append(
-            (worker, session, self._codec.json(message, "message", self._codec.message))
-        )
+        body = self._codec.json(message, "message", self._codec.message)
+        self._codec.check_sends(len(self._sends) + 1, self._send_bytes + len(body))
+        self._sends.append((worker, session, body))
+        self._send_bytes += len(body)
         self._check_open()
 
     def attach(self, source: str | os.PathLike[str] | bytes, name: str) -> None:
@@ -173,7 +180,7 @@ class Journal:
         return wire.Done(self._slot, data, *self._take_changes())
 
     def close(self, ending: wire.Ending) -> None:
-        """Sends the last frame. Any that came later would be taken for the next run's."""
+        """Sends the last frame. `ctx` raises an error from now on."""
         if type(ending) is wire.Raised:
             self._held = None
         self._send(ending, last=True)
@@ -203,8 +210,8 @@ class Journal:
         self._progress = packed
         if self._resumption is not None:
             self._resumption.checkpointed()
-        mark = self._tail.first_id if self._tail else None
-        return wire.Checkpoint(self._slot, state, packed, sends, mark, self._use.name, event)
+        unmatched = self._tail.first_id if self._tail else None
+        return wire.Checkpoint(self._slot, state, packed, sends, unmatched, self._use.name, event)
 
     def _take_changes(self) -> tuple[bytes | None, list[wire.Send]]:
         changed = None
@@ -212,7 +219,7 @@ class Journal:
             packed = self._codec.pack(self._state, "ctx.state")
             if packed != self.saved_state:
                 self.saved_state = changed = packed
-        sends, self._sends = self._sends, []
+        sends, self._sends, self._send_bytes = self._sends, [], 0
         return changed, sends
 
 

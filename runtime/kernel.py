@@ -12,6 +12,7 @@ import resource
 import select
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 lazy import ctypes  # only a running node needs it
@@ -86,6 +87,19 @@ def open_exit_watch(pid: int) -> int | None:
     # Not os.pidfd_open, which is missing from builds for an old C library, such as conda's.
     fd: int = ctypes.pythonapi.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
     return None if fd < 0 else fd
+
+
+def seconds_since_boot() -> float:
+    """Unlike Linux's monotonic clock, this one goes on while the machine is suspended."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) if LINUX else time.monotonic()
+
+
+def boot_id() -> str:
+    """Differs after each boot of the machine. It is empty where that can't be known."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
 
 
 def widen_pipe(fd: int, size: int) -> None:

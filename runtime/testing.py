@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import loading, wire
-from .attempt import Attempts
+from .attempt import Attempt
 from .events import ARTIFACT, CANCELLED, DONE, FAILED, Event
 from .values import Codec, decode_json, unpack_state
 
@@ -56,12 +56,12 @@ def run(
     encoded = codec.json(message, "message", codec.message)
     while recorder.crashed or not recorder.outcome.attempts:
         built = loading.build(handler, options or {})
-        attempts = recorder.begin(encoded, codec)
+        attempt = recorder.begin(encoded, codec)
         if loading.is_async(built):
             with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
-                thread.submit(asyncio.run, attempts.run_async(built)).result()
+                thread.submit(asyncio.run, attempt.run_async(built)).result()
         else:
-            attempts.run(built)
+            attempt.run(built)
     if recorder.traceback:
         raise HandlerRaised(f"\n{recorder.traceback}")
     recorder.outcome.state = unpack_state(recorder.state)
@@ -81,19 +81,21 @@ class _Recorder:
         self._crash_after = crash_after
         self._cancel_after = cancel_after
         self._log: list[wire.Logged] = []
-        self._mark = 0
+        self._tail_from = 0
         self._progress: bytes | None = None
         self._parts: list[bytes] = []
 
-    def begin(self, message: bytes, codec: Codec) -> Attempts:
+    def begin(self, message: bytes, codec: Codec) -> Attempt:
         self.crashed = False
         self.outcome.attempts += 1
-        order = ("test-run", self.outcome.attempts, message, self._progress)
-        tail = b"".join(map(wire.Encoder().logged, self._log[self._mark :]))
-        job = wire.Job(1, "test", self.state, [order], tail, None)
-        self._attempts = Attempts(job, self.state, self, codec)
+        tail = b"".join(map(wire.Encoder().logged, self._log[self._tail_from :]))
+        number, state = self.outcome.attempts, self.state
+        start = wire.Start(
+            1, "test", "test-run", number, message, state, self._progress, tail, None
+        )
+        self._attempt = Attempt(start, state, self, codec)
         self._interrupt_if_due()
-        return self._attempts
+        return self._attempt
 
     def event(self, use: wire.Use, data: bytes) -> None:
         if not self.crashed:
@@ -109,11 +111,11 @@ class _Recorder:
             self.state = frame.state or self.state
             outcome.sends += [(to, name, decode_json(data)) for to, name, data in frame.sends]
         match frame:
-            case wire.Checkpoint(slot, _, progress, _, mark, name, event):
+            case wire.Checkpoint(slot, _, progress, _, _, name, event):
                 self._progress = progress
                 if event is not None:
                     self.event(wire.Use(slot, name), event)
-                self._mark = len(self._log) if mark is None else mark
+                self._tail_from = frame.tail_from(len(self._log))
             case wire.Part(_, data):
                 self._parts.append(data)
             case wire.Artifact(slot, name, size, sha256):
@@ -130,6 +132,6 @@ class _Recorder:
     def _interrupt_if_due(self) -> None:
         if len(self._log) == self._crash_after:
             self.crashed, self._crash_after = True, None
-            self._attempts.cancel()
+            self._attempt.cancel()
         elif len(self._log) == self._cancel_after:
-            self._attempts.cancel()
+            self._attempt.cancel()

@@ -38,6 +38,8 @@ class Codec(msgspec.Struct, frozen=True):
     artifact: int = 2**30
     nesting: int = 100
     session_name: int = 200
+    sends: int = 100_000
+    send_bytes: int = 64 * 2**20
 
     def json(self, value: Any, what: str, limit: int) -> bytes:
         """One line of JSON."""
@@ -102,6 +104,17 @@ class Codec(msgspec.Struct, frozen=True):
         else:
             return
         raise Violation("bad_session_name", f"a session name {problem}")
+
+    def check_sends(self, count: int, size: int) -> None:
+        """Of those that are to commit together. One message of the largest size always fits."""
+        if count > self.sends:
+            limit = f"{self.sends:,} messages (limits.sends)"
+        elif size > (most := max(self.send_bytes, self.message)):
+            limit = f"{most:,} bytes (limits.send_bytes)"
+        else:
+            return
+        problem = f"the run's sends since its last commit are past the limit of {limit}"
+        raise Violation("too_large", f"{problem}; call ctx.checkpoint() between them")
 
     def _is_shallow(self, data: bytes) -> bool:
         """Whether this JSON is within the limit of nesting, by its brackets alone."""

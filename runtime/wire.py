@@ -1,10 +1,12 @@
 """The frames between the supervisor and a worker process, as msgpack.
 
-Jobs go down a bounded queue. Cancels and credit go down a pipe of their own, so that they never
+Runs go down a bounded queue. Cancels and credit go down a pipe of their own, so that they never
 wait behind work. Everything else comes up one pipe, where a bare binary is an event's JSON.
-A slot numbers one job within one process.
+A slot numbers one attempt within one process.
 """
 
+import os
+import threading
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -19,8 +21,6 @@ from .values import Codec
 type Logged = tuple[int, str, bytes]
 # A worker, a session and a message.
 type Send = tuple[str, str, bytes]
-# A run, the attempt's number, the message and the progress of the last checkpoint.
-Order = tuple[str, int, bytes, bytes | None]
 
 
 class Setup(Struct):
@@ -34,14 +34,17 @@ class Setup(Struct):
     codec: Codec
 
 
-class Job(Struct):
-    """Consecutive runs of one session. The process may stop after any of them."""
+class Start(Struct):
+    """One attempt at a run."""
 
     slot: int
     session: str
-    state: bytes | None  # None: as this process's last `done` left it
-    orders: list[Order]
-    tail: bytes | str  # the first run's Logged since its last checkpoint, or a file of them
+    run: str
+    attempt: int
+    message: bytes
+    state: bytes | None  # None: as this process's last attempt was given it, or left it with `done`
+    progress: bytes | None  # of the last checkpoint
+    tail: bytes | str  # the run's Logged since that checkpoint, or a file of them
     credit: int | None
 
 
@@ -54,7 +57,7 @@ class Cancel(Struct):
 
 
 class Credit(Struct):
-    """The job may log this many events in all."""
+    """The attempt may log this many events in all."""
 
     slot: int
     events: int
@@ -74,7 +77,7 @@ class LoadFailed(Struct):
 
 
 class Use(Struct):
-    """The bare events that follow belong to this job and have this name."""
+    """The bare events that follow belong to this attempt and have this name."""
 
     slot: int
     name: str
@@ -85,9 +88,13 @@ class Checkpoint(Struct):
     state: bytes | None  # None: unchanged
     progress: bytes
     sends: list[Send]
-    mark: int | None  # in mid-replay, the id of the first event still to be matched
+    unmatched_id: int | None  # in mid-replay, that of the first event still to be repeated
     name: str
     event: bytes | None
+
+    def tail_from(self, next_id: int) -> int:
+        """The id from which the run's events come after it, given where the log ends with it."""
+        return next_id if self.unmatched_id is None else self.unmatched_id
 
 
 class Part(Struct):
@@ -115,7 +122,6 @@ class Done(Struct):
     result: bytes
     state: bytes | None  # None: unchanged
     sends: list[Send]
-    more: bool = False  # the job's next run starts now
 
 
 class Failed(Struct):
@@ -139,7 +145,7 @@ class Stopped(Struct):
 Ending = Done | Failed | Raised | Stopped
 Report = Checkpoint | Part | Artifact | Heartbeat | Ending
 Control = Cancel | Credit | Ping
-Frame = Job | Quit | Control | Ready | LoadFailed | Use | Report
+Frame = Start | Quit | Control | Ready | LoadFailed | Use | Report
 
 _KINDS: tuple[Any, ...] = Frame.__args__
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
@@ -166,6 +172,40 @@ def encode(frame: Frame) -> bytes:
 
 def decode(data: bytes) -> Frame:
     return _build(msgpack.unpackb(data))
+
+
+class Uplink:
+    """A process's end of the pipe. One write for each frame, so a crash loses nothing yielded."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._lock = threading.Lock()
+        self._encoder = Encoder()
+        self._use: Use | None = None
+        self.forked = False
+        os.register_at_fork(after_in_child=self._disown)
+
+    def event(self, use: Use, data: bytes) -> None:
+        with self._lock:
+            frame = self._encoder.event(data)
+            if use is not self._use:
+                self._use, frame = use, self._encoder.frame(use) + frame
+            if (written := os.write(self._fd, frame)) < len(frame):
+                self._write(frame[written:])
+
+    def send(self, frame: Frame) -> None:
+        if self.forked:
+            raise RuntimeError("ctx works only in the handler's own process, not in one it forks")
+        with self._lock:
+            self._write(self._encoder.frame(frame))
+
+    def _disown(self) -> None:
+        """Two processes' writes would mix."""
+        self.forked, self._fd, self._lock = True, -1, threading.Lock()
+
+    def _write(self, data: bytes) -> None:
+        while data := data[os.write(self._fd, data) :]:
+            pass  # a signal cut the write short
 
 
 class Decoder:

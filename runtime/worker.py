@@ -17,8 +17,7 @@ from typing import NamedTuple
 import uvloop
 
 from . import kernel, loading, wire
-from .attempt import Attempts, Handler, describe
-from .uplink import Uplink
+from .attempt import Attempt, Handler, describe
 from .values import EMPTY_STATE, Codec
 from .work_queue import WorkQueue
 
@@ -57,20 +56,20 @@ def main(setup: wire.Setup, tag: int, work: WorkQueue, pipes: Pipes) -> None:
 
 def _serve(setup: wire.Setup, tag: int, work: WorkQueue, pipes: Pipes) -> None:
     _detach(tag, work, pipes)
-    link = Uplink(pipes.reports.fileno())
+    link = wire.Uplink(pipes.reports.fileno())
     try:
         handler = loading.build(loading.find(setup), setup.options)
     except Exception as error:
         link.send(wire.LoadFailed(*describe(error)))
         sys.exit(1)
-    desk = _Desk(work, link, setup.codec)
-    threading.Thread(target=desk.obey, args=[pipes.control], daemon=True).start()
+    slots = _Slots(work, link, setup.codec)
+    threading.Thread(target=slots.obey, args=[pipes.control], daemon=True).start()
     if loading.is_async(handler):
         link.send(wire.Ready(setup.concurrency or DEFAULT_TASKS))
-        uvloop.run(_serve_tasks(desk, handler))
+        uvloop.run(_serve_tasks(slots, handler))
     else:
         link.send(wire.Ready(setup.concurrency or 1))
-        _serve_threads(desk, handler, setup.concurrency or 1)
+        _serve_threads(slots, handler, setup.concurrency or 1)
 
 
 def _detach(tag: int, work: WorkQueue, pipes: Pipes) -> None:
@@ -91,41 +90,42 @@ def _detach(tag: int, work: WorkQueue, pipes: Pipes) -> None:
     faulthandler.register(DUMP_STACKS, 2)
 
 
-class _Desk:
-    """Takes work in, and passes cancels and credit to them, even ones that arrive first."""
+class _Slots:
+    """Takes attempts in, and passes cancels and credit to them, even ones that arrive first."""
 
-    def __init__(self, work: WorkQueue, link: Uplink, codec: Codec) -> None:
+    def __init__(self, work: WorkQueue, link: wire.Uplink, codec: Codec) -> None:
         self.work = work
         self._link = link
         self._codec = codec
         self._lock = threading.Lock()
-        self._active: dict[int, Attempts] = {}
+        self._active: dict[int, Attempt] = {}
         self._early: dict[int, list[wire.Cancel | wire.Credit]] = {}
         self._slot = 0
-        self._latest: Attempts | None = None
+        self._latest: Attempt | None = None
 
-    def take(self) -> tuple[int, Attempts] | None:
-        job = wire.decode(self.work.get())
-        if not isinstance(job, wire.Job):
+    def take(self) -> Attempt | None:
+        """Waits for the next. None means that the process is to quit."""
+        start = wire.decode(self.work.get())
+        if not isinstance(start, wire.Start):
             return None
-        state = job.state or (self._latest.state if self._latest else EMPTY_STATE)
-        attempts = self._latest = Attempts(job, state, self._link, self._codec)
+        state = start.state or (self._latest.state if self._latest else EMPTY_STATE)
+        attempt = self._latest = Attempt(start, state, self._link, self._codec)
         with self._lock:
-            self._slot = job.slot
-            self._active[job.slot] = attempts
-            for frame in self._early.pop(job.slot, ()):
+            self._slot = start.slot
+            self._active[start.slot] = attempt
+            for frame in self._early.pop(start.slot, ()):
                 self._pass_on(frame)
-        return job.slot, attempts
+        return attempt
 
-    def run(self, slot: int, attempts: Attempts, handler: Handler) -> None:
+    def run(self, attempt: Attempt, handler: Handler) -> None:
         with _or_exit():
-            attempts.run(handler)
-        del self._active[slot]
+            attempt.run(handler)
+        del self._active[attempt.slot]
 
-    async def run_async(self, slot: int, attempts: Attempts, handler: Handler) -> None:
+    async def run_async(self, attempt: Attempt, handler: Handler) -> None:
         with _or_exit():
-            await attempts.run_async(handler)
-        del self._active[slot]
+            await attempt.run_async(handler)
+        del self._active[attempt.slot]
 
     def obey(self, control: Connection) -> None:
         for frame in _frames(control.fileno()):
@@ -139,11 +139,11 @@ class _Desk:
     def _pass_on(self, frame: wire.Cancel | wire.Credit) -> None:
         if frame.slot > self._slot:
             self._early.setdefault(frame.slot, []).append(frame)
-        elif attempts := self._active.get(frame.slot):
+        elif attempt := self._active.get(frame.slot):
             if isinstance(frame, wire.Cancel):
-                attempts.cancel()
+                attempt.cancel()
             else:
-                attempts.allow(frame.events)
+                attempt.allow(frame.events)
 
 
 def _frames(fd: int) -> Iterator[object]:
@@ -152,27 +152,27 @@ def _frames(fd: int) -> Iterator[object]:
         yield from decoder.feed(data)
 
 
-def _serve_threads(desk: _Desk, handler: Handler, concurrency: int) -> None:
+def _serve_threads(slots: _Slots, handler: Handler, concurrency: int) -> None:
     with ThreadPoolExecutor(concurrency, "handler") as threads:
-        while taken := desk.take():
+        while attempt := slots.take():
             if concurrency == 1:
-                desk.run(*taken, handler)  # many libraries work on the main thread only
+                slots.run(attempt, handler)  # many libraries work on the main thread only
             else:
-                threads.submit(desk.run, *taken, handler)
+                threads.submit(slots.run, attempt, handler)
 
 
-async def _serve_tasks(desk: _Desk, handler: Handler) -> None:
+async def _serve_tasks(slots: _Slots, handler: Handler) -> None:
     told_to_quit = asyncio.Event()
     loop = asyncio.get_running_loop()
     async with asyncio.TaskGroup() as tasks:
 
         def take() -> None:
-            if taken := desk.take():
-                tasks.create_task(desk.run_async(*taken, handler))
+            if attempt := slots.take():
+                tasks.create_task(slots.run_async(attempt, handler))
             else:
-                loop.remove_reader(desk.work.fileno())
+                loop.remove_reader(slots.work.fileno())
                 told_to_quit.set()
 
-        loop.add_reader(desk.work.fileno(), take)
-        os.set_blocking(desk.work.fileno(), True)  # uvloop undid this, and a job comes in pieces
+        loop.add_reader(slots.work.fileno(), take)
+        os.set_blocking(slots.work.fileno(), True)  # uvloop undid this, and a frame comes in pieces
         await told_to_quit.wait()

@@ -78,9 +78,9 @@ async def _log_files(node: Node, name: str) -> list[str]:
 
 
 async def _dashboard(node: Node) -> str:
-    if node.sign_in_link is None:
+    if (link := node.sign_in_link()) is None:
         raise NotFound("no_http", "this node does not listen for HTTP; set supervisor.listen")
-    return node.sign_in_link()
+    return link
 
 
 async def _dead_letters(node: Node, action: str, worker: str | None, run: str | None) -> Any:
@@ -88,17 +88,21 @@ async def _dead_letters(node: Node, action: str, worker: str | None, run: str | 
         return []
     sessions = node.sessions
     if worker is not None:
-        sessions.key(worker, "any")  # raises for an unknown worker
+        sessions.check_worker(worker)
     workers = list(node.config.workers) if worker is None else [worker]
     if action == "retry":
-        revived = [new for one in workers for new in await sessions.retry_dead_letters(one, run)]
-        if run and not revived:
+        retries = [new for one in workers for new in await sessions.retry_dead_letters(one, run)]
+        if run and not retries:
             raise NotFound("unknown_run", f"run {run} is not a dead letter")
-        return [{"session": found.key, "run": found.id} for found in revived]
+        return [{"session": found.key, "run": found.id} for found in retries]
     listed = [await sessions.queries.dead_letters(one, _LETTERS_SHOWN) for one in workers]
     for one in workers if action == "purge" else ():
         await sessions.purge_dead_letters(one)
     return listed
+
+
+async def _show_run(node: Node, run: str) -> Any:
+    return await node.sessions.queries.inspect_run(run)
 
 
 _COMMANDS: dict[str, _Command] = {
@@ -110,4 +114,5 @@ _COMMANDS: dict[str, _Command] = {
     "log_files": _log_files,
     "dashboard": _dashboard,
     "dead_letters": _dead_letters,
+    "show_run": _show_run,
 }

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from .config import Config, Worker, load
 from .core.errors import ConfigError, StartError, Unavailable, stopping
@@ -14,30 +14,34 @@ from .processes import sampler
 from .processes.lineage import Lineage
 from .processes.service import Host, Service
 from .processes.tree import Tree
-lazy from .processes.forkserver import Forkserver
-lazy from .processes.worker_service import WorkerService
 lazy from .sessions.engine import Engine
-lazy from .sessions.manager import Sessions
+lazy from .sessions.service import Sessions
 lazy from .store.port import Store
 lazy from .store.postgres import PostgresStore
 lazy from .store.sqlite import SqliteStore
+lazy from .workers.forkserver import Forkserver
+lazy from .workers.service import WorkerService
 
 log = logging.getLogger("supervisord_lite")
 
+
+class Listening(NamedTuple):
+    url: str
+    sign_in_link: Callable[[], str]  # makes a new one for the dashboard
+
+
 #: Serves a node to the outside, for as long as its context lasts.
-type Frontend = Callable[[Node], AbstractAsyncContextManager[str | None]]
+type Frontend = Callable[[Node], AbstractAsyncContextManager[Listening | None]]
 
 
 class Node:
     """A node with programs alone never imports the session machinery or a web server."""
 
-    def __init__(self, config: Config, control: Frontend, http: Frontend) -> None:
-        self.is_init = False  # it is PID 1, so giving up is left to whatever runs the container
-        self.sign_in_link: Callable[[], str] | None = None
+    def __init__(self, config: Config, control: Frontend, http: Frontend, *, is_init: bool) -> None:
+        """`is_init`: it is PID 1, so giving up is left to whatever runs the container."""
         self.config = config
         self.folder = StateFolder(config.state_dir)
         self.started_at = time.monotonic()
-        self.url: str | None = None
         self.token: str | None = None
         self.failure: str | None = None  # why it wants to stop by itself
         self.should_stop = asyncio.Event()
@@ -45,7 +49,10 @@ class Node:
         self.commands = asyncio.Lock()  # one start, restart or reload at a time
         self._control = control
         self._http = http
-        self._listening = False
+        self._is_init = is_init
+        self._serves_http = False
+        self._listening: Listening | None = None
+        self._engine: Engine | None = None
         self._sessions: Sessions | None = None
         self._forkserver: Forkserver | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -66,6 +73,13 @@ class Node:
             raise Unavailable("not_running", f"the supervisor {state}")
         return self._sessions
 
+    @property
+    def url(self) -> str | None:
+        return self._listening.url if self._listening else None
+
+    def sign_in_link(self) -> str | None:
+        return self._listening.sign_in_link() if self._listening else None
+
     def check_running(self) -> None:
         if self.stopping:
             raise stopping()
@@ -82,8 +96,13 @@ class Node:
             if settings.token is not False:
                 self.token = self.folder.own_token() if settings.token is True else settings.token
             await self._open_sessions(self.config)
-            self._tree = Tree(self.config, self._lineage, self._make_worker, self._fail)
-            self._tree.groups.last_resort = "exit" if self.is_init else "fail"
+            self._tree = Tree(
+                self.config,
+                self._lineage,
+                self._make_worker,
+                self._fail,
+                exits_by_default=self._is_init,
+            )
             await self._frontends.enter_async_context(self._control(self))
             await self._listen()
             self.tree.start([n for n, service in self.config.services.items() if service.autostart])
@@ -99,15 +118,15 @@ class Node:
         """Refuses new work, gives runs `stop.timeout`, and leaves the rest for the next start."""
         self.stopping = True
         try:
-            if self._sessions:
-                self._sessions.engine.refuse_new_work()
+            if self._engine:
+                self._engine.refuse_new_work()
             await self.stop_processes(now=now)
         finally:
             await self.stop_processes(now=True)  # even if that was cancelled
             async with self._resources, self._frontends:
                 self._resources.push_async_callback(self._end_tasks)
-                if self._sessions:
-                    await self._sessions.engine.stop()
+                if self._engine:
+                    await self._engine.stop()
                 if self._tree:
                     await asyncio.gather(*(s.history.save() for s in self.tree.services.values()))
 
@@ -127,8 +146,8 @@ class Node:
             await self._open_sessions(config)  # first, as it may fail
             removed = await self.tree.remove_missing(config)
             self.check_running()
-            if self._sessions:
-                self._sessions.engine.configure(config.workers)
+            if self._engine:
+                self._engine.configure(config.workers)
             self.config = config
             try:
                 return await self.tree.reload(config, removed)
@@ -149,17 +168,18 @@ class Node:
 
             store = await asyncio.to_thread(self._open_store)
             self._resources.callback(store.close)
-            engine = Engine(store, config.settings, self.folder.spool)
-            self._resources.callback(engine.reading.close)
-            engine.lease.on_deadline = self._lineage.kill_workers_at
+            engine = Engine(
+                store, config.settings, self.folder.spool, self._lineage.kill_workers_at
+            )
+            self._resources.callback(engine.read.close)
             engine.configure(config.workers)
             await engine.start(self._spawn)
-            self._sessions = Sessions(engine)
+            self._engine, self._sessions = engine, Sessions(engine)
 
     async def _listen(self) -> None:
-        if self._sessions and not self._listening:
-            self.url = await self._frontends.enter_async_context(self._http(self))
-            self._listening = True
+        if self._sessions and not self._serves_http:
+            self._listening = await self._frontends.enter_async_context(self._http(self))
+            self._serves_http = True
 
     def _open_store(self) -> Store:
         settings = self.config.settings
@@ -171,17 +191,23 @@ class Node:
         except ImportError as error:
             fix = "install supervisord-lite with its `postgres` extra"
             raise StartError(f"a PostgreSQL store needs psycopg ({error}); {fix}") from None
-        return open_store(settings.store, settings.schema, patience=settings.lease / 2, fsync=fsync)
+        return open_store(settings.store, settings.schema, timeout=settings.lease / 2, fsync=fsync)
 
     def _make_worker(self, name: str, config: Worker, host: Host) -> Service:
-        assert self._forkserver
-        return WorkerService(name, config, host, self.sessions.engine, self._forkserver)
+        assert self._engine and self._forkserver
+        return WorkerService(name, config, host, self._engine, self._forkserver)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """A node that has lost one of these stops, and the next start recovers as after a kill."""
 
         def ended(task: asyncio.Task[None]) -> None:
-            if not task.cancelled() and (error := task.exception()):
+            if task.cancelled() or not (error := task.exception()):
+                return
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            if isinstance(error, StartError):  # another node has upgraded the store
+                self._fail(error.message)
+            else:
                 log.critical("internal error", exc_info=error)
                 self._fail(f"internal error: {error!r}")
 

@@ -50,10 +50,10 @@ def stalled_reader():
 
 def copy_session(database, copies):
     """Stores the rows of the session count/0 again under other names, as if each had been used."""
-    key, run = "'count/' || n", "printf('%028x', n)"
+    key, run = "'count/' || n", "printf('%032x', n)"
     renamed = {"key": key, "id": run, "run": run}
     with contextlib.closing(sqlite3.connect(database)) as db, db:
-        for table in ("sessions", "states", "runs", "batches"):
+        for table in ("sessions_v2", "states", "runs", "batches"):
             names = [
                 name for (name,) in db.execute("SELECT name FROM pragma_table_info(?)", [table])
             ]

@@ -59,7 +59,7 @@ def three_nodes():
 @benchmark
 def statements():
     counting = """
-        SELECT sum(calls)::float / sum(calls) FILTER (WHERE query LIKE 'INSERT INTO %marks%')
+        SELECT sum(calls)::float / sum(calls) FILTER (WHERE query LIKE 'INSERT INTO %commits%')
         FROM pg_stat_statements"""
     found, config = [], stage.worker("w", "stream_async", "concurrency = 1000")
     with (

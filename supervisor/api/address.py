@@ -1,6 +1,5 @@
 """The address of a session, and what it needs of the way to its node."""
 
-import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import datetime
@@ -14,12 +13,12 @@ from supervisord_lite.runtime.events import TERMINAL
 from supervisord_lite.runtime.values import Codec
 
 from ..core.errors import BadRequest, MailboxFull
+from ..core.idempotency import check_idempotency_key
 from ..core.outcomes import refusal_of
 from ..core.units import duration
 
 UNLIMITED = 2**62
 CODEC = Codec(message=UNLIMITED, nesting=400, session_name=UNLIMITED)  # the node knows its limits
-_FITS_A_HEADER = re.compile(r"[!-~]([ -~]*[!-~])?")
 
 
 class LoggedEvent(Struct, frozen=True):
@@ -156,10 +155,10 @@ def _checked(options: Options) -> Options:
         raise TypeError(f"unknown option {unknown.pop()!r}")
     if (deadline := options.get("deadline")) and deadline.tzinfo is None:
         raise BadRequest("bad_parameter", "a deadline needs a time zone")
-    key = options.get("idempotency_key")
-    if key is not None and not _FITS_A_HEADER.fullmatch(key):
-        problem = "an idempotency key is printable ASCII, with no space at either end"
-        raise BadRequest("bad_idempotency_key", problem)
+    if (key := options.get("idempotency_key")) is not None:
+        check_idempotency_key(key)
+        if not key.isascii():
+            raise BadRequest("bad_idempotency_key", "an idempotency key must be ASCII, for HTTP")
     if not isinstance(timeout := options.get("timeout"), int | float | None):
         try:
             options["timeout"] = duration(timeout)

@@ -19,19 +19,21 @@ from supervisord_lite.runtime.values import decode_json
 from ..core import errors
 from ..core.outcomes import refusal_of, result_of
 from ..core.records import key_of
-from ..sessions.links import session_path
+from ..core.urls import session_path
 from .address import CODEC, UNLIMITED, Address, LoggedEvent, Options, Pages, checked_name, page_of
 
-_ERRORS: dict[int, type[errors.Error]] = {
-    401: errors.Unauthorized,
-    403: errors.Forbidden,
-    404: errors.NotFound,
-    409: errors.Conflict,
-    410: errors.Expired,
-    413: errors.TooLarge,
-    429: errors.MailboxFull,
-    **dict.fromkeys((502, 503, 504), errors.Unavailable),
-}
+_REFUSALS: list[type[errors.Error]] = [
+    errors.Unauthorized,
+    errors.Forbidden,
+    errors.NotFound,
+    errors.Conflict,
+    errors.Expired,
+    errors.TooLarge,
+    errors.MailboxFull,
+    errors.Unavailable,
+]
+_FROM_A_PROXY = dict.fromkeys((502, 504), errors.Unavailable)
+_ERRORS = {kind.http_status: kind for kind in _REFUSALS} | _FROM_A_PROXY
 _SILENCE = 45.0  # seconds; a stream has a keep-alive every 15
 _BLOCK = "1d"
 _NDJSON = {"Accept": "application/x-ndjson"}

@@ -21,15 +21,13 @@ from ..core.outcomes import result_of
 from ..http.app import session_app
 from ..http.formats import values_of
 from ..http.sessions import Authorize, try_later
-from ..sessions.commands import Letter
-from ..sessions.manager import Sessions
-from ..sessions.reader import Reader
+from ..sessions.service import Message, Reader, Sessions
 from .address import Address, Options, Pages, checked_name, page_of
 
 log = logging.getLogger("supervisord_lite")
 
 
-class _Outbox(list[Letter]):
+class _Outbox(list[Message]):
     """The messages of one transaction. Tasks inherit it with their context, and may outlive it."""
 
     def __init__(self, outer: _Outbox | None) -> None:
@@ -85,7 +83,7 @@ class Supervisor:
 
     def dashboard_link(self) -> str | None:
         """A new link that signs a browser in, unless `listen` is "off"."""
-        return self._node.sign_in_link() if self._node.sign_in_link else None
+        return self._node.sign_in_link()
 
     def session(self, worker: str, name: str) -> Address:
         return Address(_Local(self, worker, checked_name(name)))
@@ -125,7 +123,7 @@ class Supervisor:
                 raise BadRequest(
                     "bad_connection", "give the connection to the outermost transaction"
                 )
-            self._node.sessions.engine.store.adopt(connection)
+            self._node.sessions.check_connection(connection)
         token = self._outbox.set(outbox)
         try:
             yield
@@ -157,25 +155,29 @@ class _Local:
         self._name = name
 
     async def send(self, message: Any, options: Options, *, wait_for_room: bool) -> str:
-        letter = self._letter(message, options)
+        addressed = self._addressed(message, options)
         if (outbox := self._supervisor._open_outbox()) is not None:
-            outbox.append(letter)
-            if letter.idempotency is None:
-                return letter.run
-            letter.run = outbox.runs.setdefault((letter.key, letter.idempotency), letter.run)
-            earlier = await self._sessions.queries.run_with_key(letter.key, letter.idempotency)
-            return earlier.id if earlier else letter.run
-        return (await self._sessions.send(letter, math.inf if wait_for_room else 0)).id
+            outbox.append(addressed)
+            if addressed.idempotency is None:
+                return addressed.run
+            addressed.run = outbox.runs.setdefault(
+                (addressed.key, addressed.idempotency), addressed.run
+            )
+            earlier = await self._sessions.queries.run_with_key(
+                addressed.key, addressed.idempotency
+            )
+            return earlier.id if earlier else addressed.run
+        return (await self._sessions.send(addressed, math.inf if wait_for_room else 0)).id
 
     async def ask(self, message: Any, options: Options) -> Any:
         self._check_may_wait()
-        end = await self._sessions.ask(self._letter(message, options), math.inf)
+        end = await self._sessions.ask(self._addressed(message, options), math.inf)
         return result_of(end.name, decode_json(end.data))
 
     async def stream(self, message: Any, options: Options) -> Pages:
         self._check_may_wait()
         with self._sessions.reader(self._key) as reader:
-            await self._sessions.stream(reader, self._letter(message, options), math.inf)
+            await self._sessions.stream(reader, self._addressed(message, options), math.inf)
             async for page in _pages(reader):
                 yield page
 
@@ -204,9 +206,9 @@ class _Local:
     def _key(self) -> str:
         return self._sessions.key(self._worker, self._name)
 
-    def _letter(self, message: Any, options: Options) -> Letter:
+    def _addressed(self, message: Any, options: Options) -> Message:
         sessions, deadline = self._sessions, options.get("deadline")
-        return sessions.letter(
+        return sessions.message(
             sessions.key(self._worker, self._name),
             sessions.encode(message),
             options.get("idempotency_key"),

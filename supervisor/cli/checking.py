@@ -17,7 +17,7 @@ from supervisord_lite.runtime.wire import Setup
 from ..config import Config, Program, Worker
 from ..core.errors import ConfigError
 from ..processes.program import find_user
-from ..processes.worker_service import setup_of
+from ..workers.service import setup_of
 from .text import printable
 
 _SHELL_WORDS = {"&&", "||", "|", ">", ">>", "<", "&", "2>&1"}

@@ -12,7 +12,7 @@ import click
 
 from ..config import DEFAULT_FILE, load
 from ..core.errors import Error
-from .remote import PATIENCE, call
+from .remote import ANSWER_TIMEOUT, call
 from .text import describe_changes, printable
 lazy from . import talking, views
 lazy from .checking import check_everything
@@ -136,7 +136,7 @@ def status(name: str | None, as_json: bool, watch: bool, config: Path) -> None:
     """
 
     def fetch() -> Any:
-        return call(config, "status", timeout=PATIENCE, name=name, history=name is not None)
+        return call(config, "status", timeout=ANSWER_TIMEOUT, name=name, history=name is not None)
 
     if watch:
         return views.watch(fetch, as_json)
@@ -243,7 +243,7 @@ def reload(config: Path) -> None:
 def logs(name: str, follow: bool, lines: int, config: Path) -> None:
     """Print the last output of a worker, program or group.
 
-    For the traceback of a handler that raised or can't load, use `status NAME`.
+    For the traceback of a run, use `runs show RUN`; of a handler that can't load, `status NAME`.
     """
     tail(log_files(config, name), lines, follow)
 
@@ -274,6 +274,22 @@ def dead_letters(
         click.echo(json.dumps(result))
     else:
         views.show_dead_letters(action, result)
+
+
+@main.group()
+@config_option
+def runs(config: Path) -> None:
+    """Look at runs."""
+
+
+@runs.command("show")
+@click.argument("run")
+@json_option
+@config_option
+def show_run(run: str, as_json: bool, config: Path) -> None:
+    """Show a run by its id: its message, attempts, outcome and last traceback."""
+    found = call(config, "show_run", timeout=ANSWER_TIMEOUT, run=run)
+    click.echo(json.dumps(found) if as_json else views.run_text(found))
 
 
 @main.command()

@@ -27,10 +27,9 @@ _MOST_DESCRIPTORS = 2**17
 
 
 def run_in_foreground(config: Config) -> int:
-    node = assemble(config)
+    node = assemble(config, is_init=os.getpid() == 1)
     _stop_ignoring_signals()
     if os.getpid() == 1:
-        node.is_init = True
         _leave_an_init_behind()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
@@ -89,8 +88,8 @@ def _greet(node: Node) -> None:
         log.info("listening on %s", node.url)
     if node.token and node.config.settings.token is True and node.url:
         log.info("the token is in %s", node.folder.token)
-    if node.sign_in_link:
-        log.info("dashboard: %s", node.sign_in_link())
+    if link := node.sign_in_link():
+        log.info("dashboard: %s", link)
     program = os.environ.pop("SUPERVISORD_LITE_LAUNCHER", None) or os.path.basename(sys.argv[0])  # noqa: PTH119
     worker = next(iter(node.config.workers), None)
     command = ["send", worker, "s1", "{}"] if worker else ["status"]

@@ -11,7 +11,7 @@ from ..config import find_state_dir
 from ..core.errors import Error
 from ..folder import StateFolder
 
-PATIENCE = 10.0  # seconds, for a question; a command takes as long as its work does
+ANSWER_TIMEOUT = 10.0  # seconds, for a question; a command takes as long as its work does
 
 
 def connect(config: Path, timeout: float | None = None) -> tuple[socket.socket, StateFolder]:

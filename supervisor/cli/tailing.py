@@ -12,13 +12,13 @@ from typing import BinaryIO
 from ..config import find_state_dir, load
 from ..core.errors import ConfigError, Error
 from ..folder import StateFolder
-from .remote import PATIENCE, call
+from .remote import ANSWER_TIMEOUT, call
 from .text import printable
 
 
 def log_files(config: Path, name: str) -> list[Path]:
     try:
-        return list(map(Path, call(config, "log_files", timeout=PATIENCE, name=name)))
+        return list(map(Path, call(config, "log_files", timeout=ANSWER_TIMEOUT, name=name)))
     except Error as error:
         # The last words of a node that has stopped are worth reading too.
         folder = StateFolder(find_state_dir(config))

@@ -20,7 +20,7 @@ from ..api.address import CODEC, Address, LoggedEvent, Pages
 from ..api.client import AsyncClient
 from ..config import DEFAULT_FILE
 from ..core.errors import BadRequest, Error, NotFound, Unavailable
-from .remote import PATIENCE, call, connect, no_answer
+from .remote import ANSWER_TIMEOUT, call, connect, no_answer
 from .text import printable
 
 type Printer = Callable[[list[LoggedEvent]], None]
@@ -83,7 +83,7 @@ def send(config: Path, worker: str, session: str, body: bytes, show: Printer) ->
             _say(f"\nthe run goes on; {how} cancels it")
         raise
     if end.name == FAILED and end.data["reason"] == "max_restarts":
-        _say(f"{_command(config, 'status', worker)} shows the traceback")
+        _say(f"{_command(config, 'runs', 'show', end.run)} shows the traceback")
     return 0 if end.name == DONE else 1
 
 
@@ -104,7 +104,7 @@ async def _show_all(pages: Pages, show: Printer) -> None:
 
 
 def _why_not_running(config: Path, worker: str) -> str | None:
-    rows = call(config, "status", timeout=PATIENCE, name=worker)
+    rows = call(config, "status", timeout=ANSWER_TIMEOUT, name=worker)
     if not rows or rows[0]["state"] == "running":
         return None
     if rows[0]["state"] in ("stopping", "stopped"):

@@ -1,4 +1,4 @@
-"""How `status` and `dead-letters` look in a terminal."""
+"""How `status`, `runs` and `dead-letters` look in a terminal."""
 
 import contextlib
 import json
@@ -24,6 +24,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE = 48
 _SESSIONS_SHOWN = 20
 _EXITS_SHOWN = 5
+_LONGEST_VALUE = 1000
 _SERIES: dict[str, tuple[str, Callable[[float], str]]] = {
     "cpu_percent": ("cpu", "{:.0f}%".format),
     "rss_bytes": ("memory", show_size),
@@ -76,6 +77,36 @@ def show_dead_letters(action: str, result: list[Row]) -> None:
     older = f", and {dropped} older refusals that were dropped" if dropped else ""
     verb = "purged " if action == "purge" else ""
     return click.echo(f"{verb}{failed} failed, {refused} refused{older}")
+
+
+def run_text(run: Row) -> str:
+    error, times, crash = run["error"], run["times"]["store"], run["last_crash"]
+    waiting = (
+        run["waiting_for"] and f"for its {run['waiting_for']}, until {_when(run['runnable_at'])}"
+    )
+    facts = {
+        "run": run["run"],
+        "session": key_of(run["worker"], run["session"]),
+        "status": f"{run['status']} {waiting}" if waiting else run["status"],
+        "error": error and f"{error['reason']}: {error['message']}",
+        "attempts": f"{run['attempts']}, of which {run['crashes']} crashed by its own fault",
+        "retry of": run["retry_of"],
+        "retried as": run["retried_as"],
+        "accepted": _when(times["submitted"]),
+        "ended": times["settled"] and _when(times["settled"]),
+        "events": run["first_id"] is not None and f"from id {run['first_id']}",
+        "message": _excerpt(run["message"]),
+        "result": run["status"] == "done" and _excerpt(run["result"]),
+        "last crash": crash and crash["summary"],
+    }
+    table = _columns([[name, _cell(value)] for name, value in facts.items() if value])
+    traceback = crash and crash["traceback"]
+    return f"{table}\n\n{printable(traceback.rstrip())}" if traceback else table
+
+
+def _excerpt(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}... (--json has all)"
 
 
 def _status_text(rows: list[Row]) -> str:

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 
 from supervisord_lite.runtime.values import Codec
 
-from ..core.restarts import Restart, Strategy
+from ..core.restarts import Restart, Strategy, WorkerRestart
 from ..core.units import duration, positive_duration, size
 from . import parsers
 
@@ -48,6 +48,10 @@ class Limits(Struct, frozen=True):
     session_name: Annotated[int, Meta(ge=1, le=500)] = _CODEC.session_name
     waiting_messages: Positive = 100_000
     waiting_bytes: Size = 4 * 2**30
+    sends: Positive = _CODEC.sends
+    send_bytes: Annotated[int, _value_size] = _CODEC.send_bytes
+    deliveries: Positive = 1_000_000
+    delivery_bytes: Size = 4 * 2**30
     run_events: Size = 4 * 2**30
     connections: Positive = 20_000
     dead_letters: Positive = 10_000
@@ -108,11 +112,13 @@ class Worker(Service, frozen=True, kw_only=True):
     slow_readers: Literal["lag", "pace"] = "lag"
     window: Positive = 64
     keep_events: Annotated[float, duration] = 7 * 86400
+    keep_failed: Annotated[float, duration] = 90 * 86400
     run_timeout: Timeout = None
     max_runs: Positive | None = None
     on_exception: Literal["replace", "keep"] | None = None
     start_timeout: Timeout = 600
     stop: Stop = Stop()
+    restart: WorkerRestart = WorkerRestart()
 
 
 class Ready(Struct, frozen=True):

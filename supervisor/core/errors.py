@@ -4,6 +4,8 @@
 class Error(Exception):
     """A request that was refused or a run that ended badly. `reason` is fit for a program."""
 
+    http_status = 500
+
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
         self.reason = reason
@@ -13,37 +15,55 @@ class Error(Exception):
 class BadRequest(Error):
     """The request is malformed, and would be refused again."""
 
+    http_status = 400
+
 
 class TooLarge(BadRequest):
     """The request is past a limit."""
+
+    http_status = 413
 
 
 class Unauthorized(Error):
     """The token is missing or wrong."""
 
+    http_status = 401
+
 
 class Forbidden(Error):
     """The caller may not do that."""
+
+    http_status = 403
 
 
 class NotFound(Error):
     """There is no such worker, session, run, artifact or service."""
 
+    http_status = 404
+
 
 class Conflict(Error):
     """The request contradicts an earlier one."""
+
+    http_status = 409
 
 
 class Expired(Error):
     """The events asked for are no longer kept."""
 
+    http_status = 410
+
 
 class MailboxFull(Error):
     """There is no room for the message now."""
 
+    http_status = 429
+
 
 class Unavailable(Error):
     """The node, its store or the worker can't take the request now. Try again later."""
+
+    http_status = 503
 
 
 class RunFailed(Error):
@@ -56,6 +76,8 @@ class RunFailed(Error):
 
 class RunCancelled(RunFailed):
     """The run ended as `cancelled`."""
+
+    http_status = 409
 
 
 class ConfigError(Error):

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from .clocks import NodeTime, StoreTime
 from .lifecycles import RunStatus
+from .suspicion import Cohort
 
 
 class Session(Struct, gc=False):
@@ -21,14 +22,19 @@ class Session(Struct, gc=False):
     handled: int = 0
     restarts: int = 0
     state_version: int = 0  # 0: no state
-    # The node that may run the session, under a claim that is never given out again.
+    # The node that may run the session, under a claim whose number is never given out again.
     owner: str | None = None
     claim: int = 0
     revoked: bool = False  # the owner may write no more, but its attempt may still be alive
     position: int = 0  # events logged under this claim
     cancelling: str | None = None  # the run that the owner must stop
-    ready_at: StoreTime | None = None  # its place in the line for an owner
+    # Sessions are claimed in the order of `runnable_at`. While `waiting_for` is set, the first
+    # open run is parked, and `runnable_at` is when it will be woken.
+    runnable_at: StoreTime | None = None
+    waiting_for: str | None = None
     sweep_at: StoreTime | None = None  # when the oldest run that is kept ended
+    job: bool = False  # it was made for one message, and is removed with its events
+    has_deliveries: bool = False  # the mailbox is full, and deliveries wait for room in it
 
     @property
     def name(self) -> str:
@@ -39,16 +45,26 @@ class Session(Struct, gc=False):
         return self.next_seq > self.first_seq
 
     @property
+    def claimable(self) -> bool:
+        return self.pending > 0 and self.owner is None and self.waiting_for is None
+
+    @property
     def waiting(self) -> int:
-        return max(self.pending - (self.owner is not None and not self.revoked), 0)
+        """The messages in its mailbox. A run that is claimed or parked has left the mailbox."""
+        has_left = self.waiting_for is not None or (self.owner is not None and not self.revoked)
+        return max(self.pending - has_left, 0)
+
+    def room(self, mailbox: int) -> int:
+        """How many more messages fit in a mailbox of that size. Deliveries have the first pick."""
+        return 0 if self.has_deliveries else mailbox - self.waiting
 
     def has(self, run: Run) -> bool:
         """A deleted session's runs stay in the store until retention reaches them."""
         return run.key == self.key and run.seq >= self.first_seq
 
-    @property
-    def claimable(self) -> bool:
-        return self.pending > 0 and self.owner is None
+    def has_events_of(self, run: Run) -> bool:
+        """A failed run is kept for longer than its events. Its idempotency key goes with those."""
+        return self.has(run) and (run.last_id is None or run.last_id >= self.first_id)
 
 
 class Run(Struct, gc=False):
@@ -58,15 +74,19 @@ class Run(Struct, gc=False):
     size: int  # of the message
     idempotency: str | None = None
     digest: bytes | None = None  # of the message, if it has an idempotency key
-    deadline: StoreTime | None = None
+    retry_of: str | None = None  # the dead letter that it was made from
+    deadline: StoreTime | None = None  # the caller's
     accepted: NodeTime | None = None
     submitted: StoreTime | None = None
+    # The fields from here on change.
     status: RunStatus = "waiting"
     attempts: int = 0
-    streak: int = 0  # restarts charged to it in a row
+    times_out_at: StoreTime | None = None  # by `run_timeout`, from its first attempt
     first_id: int | None = None
     last_id: int | None = None
     dead: bool = False  # listed as a dead letter
+    error: bytes | None = None  # the data of its `failed` event, until `keep_failed` has passed
+    retried_as: str | None = None
     started: NodeTime | None = None
     finished: NodeTime | None = None
     claimed: StoreTime | None = None
@@ -80,8 +100,48 @@ class Run(Struct, gc=False):
 class Checkpoint(Struct, gc=False):
     run: str
     progress: bytes
-    mark: int  # the run's events from this id on came after it
+    tail_from: int  # the run's events from this id on came after it
     logged: int  # bytes of events before it
+
+
+class Crashes(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a run remembers of its attempts that crashed. It is stored as JSON."""
+
+    total: int = 0  # that were charged to it
+    streak: int = 0  # of those, since it last made progress
+    recent: tuple[float, ...] = ()  # their times by the store's clock, for `restart.within`
+    raised: bool = False  # one of them was an exception
+    cohort: Cohort | None = None  # if it is suspected of killing a shared process
+    summary: str | None = None  # of the last that was charged
+    traceback: str | None = None
+
+
+class Work(Struct, gc=False):
+    """A run that has not ended, with all that it takes to attempt it."""
+
+    run: Run
+    message: bytes
+    checkpoint: Checkpoint | None = None
+    crashes: Crashes = Crashes()
+
+
+class Delivery(Struct, gc=False):
+    """A message from a handler that has yet to enter its mailbox. The body is read apart."""
+
+    key: str
+    number: int  # given by the store, in the order of arrival
+    size: int
+    accepted: NodeTime | None
+
+
+class Tombstone(Struct, gc=False):
+    """The counters of a deleted session, from which they go on if its name is used again."""
+
+    digest: bytes  # of its key
+    version: int
+    next_id: int
+    next_seq: int
+    claim: int
 
 
 class Batch(Struct, gc=False):
@@ -118,6 +178,7 @@ class Extent(Struct, gc=False):
     run: str
     name: str
     settled: StoreTime | None  # of its run
+    failed: bool  # its run is still kept for `keep_failed`
 
 
 class Part(Struct, gc=False):
@@ -139,10 +200,14 @@ class Refusal(Struct, gc=False):
 
 
 class Backlog(Struct):
-    """A worker's runs that have not ended."""
+    """A number of messages that wait for a worker, and their bytes."""
 
-    runs: int = 0
+    count: int = 0
     size: int = 0
+
+    def add(self, count: int, size: int) -> None:
+        self.count += count
+        self.size += size
 
 
 class Node(Struct):

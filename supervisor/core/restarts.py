@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -10,6 +10,8 @@ from msgspec import Meta, Struct
 from .units import duration, positive_duration
 
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
+
+_MAX_ATTEMPTS = 50
 
 
 def _budget(value: object) -> float:
@@ -49,32 +51,43 @@ class Restart(Struct, frozen=True):
     max_restarts: Annotated[float, _budget] = 5
     within: Annotated[float | None, positive_duration] = None
     backoff: Backoff = Backoff()
-    # None: "exit" as PID 1, else "fail".
+    # None: "exit" as PID 1. Otherwise "fail", after which a worker is tried again in a while.
     on_exhausted: Annotated[str | float | None, _last_resort] = None
 
     def merits(self, failed: bool) -> bool:
         return self.when == "always" or (self.when == "on-failure" and failed)
 
 
-class Budget:
-    """The restarts charged to one run, process or group. Times are monotonic."""
+class WorkerRestart(Restart, frozen=True):
+    max_attempts: Annotated[float | None, _budget] = None
 
-    def __init__(self, streak: int = 0) -> None:
+    @property
+    def most_attempts(self) -> float:
+        """That may crash by a run's own fault, whatever progress it makes."""
+        if self.max_attempts is not None:
+            return self.max_attempts
+        return math.inf if self.max_restarts == math.inf else _MAX_ATTEMPTS
+
+
+class Budget:
+    """The restarts charged to one run, process or group. Times are by any one clock."""
+
+    def __init__(self, streak: int = 0, recent: Iterable[float] = ()) -> None:
         self.streak = streak
-        self._recent: deque[float] = deque()
+        self.recent = deque(recent)
 
     def charge(self, policy: Restart, now: float, chance: float) -> float | None:
         """The wait before the restart, or None if the budget is spent."""
         spent = self.streak
         if policy.within is not None:
-            while self._recent and self._recent[0] <= now - policy.within:
-                self._recent.popleft()
-            spent = len(self._recent)
+            while self.recent and self.recent[0] <= now - policy.within:
+                self.recent.popleft()
+            spent = len(self.recent)
             self.streak = min(self.streak, spent)
         if spent >= policy.max_restarts:
             return None
         if policy.within is not None:
-            self._recent.append(now)
+            self.recent.append(now)
         self.streak += 1
         return policy.backoff.delay(self.streak - 1, chance)
 

@@ -7,11 +7,9 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from supervisord_lite.runtime.events import REWIND
-
 from ..core.errors import Error, RunCancelled
 from ..core.records import Batch
-from ..sessions.reader import Reader
+from ..sessions.service import Reader
 from .access import Access
 from .answers import END, Answer, each_line, status_and_headers, voided_by
 from .formats import lines_of
@@ -54,7 +52,7 @@ class AiSdk:
             key = self._sessions.key(request.path_params["worker"], read_fields(message, _Chat).id)
             with self._sessions.reader(key) as reader:
                 run = await self._sessions.stream(
-                    reader, self._routes.letter(request, key, message)
+                    reader, self._routes.message(request, key, message)
                 )
                 return await self._stream(reader, run.id, is_new=run.first_id is None)
 
@@ -68,11 +66,7 @@ class AiSdk:
 
     async def _stream(self, reader: Reader, run: str, *, is_new: bool) -> Response:
         """A part can't be taken back, so a replay leaves out what has been rewound by now."""
-        rewinds: list[Batch] = []
-        if not is_new and reader.feed.head:
-            reading, end = self._sessions.engine.reading, reader.feed.head.next_id
-            logged = reading.between(reader.key, reader.cursor, end)
-            rewinds = [one async for one in logged if one.name == REWIND and one.run == run]
+        rewinds = [] if is_new else await self._sessions.rewinds_ahead(reader)
         headers = {"X-Vercel-AI-UI-Message-Stream": "v1", "X-Run-Id": run}
         opening = _part(type="start", messageId=run)
         parts = _Parts(voided_by(rewinds))

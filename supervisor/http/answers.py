@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import json, structs
 
-from supervisord_lite.runtime.events import DONE, REWIND, TERMINAL, TOKEN
+from supervisord_lite.runtime.events import REWIND, TERMINAL, TOKEN
 from supervisord_lite.runtime.recovery.rewind import standing_lines, voided_ids
-from supervisord_lite.runtime.values import decode_json
 
-from ..core.errors import Conflict, Error
-from ..core.outcomes import failure_of
+from ..core.errors import Conflict, Error, RunFailed
+from ..core.outcomes import raw_result_of
 from ..core.records import Batch
 from .formats import Format, lines_of, sse
 from .responses import refusal
@@ -64,10 +63,12 @@ class Answer(ABC):
         return written
 
     def _end(self, batch: Batch) -> bytes:
-        if batch.name == DONE:
-            replied = not self._spoke and batch.data != b"null"
-            return (self.text(_strings(batch)) if replied else b"") + self.finish()
-        return self.fail(failure_of(batch.name, decode_json(batch.data)))
+        try:
+            result = raw_result_of(batch)
+        except RunFailed as error:
+            return self.fail(error)
+        replied = not self._spoke and result != b"null"
+        return (self.text(_strings(batch)) if replied else b"") + self.finish()
 
 
 def voided_by(batches: Iterable[Batch]) -> list[range]:

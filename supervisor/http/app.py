@@ -1,6 +1,5 @@
 """Puts the routes together into ASGI applications."""
 
-import os
 from collections.abc import Awaitable, Callable
 
 from starlette.applications import Starlette
@@ -14,7 +13,7 @@ from .. import status
 from ..config import Settings
 from ..core.errors import Unavailable
 from ..node import Node
-from ..sessions.manager import Sessions
+from ..sessions.service import Sessions
 from . import dashboard
 from .access import Access, Screen
 from .ai_sdk import AiSdk
@@ -22,7 +21,6 @@ from .openai import OpenAI
 from .requests import flag, parameter
 from .responses import HANDLERS, answer
 from .sessions import Authorize, SessionRoutes, try_later
-from .tallies import Tallies
 lazy from .metrics import scrape  # a node that is never scraped does without prometheus-client
 
 _DEAD_LETTERS_SHOWN = 50
@@ -34,11 +32,10 @@ def session_app(sessions: Sessions, authorize: Authorize) -> ASGIApp:
 
 def node_app(node: Node, access: Access) -> ASGIApp:
     sessions, settings = SessionRoutes(node.sessions, access.authorize), node.config.settings
-    identity = os.fsencode(f"{settings.node}:{node.config.state_dir}")
     app = _starlette(
         [
             *sessions.routes(),
-            *OpenAI(sessions, access, identity).routes(),
+            *OpenAI(sessions, access).routes(),
             *AiSdk(sessions, access).routes(),
             *_NodeRoutes(node, access).routes(),
             *dashboard.routes(access),
@@ -79,7 +76,6 @@ class _NodeRoutes:
     def __init__(self, node: Node, access: Access) -> None:
         self._node = node
         self._access = access
-        self._tallies = Tallies(node.sessions.engine)
 
     def routes(self) -> list[Route]:
         return [
@@ -101,9 +97,9 @@ class _NodeRoutes:
         return answer({"status": "ok"})
 
     async def _readiness(self, request: Request) -> Response:
-        node, engine = self._node, self._node.sessions.engine
+        node = self._node
         node.check_running()
-        if engine.committer.failure or not engine.lease.held:
+        if not node.sessions.can_write:
             raise Unavailable("store_unavailable", "this node can't write to its store")
         for name, service in node.tree.services.items():
             expected = service.wanted or service.config.autostart
@@ -112,7 +108,7 @@ class _NodeRoutes:
         return answer({"status": "ready"})
 
     async def _metrics(self, request: Request) -> Response:
-        return await scrape(self._node, self._tallies, request.headers.get("accept", ""))
+        return await scrape(self._node, request.headers.get("accept", ""))
 
     async def _actors(self, request: Request) -> Response:
         rows = await status.rows(self._node, history=bool(parameter(request, "history", flag)))

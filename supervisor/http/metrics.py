@@ -15,9 +15,8 @@ from starlette.responses import Response
 from .. import status
 from ..core.errors import Unavailable
 from ..core.exits import Cause
-from ..core.records import Backlog
 from ..node import Node
-from .tallies import BOUNDS, Durations, Tallies
+from ..sessions.service import BOUNDS, Durations
 
 _PREFIX = "supervisord_lite_"
 _RESOURCES = {
@@ -32,24 +31,21 @@ _ENDINGS = ("done", "failed", "cancelled")
 type _Samples = Iterable[tuple[list[str], float]]
 
 
-async def scrape(node: Node, tallies: Tallies, accept: str) -> Response:
+async def scrape(node: Node, accept: str) -> Response:
     rows, dead = await status.rows(node), []
     with suppress(Unavailable):  # the rest matters most while the store is down
         dead = [await node.sessions.queries.dead_letters(name, 0) for name in node.config.workers]
     registry = CollectorRegistry()  # the default one is the host application's
-    registry.register(_Snapshot(node, tallies, rows, dead))
+    registry.register(_Snapshot(node, rows, dead))
     encode, content_type = choose_encoder(accept)
     return Response(encode(registry), headers={"Content-Type": content_type})
 
 
 class _Snapshot(Collector):
-    def __init__(
-        self, node: Node, tallies: Tallies, rows: list[status.Row], dead: list[dict[str, Any]]
-    ) -> None:
+    def __init__(self, node: Node, rows: list[status.Row], dead: list[dict[str, Any]]) -> None:
         self._node = node
-        self._engine = node.sessions.engine
+        self._sessions = node.sessions
         self._workers = list(node.config.workers)
-        self._tallies = tallies
         self._rows = rows
         self._dead = dead
 
@@ -82,7 +78,7 @@ class _Snapshot(Collector):
                 sessions[row["parent"][1:]].append(row)
         waiting, fullest, capacity = [], [], []
         for name, config in self._node.config.workers.items():
-            unfinished = self._engine.committer.capacity.backlogs.get(name, Backlog()).runs
+            unfinished = self._sessions.open_runs(name)
             begun = sum(row["state"] in ("running", "backoff") for row in sessions[name])
             waiting.append(([name], max(unfinished - begun, 0)))
             fullest.append(([name], max((row["mailbox_len"] for row in sessions[name]), default=0)))
@@ -90,25 +86,27 @@ class _Snapshot(Collector):
         yield _gauge("mailbox_depth", "Messages waiting in all mailboxes.", ["worker"], waiting)
         yield _gauge("mailbox_depth_max", "Messages in the fullest mailbox.", ["worker"], fullest)
         yield _gauge("mailbox_capacity", "The size of each mailbox.", ["worker"], capacity)
+        sent = (([name], self._sessions.deliveries(name)) for name in self._workers)
+        yield _gauge("deliveries", "Sends that wait to enter a mailbox.", ["worker"], sent)
         kinds = ("failed", "refused", "dropped")
         dead = (([one["worker"], kind], one[kind]) for one in self._dead for kind in kinds)
         yield _gauge("dead_letters", "Dead letters.", ["worker", "kind"], dead)
 
     def _runs(self) -> Iterator[Metric]:
-        tallies = self._tallies
-        ended = (([w, end], tallies.ended[w, end]) for w in self._workers for end in _ENDINGS)
+        counted = self._sessions.metrics
+        ended = (([w, end], counted.ended[w, end]) for w in self._workers for end in _ENDINGS)
         yield _counter("runs", "Runs that this node has ended.", ["worker", "status"], ended)
-        queued = (([worker], tallies.queued[worker]) for worker in self._workers)
+        queued = (([worker], counted.queued[worker]) for worker in self._workers)
         yield _histogram("queue_seconds", "From acceptance to the first try.", ["worker"], queued)
 
     def _store(self) -> Iterator[Metric]:
-        engine = self._engine
-        commits = self._tallies.commits
+        sessions = self._sessions
+        commits = sessions.metrics.commits
         yield _histogram("commit_seconds", "The time of a group commit.", [], [([], commits)])
-        works = engine.lease.held and not engine.committer.failure
+        works = sessions.can_write
         yield _gauge("store_up", "1 if this node can write to its store.", [], [([], works)])
         skew = "How far this node's clock is ahead of the store's."
-        yield _gauge("clock_skew_seconds", skew, [], [([], engine.lease.skew)])
+        yield _gauge("clock_skew_seconds", skew, [], [([], sessions.clock_skew)])
 
 
 def _is_passing(row: status.Row) -> bool:

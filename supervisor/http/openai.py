@@ -12,13 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 from ..core.errors import Error, RunFailed, TooLarge
 from ..core.records import Batch
-from ..sessions.mailboxes import unknown_worker
-from ..sessions.reader import Reader
+from ..sessions.service import Reader
 from .access import Access
 from .answers import END, Answer, each_line, status_and_headers, voided_by
-from .requests import read_fields
+from .requests import read_fields, time_limits
 from .responses import EventStream, answer, while_connected
-from .scratch import Scratch
 from .sessions import SessionRoutes
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -33,11 +31,10 @@ class _Wanted(Struct):
 class OpenAI:
     """It is itself the ASGI application of a completion, which has work left after its response."""
 
-    def __init__(self, routes: SessionRoutes, access: Access, node_identity: bytes) -> None:
+    def __init__(self, routes: SessionRoutes, access: Access) -> None:
         self._routes = routes
         self._sessions = routes.sessions
         self._access = access
-        self._scratch = Scratch(routes.sessions, "openai", node_identity)
         self._started = int(time.time())
 
     def routes(self) -> list[Route]:
@@ -58,18 +55,16 @@ class OpenAI:
     async def _complete(self, request: Request, afterwards: AsyncExitStack) -> Response:
         self._access.check(request)
         with self._routes.bodies.of(request) as body:
-            message = await body.message()
-            wanted = read_fields(message, _Wanted)
+            text = await body.message()
+            wanted = read_fields(text, _Wanted)
             model, streamed = wanted.model, wanted.stream
             if (name := request.headers.get("x-session-id")) is not None:
-                letter = self._routes.letter(request, self._sessions.key(model, name), message)
+                message = self._routes.message(request, self._sessions.key(model, name), text)
             else:
-                key = await afterwards.enter_async_context(self._scratch.borrow(model))
-                letter = self._routes.letter(request, key, message)
-                letter.idempotency = None  # it is a key within a session, and this one is on loan
-            reader = afterwards.enter_context(self._sessions.reader(letter.key))
-            run = await self._sessions.stream(reader, letter)
-        del message, letter  # the store has it now, and the wait may be long
+                message = self._sessions.job(model, "openai", text, *time_limits(request))
+            reader = afterwards.enter_context(self._sessions.reader(message.key))
+            run = await self._sessions.stream(reader, message)
+        del text, message  # the store has it now, and the wait may be long
         afterwards.push_async_callback(self._cancel_the_rest, reader)
         head = {"id": f"chatcmpl-{run.id}", "created": int(time.time()), "model": model}
         headers = {"X-Run-Id": run.id, "X-Request-Id": run.id}
@@ -84,7 +79,7 @@ class OpenAI:
     async def _whole(self, reader: Reader) -> Raw:
         """Nothing is sent until the end, so here a rewind does no harm."""
         batches: list[Batch] = []
-        size, limit = 0, self._sessions.engine.limits.event
+        size, limit = 0, self._sessions.limits.event
         while (page := await reader.next()) is not None:
             batches += page
             if (size := size + sum(len(batch.data) for batch in page)) > limit:
@@ -102,15 +97,16 @@ class OpenAI:
 
     async def _models(self, request: Request) -> Response:
         facts = {"object": "model", "created": self._started, "owned_by": "supervisord-lite"}
-        workers, name = self._sessions.engine.pools, request.path_params.get("model")
+        name = request.path_params.get("model")
         try:
             self._access.check(request)
+            if name is not None:
+                self._sessions.check_worker(name)
         except Error as error:
             return _refusal(error)
         if name is None:
-            return answer({"object": "list", "data": [{"id": one} | facts for one in workers]})
-        if name not in workers:
-            return _refusal(unknown_worker(name, workers))
+            models = [{"id": worker} | facts for worker in self._sessions.workers]
+            return answer({"object": "list", "data": models})
         return answer({"id": name} | facts)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from starlette.types import Send
 
 from ..core.records import Batch
-from ..sessions.feeds import STALLED_AFTER
+from ..sessions.service import STALLED_AFTER
 
 _SLICE = 2**16
 _SHARED_BYTES = 2**21

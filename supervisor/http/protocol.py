@@ -13,7 +13,7 @@ from ..core.errors import Error
 from ..forks import withheld
 from .app import overflow_app
 from .formats import error_body
-from .requests import PATIENCE
+from .requests import LONGEST_STALL
 
 _LONGEST_HEAD = 2**16
 
@@ -94,7 +94,7 @@ class Protocol(HttpToolsProtocol):
         self.parser.feed_data(b"\r\n".join([*lines, b"\r\n"]))
 
     def _expect_head(self) -> None:
-        patience = 1 if self._over_limit else PATIENCE
+        patience = 1 if self._over_limit else LONGEST_STALL
         self._timer = self._timer or self.loop.call_later(patience, self.transport.abort)
 
     def _stop_timer(self) -> None:

@@ -18,7 +18,7 @@ from ..core.errors import BadRequest, TooLarge, Unavailable
 from ..core.outcomes import refusal_of
 from ..core.units import duration
 
-PATIENCE = 30.0  # seconds that a client may stall in the middle of a request
+LONGEST_STALL = 30.0  # seconds that a client may stall in the middle of a request
 _BODIES_AT_ONCE = 16  # of the largest size
 _OWN_SHARE = 2**14  # bytes of each body that don't count, so that small ones always get through
 _PARAMETERS = "block", "deadline", "follow", "format", "from", "limit", "run", "timeout", "wait"
@@ -63,10 +63,10 @@ class Body:
         self._bodies.check(declared := int(headers.get("content-length", 0)))
         data = bytearray()
         try:
-            async with asyncio.timeout(PATIENCE) as timeout:
+            async with asyncio.timeout(LONGEST_STALL) as timeout:
                 async for chunk in self._request.stream():
                     if data and chunk:
-                        timeout.reschedule(asyncio.get_running_loop().time() + PATIENCE)
+                        timeout.reschedule(asyncio.get_running_loop().time() + LONGEST_STALL)
                     self._bodies.check(len(data) + len(chunk))
                     self._count(max(len(data) + len(chunk) - _OWN_SHARE, 0))
                     data += chunk
@@ -136,7 +136,13 @@ def timestamp(text: str) -> float:
     return moment.timestamp()
 
 
-def patience(request: Request) -> float:
+def time_limits(request: Request) -> tuple[float | None, float | None]:
+    """The run's timeout and its deadline."""
+    return parameter(request, "timeout", duration), parameter(request, "deadline", timestamp)
+
+
+def block(request: Request) -> float:
+    """Seconds for which the message may wait for room."""
     return parameter(request, "block", duration) or 0
 
 

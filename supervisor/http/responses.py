@@ -12,24 +12,12 @@ from starlette.types import Receive, Scope, Send
 
 from ..core import errors
 from ..core.records import Batch
-from ..sessions.reader import Reader
+from ..sessions.service import Reader
 from .formats import Format, error_body
 from .outgoing import Renderings, write
 
 _KEEP_ALIVE = 15.0
 _WITH_THE_END = 2**16  # last bytes that go in one write with the end of the response
-_STATUS = {
-    errors.TooLarge: 413,
-    errors.BadRequest: 400,
-    errors.Unauthorized: 401,
-    errors.Forbidden: 403,
-    errors.NotFound: 404,
-    errors.Conflict: 409,
-    errors.RunCancelled: 409,
-    errors.Expired: 410,
-    errors.MailboxFull: 429,
-    errors.Unavailable: 503,
-}
 _STATUS_OF_REASON = {"fail": 422, "request_timeout": 408}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -43,7 +31,7 @@ def answer(value: Any, status: int = 200, headers: Mapping[str, str] | None = No
 
 
 def refusal(error: errors.Error) -> Response:
-    status = _STATUS_OF_REASON.get(error.reason) or _STATUS.get(type(error), 500)
+    status = _STATUS_OF_REASON.get(error.reason) or error.http_status
     if isinstance(error, errors.RunFailed):
         body = {"run": error.run, "error": {"reason": error.reason, "message": error.message}}
         return answer(body, status)

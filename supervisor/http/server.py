@@ -12,7 +12,7 @@ from ..config import Settings
 from ..config.parsers import Listen
 from ..core.errors import StartError
 from ..forks import withheld
-from ..node import Node
+from ..node import Listening, Node
 from .access import Access
 from .app import node_app, session_app
 from .protocol import Protocol
@@ -21,21 +21,21 @@ _LAST_ANSWERS = 1.0  # seconds
 
 
 @contextlib.asynccontextmanager
-async def serve(node: Node) -> AsyncIterator[str | None]:
-    """Gives the URL, unless the state folder's socket is all that it listens on."""
+async def serve(node: Node) -> AsyncIterator[Listening | None]:
+    """Gives None if the state folder's socket is all that it listens on."""
     settings = node.config.settings
     async with contextlib.AsyncExitStack() as stack:
         local = stack.enter_context(node.folder.listening(node.folder.http_socket))
         anyone = session_app(node.sessions, lambda *_: True)
         await stack.enter_async_context(_serving(anyone, local.dup(), settings))
-        url = None
+        listening = None
         if listen := node.config.listen:
             access, listener = Access(node.token), _bind(listen)
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen.host, listen.host)
             url = f"http://{Listen(host, listener.getsockname()[1])}"
             await stack.enter_async_context(_serving(node_app(node, access), listener, settings))
-            node.sign_in_link = lambda: f"{url}/{access.sign_in_query()}"
-        yield url
+            listening = Listening(url, lambda: f"{url}/{access.sign_in_query()}")
+        yield listening
 
 
 def _bind(listen: Listen) -> socket.socket:

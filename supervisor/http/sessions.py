@@ -12,16 +12,11 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Scope
 
-from supervisord_lite.runtime.events import DONE
-from supervisord_lite.runtime.values import decode_json
-
 from ..core.errors import BadRequest, Forbidden, Unavailable
-from ..core.outcomes import failure_of
+from ..core.outcomes import raw_result_of
 from ..core.records import key_of
-from ..core.units import duration
-from ..sessions.commands import Letter
-from ..sessions.links import session_path
-from ..sessions.manager import Sessions
+from ..core.urls import session_path
+from ..sessions.service import Message, Sessions
 from . import requests
 from .formats import FORMATS, Format
 from .outgoing import Renderings
@@ -40,9 +35,9 @@ _NO_STORE = {"Cache-Control": "no-store"}
 class SessionRoutes:
     def __init__(self, sessions: Sessions, authorize: Authorize) -> None:
         self.sessions = sessions
-        self.bodies = Bodies(sessions.engine.limits)
+        self.bodies = Bodies(sessions.limits)
         self._authorize = authorize
-        self._links = sessions.engine.links
+        self._urls = sessions.urls
         self._renderings = Renderings()
 
     def routes(self) -> list[Route]:
@@ -69,14 +64,9 @@ class SessionRoutes:
             raise Forbidden("forbidden", "this request may not use that session")
         return self.sessions.key(worker, session)
 
-    def letter(self, request: Request, key: str, message: bytes) -> Letter:
-        return self.sessions.letter(
-            key,
-            message,
-            request.headers.get("idempotency-key"),
-            parameter(request, "timeout", duration),
-            parameter(request, "deadline", requests.timestamp),
-        )
+    def message(self, request: Request, key: str, body: bytes) -> Message:
+        idempotency = request.headers.get("idempotency-key")
+        return self.sessions.message(key, body, idempotency, *requests.time_limits(request))
 
     def _guarded(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
         signable = endpoint in (self._events, self._artifact)
@@ -92,34 +82,32 @@ class SessionRoutes:
 
     def _is_signed(self, request: Request, key: str) -> bool:
         run = request.path_params.get("run") or request.query_params.get("run")
-        return bool(run and self._links.allows(key, run, request.query_params.get("sig", "")))
+        return bool(run and self._urls.allows(key, run, request.query_params.get("sig", "")))
 
     async def _send(self, request: Request, key: str) -> Response:
-        patience, wait = requests.patience(request), parameter(request, "wait", flag)
+        block, wait = requests.block(request), parameter(request, "wait", flag)
         accept = request.headers.get("accept", "")
         with self.bodies.of(request) as body:
-            letter = self.letter(request, key, await body.message())
+            message = self.message(request, key, await body.message())
             if "text/event-stream" in accept or FORMATS["ndjson"].content_type in accept:
-                return await self._send_and_stream(request, letter, patience)
+                return await self._send_and_stream(request, message, block)
             if not wait:
-                sending = self.sessions.send(letter, patience)
-                run = await (while_connected(request.receive, sending) if patience else sending)
-                url = _mount(request) + self._links.events(key, run.id)
+                sending = self.sessions.send(message, block)
+                run = await (while_connected(request.receive, sending) if block else sending)
+                url = _mount(request) + self._urls.events(key, run.id)
                 return answer({"run": run.id, "events": url}, 202)
-            asking = self.sessions.ask(letter, patience, on_accepted=body.release)
+            asking = self.sessions.ask(message, block, on_accepted=body.release)
             end = await while_connected(request.receive, asking)
-        if end.name != DONE:
-            raise failure_of(end.name, decode_json(end.data))
-        return answer({"run": end.run, "result": Raw(end.data)})
+        return answer({"run": end.run, "result": Raw(raw_result_of(end))})
 
-    async def _send_and_stream(self, request: Request, letter: Letter, patience: float) -> Response:
+    async def _send_and_stream(self, request: Request, message: Message, block: float) -> Response:
         format, cursor = _format(request), requests.cursor(request)
-        with self.sessions.reader(letter.key) as reader:
-            sending = self.sessions.stream(reader, letter, patience, cursor)
-            run = await (while_connected(request.receive, sending) if patience else sending)
+        with self.sessions.reader(message.key) as reader:
+            sending = self.sessions.stream(reader, message, block, cursor)
+            run = await (while_connected(request.receive, sending) if block else sending)
             if reader.finished:
                 return Response(status_code=204)
-            url = _mount(request) + self._links.events(letter.key, run.id)
+            url = _mount(request) + self._urls.events(message.key, run.id)
             headers = {"X-Run-Id": run.id, "Content-Location": url}
             return EventStream(reader.keep_open(), format, self._renderings, headers)
 

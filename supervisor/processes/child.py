@@ -11,9 +11,10 @@ from traceback import format_exc
 from typing import Protocol
 
 from ..config.schema import Service
-from ..core.clocks import NodeTime, rfc3339
+from ..core.clocks import rfc3339
 from ..core.exits import Cause, Exit, signal_name
 from ..core.units import show_duration
+from ..ids import node_time
 from .gauges import Gauge
 from .lineage import Lineage
 from .output import Capture, LogFile, echo
@@ -28,6 +29,9 @@ class Keeper(Protocol):
     def child_ready(self, child: Child) -> None: ...
 
     def child_dismissed(self, child: Child) -> None: ...
+
+    def child_raised(self, exit: Exit) -> None:
+        """A run raised, and is retried with no new process."""
 
     def child_ended(self, child: Child, exit: Exit) -> None: ...
 
@@ -44,7 +48,8 @@ class Child(ABC):
         self.started_at = time.monotonic()
         self.ready_at: float | None = None
         self.exit: Exit | None = None
-        self.excused = False  # its end is not charged to its own budget
+        self.excused = False  # it is replaced at once, and no policy applies
+        self.has_served = False  # it has been given a run
         self.settled = asyncio.Event()  # it is ready, or it has ended
         self.ended = asyncio.Event()
         self._keeper = keeper
@@ -58,8 +63,8 @@ class Child(ABC):
         self._life = asyncio.create_task(self._live())
 
     @abstractmethod
-    def stop(self, patience: float | None) -> None:
-        """Asks it to end, and kills it and its descendants after `patience` seconds."""
+    def stop(self, grace: float | None) -> None:
+        """Asks it to end, and kills it and its descendants after `grace` seconds."""
 
     @abstractmethod
     def outgrew(self, message: str) -> None:
@@ -171,7 +176,7 @@ class Child(ABC):
             exit = Exit(cause="exit", message=f"it exited with status {status}")
             if status is None:
                 exit.message = "it ended, and its status was lost with the forkserver"
-        exit.at, exit.pid = rfc3339(NodeTime(time.time())), self.pid or None
+        exit.at, exit.pid = rfc3339(node_time()), self.pid or None
         exit.signal, exit.code = killer, None if killer else status
         exit.uptime_s, exit.output = round(time.monotonic() - self.started_at, 3), last_words
         self._clean_up(exit)

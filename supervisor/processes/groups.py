@@ -7,18 +7,33 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from ..config import Config
 from ..core.lifecycles import ProcessState
 from ..core.restarts import Budget, Restart, restarted_with
 from ..core.units import show_duration
 from .replica import Replica
 from .service import Service
 
-if TYPE_CHECKING:
-    from .tree import Tree
-
 log = logging.getLogger("supervisord_lite")
+
+
+# Accepted messages wait for a worker, so by default one that has failed is tried again.
+_WORKERS_COOL_DOWN = 10.0  # seconds
+
+
+class Services(Protocol):
+    """The tree, as its groups see it."""
+
+    services: dict[str, Service]
+
+    @property
+    def config(self) -> Config: ...
+
+    async def stop(self, names: Collection[str]) -> None: ...
+
+    def resume(self, names: Collection[str]) -> None: ...
 
 
 @dataclass
@@ -32,8 +47,10 @@ class _Cycle:
 class Groups:
     """A group spends its budget when it has to act: to restart siblings, or an exhausted member."""
 
-    def __init__(self, tree: Tree, give_up: Callable[[str], None]) -> None:
-        self.last_resort = "fail"  # where `on_exhausted` is not given
+    def __init__(
+        self, tree: Services, give_up: Callable[[str], None], *, exits_by_default: bool
+    ) -> None:
+        self._exits_by_default = exits_by_default  # where `on_exhausted` is not given
         self.restarts: Counter[str] = Counter()
         self.failed: set[str] = set()
         self._tree = tree
@@ -42,13 +59,18 @@ class Groups:
         self._acted_at: dict[str, float] = {}
         self._cycles: dict[asyncio.Task[None], _Cycle] = {}
 
-    def takes_over(self, service: Service, replica: Replica, delay: float) -> bool:
+    def takes_over(
+        self, service: Service, replica: Replica, delay: float, *, charged: bool
+    ) -> bool:
         group = self._tree.config.group_of(service.name)
         if self._is_cycling(service):
             replica.hold("backoff", "its group is restarting")
         elif group and len(self._affected(group, service.name)) > 1:
             replica.hold("backoff", "its group is restarting")
-            self._restart(group, service.name, delay, fresh=False)
+            if charged:
+                self._charge_and_restart(group, service.name, delay, fresh=False)
+            else:
+                self._restart(group, service.name, delay)
         else:
             return False
         return True
@@ -62,18 +84,23 @@ class Groups:
         group = self._tree.config.group_of(service.name)
         if group and policy.on_exhausted != "exit":
             replica.hold("backoff", why)
-            return self._is_cycling(service) or self._restart(group, service.name, 0, fresh=True)
-        replica.hold("failed", why)
-        self._exit_if_told(service.name, policy)
+            return self._is_cycling(service) or self._charge_and_restart(
+                group, service.name, 0, fresh=True
+            )
+        if (cool_down := self._last_resort(service.name, policy)) is None:
+            replica.hold("failed", why)
+        else:
+            replica.budget = Budget()
+            replica.start_after(cool_down, why, "failed")
         return False
 
     def forgive(self, name: str) -> None:
         """Someone has started it by hand."""
         config = self._tree.config
         started = set(config.services_in(name))
+        self._clear_failures(started)
         for group in config.groups:
             if not started.isdisjoint(config.services_in(group)):
-                self.failed.discard(group)
                 self._budgets.pop(group, None)
         for cycle in self._cycles.values():
             if cycle.stopped:
@@ -100,21 +127,24 @@ class Groups:
     def _is_cycling(self, service: Service) -> bool:
         return any(service.name in cycle.names for cycle in self._cycles.values())
 
-    def _restart(self, group: str, member: str, delay: float, *, fresh: bool) -> bool:
+    def _charge_and_restart(self, group: str, member: str, delay: float, *, fresh: bool) -> bool:
         policy, now = self._tree.config.groups[group].restart, time.monotonic()
         if now - self._acted_at.get(group, now) >= policy.backoff.reset_after:
             self._budgets[group].end_streak()
         own_delay = self._budgets[group].charge(policy, now, random.random())
         if own_delay is None or not policy.merits(failed=True):
             return self._group_exhausted(group, policy)
-        log.warning("group %s is restarting because of %s", group, member)
-        self.restarts[group] += 1
         if fresh:
             self._renew_budgets(member)
         delay = max(delay, own_delay)
         self._acted_at[group] = now + delay  # time spent waiting is not time spent well
-        self._cycle(self._affected(group, member), delay)
+        self._restart(group, member, delay)
         return True
+
+    def _restart(self, group: str, member: str, delay: float) -> None:
+        log.warning("group %s is restarting because of %s", group, member)
+        self.restarts[group] += 1
+        self._cycle(self._affected(group, member), delay)
 
     def _group_exhausted(self, group: str, policy: Restart) -> bool:
         log.error("group %s has spent its restart budget", group)
@@ -124,10 +154,11 @@ class Groups:
             self._cycle(config.services_in(group), policy.on_exhausted)
             return True
         if (parent := config.group_of(group)) and policy.on_exhausted != "exit":
-            return self._restart(parent, group, 0, fresh=True)
+            return self._charge_and_restart(parent, group, 0, fresh=True)
         self.failed.add(group)
-        self._cycle(config.services_in(group), None)
-        self._exit_if_told(group, policy)
+        if (cool_down := self._last_resort(group, policy)) is not None:
+            self._renew_budgets(group)
+        self._cycle(config.services_in(group), cool_down, "failed")
         return False
 
     def _renew_budgets(self, name: str) -> None:
@@ -140,28 +171,38 @@ class Groups:
             for replica in self._tree.services[name].replicas:
                 replica.budget = Budget()
 
-    def _exit_if_told(self, name: str, policy: Restart) -> None:
-        if (policy.on_exhausted or self.last_resort) == "exit":
+    def _last_resort(self, name: str, policy: Restart) -> float | None:
+        """Stops the node if it is to. Returns the seconds until the next try, if there is one."""
+        config = self._tree.config
+        if policy.on_exhausted == "exit" or (
+            policy.on_exhausted is None and self._exits_by_default
+        ):
             self._give_up(f"{name} has spent its restart budget")
+        elif policy.on_exhausted is None and config.workers.keys() & config.services_in(name):
+            return _WORKERS_COOL_DOWN
+        return None
 
-    def _cycle(self, names: Collection[str], delay: float | None) -> None:
+    def _cycle(
+        self, names: Collection[str], delay: float | None, state: ProcessState = "backoff"
+    ) -> None:
         """Stops them, and starts them after the delay, or never. It absorbs cycles that overlap."""
         cycle = _Cycle(set(names))
         for task, other in list(self._cycles.items()):
             if not cycle.names.isdisjoint(other.names):
                 task.cancel()
                 cycle.names |= self._cycles.pop(task).names
-        task = asyncio.create_task(self._stop_then_start(cycle, delay))
+        task = asyncio.create_task(self._stop_then_start(cycle, delay, state))
         self._cycles[task] = cycle
 
-    async def _stop_then_start(self, cycle: _Cycle, delay: float | None) -> None:
+    async def _stop_then_start(
+        self, cycle: _Cycle, delay: float | None, state: ProcessState
+    ) -> None:
         # As in OTP, a member with when = "never" is stopped with the rest, and stays so.
         await self._tree.stop([s.name for s in self._members(cycle) if s.children or _returns(s)])
         cycle.stopped = True
-        state: ProcessState = "failed" if delay is None else "backoff"
-        note = (
-            "its group has failed" if delay is None else f"its group waits {show_duration(delay)}"
-        )
+        note = "its group has failed" if state == "failed" else "its group waits"
+        if delay is not None:
+            note += ("; next try in " if state == "failed" else " ") + show_duration(delay)
         for service in filter(_returns, self._members(cycle)):
             for replica in service.replicas:
                 if replica.state == "stopped":
@@ -169,9 +210,14 @@ class Groups:
         await asyncio.sleep(delay or 0)
         self._cycles.pop(asyncio.current_task())  # type: ignore[arg-type]
         if delay is not None:
+            self._clear_failures(cycle.names)
             self._tree.resume(
                 [service.name for service in self._members(cycle) if _returns(service)]
             )
+
+    def _clear_failures(self, started: set[str]) -> None:
+        config = self._tree.config
+        self.failed -= {g for g in self.failed if not started.isdisjoint(config.services_in(g))}
 
     def _members(self, cycle: _Cycle) -> list[Service]:
         return [service for name, service in self._tree.services.items() if name in cycle.names]

@@ -76,11 +76,11 @@ class ProgramChild(Child):
                 return None
         return f"it is waiting for {what}"
 
-    def stop(self, patience: float | None) -> None:
+    def stop(self, grace: float | None) -> None:
         if self._verdict is None:
             self._sentence("stopped", "it was stopped")
             self._ask_to_end()
-        if not self._alive or patience == 0:
+        if not self._alive or grace == 0:
             self.kill("stopped", "")
 
     def outgrew(self, message: str) -> None:

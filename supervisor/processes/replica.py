@@ -4,22 +4,39 @@ import asyncio
 import logging
 import random
 import time
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from ..core.exits import Exit
 from ..core.lifecycles import PROCESS, ProcessState, step
 from ..core.restarts import Budget
 from ..core.units import show_duration
 from .child import Child
-
-if TYPE_CHECKING:
-    from .service import Service
+from .history import History
 
 log = logging.getLogger("supervisord_lite")
 
 
+class Owner(Protocol):
+    """A service, as its replicas see it."""
+
+    config: Any
+    wanted: bool
+    history: History
+
+    def launch(self, replica: Replica) -> Child: ...
+
+    def is_failure(self, exit: Exit) -> bool: ...
+
+    def record_exit(self, replica: Replica, child: Child, exit: Exit) -> None: ...
+
+    def escalate(self, replica: Replica, delay: float | None, why: str, *, charged: bool) -> bool:
+        """Sees to a restart after `delay`, or to a spent budget. True if there will be one."""
+
+    def changed(self) -> None: ...
+
+
 class Replica:
-    def __init__(self, service: Service, seat: str) -> None:
+    def __init__(self, service: Owner, seat: str) -> None:
         self.seat = seat  # such as "processes/0" or "spares/1"
         self.state: ProcessState = "stopped"
         self.note: str | None = None  # why it is not running
@@ -45,20 +62,20 @@ class Replica:
     def launch(self) -> None:
         self.note, self.child = None, self._service.launch(self)
 
-    def stop(self, patience: float | None) -> None:
+    def stop(self, grace: float | None) -> None:
         self.completed = self._start_once_stopped = False
         if self.child:
-            self.child.stop(patience)
+            self.child.stop(grace)
         self._become("stopping" if self.child else "stopped")
 
     def hold(self, state: ProcessState, note: str | None) -> None:
         """Stays without a process, until it is started."""
         self._become(state, note)
 
-    def start_after(self, delay: float, note: str) -> None:
+    def start_after(self, delay: float, note: str, state: ProcessState = "backoff") -> None:
         if not delay:
             return self.start()
-        self._become("backoff", f"{note}; next try in {show_duration(delay)}")
+        self._become(state, f"{note}; next try in {show_duration(delay)}")
         self._timer = asyncio.get_running_loop().call_later(delay, self.start)
         return None
 
@@ -80,6 +97,12 @@ class Replica:
             self.child = None
             child.stop(None)
             self.start()
+
+    def child_raised(self, exit: Exit) -> None:
+        history = self._service.history
+        history.causes[exit.cause] += 1
+        history.seat(self.seat).exits.append(exit)
+        history.save_soon()
 
     def child_ended(self, child: Child, exit: Exit) -> None:
         history = self._service.history
@@ -113,13 +136,14 @@ class Replica:
             return False
         if child.ready_at is not None and now - child.ready_at >= policy.backoff.reset_after:
             self.budget.end_streak()
+        if child.has_served:
+            # A run may have left a timer or a thread behind that ended it. No budget is spent, or
+            # one session could take the worker down.
+            return service.escalate(self, 0, exit.message, charged=False)
         delay = self.budget.charge(policy, now, random.random())
         if delay is None:
             log.error("%s has spent its restart budget", child.label)
-            return service.supervision.exhausted(service, self, exit.message)
-        if not service.supervision.takes_over(service, self, delay):
-            self.start_after(delay, exit.message)
-        return True
+        return service.escalate(self, delay, exit.message, charged=True)
 
     def _become(self, state: ProcessState, note: str | None = None) -> None:
         if self._timer:

@@ -46,7 +46,9 @@ class Supervision(Protocol):
 
     def changed(self, service: Service) -> None: ...
 
-    def takes_over(self, service: Service, replica: Replica, delay: float) -> bool:
+    def takes_over(
+        self, service: Service, replica: Replica, delay: float, *, charged: bool
+    ) -> bool:
         """Whether a group will do this restart, along with others."""
 
     def exhausted(self, service: Service, replica: Replica, why: str) -> bool:
@@ -88,7 +90,7 @@ class Service(ABC):
     def _new_child(self, replica: Replica, label: str) -> Child: ...
 
     @abstractmethod
-    async def _renew(self, replica: Replica, patience: float | None) -> None:
+    async def _renew(self, replica: Replica, grace: float | None) -> None:
         """Gives a running replica a fresh process. Raises Error if that does not get ready."""
 
     @property
@@ -125,11 +127,11 @@ class Service(ABC):
         self.changed()
 
     async def stop(self, *, now: bool = False) -> None:
-        patience, leaving = 0 if now else self.config.stop.timeout, set(self.children)
+        grace, leaving = 0 if now else self.config.stop.timeout, set(self.children)
         for replica in self.replicas:
-            replica.stop(patience)
+            replica.stop(grace)
         for child in leaving - {replica.child for replica in self.replicas}:
-            child.stop(patience)
+            child.stop(grace)
         for child in leaving:
             await child.ended.wait()
 
@@ -184,6 +186,13 @@ class Service(ABC):
         log.log(level, "%s ended: %s%s", who, exit.message, trace)
         self._announce()
 
+    def escalate(self, replica: Replica, delay: float | None, why: str, *, charged: bool) -> bool:
+        if delay is None:
+            return self.supervision.exhausted(self, replica, why)
+        if not self.supervision.takes_over(self, replica, delay, charged=charged):
+            replica.start_after(delay, why)
+        return True
+
     def changed(self) -> None:
         self.unblock()
         self._announce()
@@ -199,8 +208,8 @@ class Service(ABC):
                     replica.launch()
             self._announce()
 
-    async def _stop_and_start(self, replica: Replica, patience: float | None) -> None:
-        replica.stop(patience)
+    async def _stop_and_start(self, replica: Replica, grace: float | None) -> None:
+        replica.stop(grace)
         replica.budget = Budget()
         replica.start()
         await self._wait_for_start(replica)
@@ -271,9 +280,9 @@ class ProgramService(Service):
             replica, config, label, self._file, lineage, directory, env, self.children
         )
 
-    async def _renew(self, replica: Replica, patience: float | None) -> None:
+    async def _renew(self, replica: Replica, grace: float | None) -> None:
         # The old process goes first, because it may hold a port or a lock that the new one needs.
-        await self._stop_and_start(replica, patience)
+        await self._stop_and_start(replica, grace)
 
 
 def identity(service: str, seat: str) -> dict[str, str]:

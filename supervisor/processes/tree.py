@@ -8,6 +8,7 @@ from ..core.errors import Error, NotFound
 from ..core.ordering import reachable, start_after
 from .groups import Groups
 from .lineage import Lineage
+from .replica import Replica
 from .service import Host, ProgramService, Service
 
 _COMING = ("starting", "backoff")
@@ -22,11 +23,11 @@ class Tree:
         lineage: Lineage,
         make_worker: MakeWorker,
         give_up: Callable[[str], None],
+        *,
+        exits_by_default: bool,
     ) -> None:
         self.services: dict[str, Service] = {}
-        self.groups = Groups(self, give_up)
-        self.takes_over = self.groups.takes_over
-        self.exhausted = self.groups.exhausted
+        self.groups = Groups(self, give_up, exits_by_default=exits_by_default)
         self._host = Host(config, lineage, self)
         self._make_worker = make_worker
         self._blocked: set[Service] = set()
@@ -151,6 +152,14 @@ class Tree:
 
     def changed(self, service: Service) -> None:
         self._unblock()
+
+    def takes_over(
+        self, service: Service, replica: Replica, delay: float, *, charged: bool
+    ) -> bool:
+        return self.groups.takes_over(service, replica, delay, charged=charged)
+
+    def exhausted(self, service: Service, replica: Replica, why: str) -> bool:
+        return self.groups.exhausted(service, replica, why)
 
     async def _reconfigure(self, service: Service, new: Worker | Program) -> None:
         old = service.config

@@ -1,1 +1,1 @@
-"""Mailboxes, runs, logs and their readers. It speaks to the store and to processes by ports."""
+"""Mailboxes, runs, logs and their readers. Adapters outside use `service.py` alone."""

@@ -1,26 +1,32 @@
-"""Puts the session machinery together on one store, and starts and stops it."""
+"""Puts the parts of sessions/ together on one store, and starts and stops them.
+
+The parts meet in two places only. They ask for changes through the commit queue, and the engine
+tells them what each commit has done, whether this node made it or another.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..config import Settings, Worker
-from ..core.errors import StartError, Unavailable, stopping
-from ..core.records import worker_of
-from ..store.port import Store, StoreError
-from .committer import Committer
-from .feeds import Feeds
-from .intake import Intake
+from ..core.errors import Error, StartError, stopping
+from ..core.records import Batch, Session, worker_of
+from ..core.urls import UrlSigner
+from ..store.port import Hint, Store, StoreError
+from ..store.read_pool import ReadPool
+from .commit.committer import Committer
+from .commit.queue import CommitQueue
+from .commit.record import Commit
+from .dispatch.scheduler import Scheduler
 from .lease import Lease
-from .ledger import Ledger, Want
-from .links import Links
-from .mailboxes import Capacity
-from .pool import Pool, Services
-from .reading import Reading
-from .upkeep import Upkeep
-from .watcher import Watcher
+from .maintenance import Maintenance
+from .metrics import Metrics
+from .rules.policy import Policy
+from .streams.feeds import Feeds
+from .streams.watcher import Watcher
+from .waiting_room import WaitingRoom
 
 _LAST_COMMIT = 5.0  # seconds that a stop waits for a store that is failing
 
@@ -28,51 +34,55 @@ type Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 
 class Engine:
-    def __init__(self, store: Store, settings: Settings, spool: Path) -> None:
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        spool: Path,
+        kill_workers_at: Callable[[float], None],
+    ) -> None:
+        self.policy = Policy(settings.limits)
         try:
-            backlogs, self.links = store.sessions.backlogs(), Links(store.secret())
+            self.policy.set_totals(store.sessions.backlogs(), store.deliveries.backlogs())
+            self.urls = UrlSigner(store.secret)
         except StoreError as error:
             raise StartError(f"can't read the store: {error}") from None
         self.store = store
-        self.limits = settings.limits
-        self.pools: dict[str, Pool] = {}  # of the workers that are configured
         self.accepting = True
-        self.on_commit: Callable[[Ledger], None] = lambda ledger: None
-        self.lease = Lease(store, settings)
-        self.lease.on_lapse = self._fence
-        self.lease.workers = self._workers
-        self.reading = Reading(store)
+        # A removed worker keeps its scheduler, closed, as its runs may still be ending.
+        self.schedulers: dict[str, Scheduler] = {}
+        self.metrics = Metrics()
+        self.read = ReadPool(store)
+        self.commits = CommitQueue()
         self.feeds = Feeds(self._pace)
-        capacity = Capacity(self.limits, {}, backlogs)
-        self.committer = Committer(store, self.lease.node, capacity, self._wants, self._committed)
-        self.committer.loop_is_needed = lambda: any(p.is_hurried for p in self.pools.values())
-        self.intake = Intake(self.committer, self.feeds)
-        self._services = Services(
-            self.committer,
-            self.reading,
-            self.feeds,
-            self.intake,
-            self.lease,
-            self.links,
-            self.limits,
-            spool,
+        self.lease = Lease(store, settings, self, kill_workers_at)
+        self.committer = Committer(store, self.lease.node, self.policy, self.commits, self)
+        self.waiting_room = WaitingRoom(self.commits, self.feeds, self.policy)
+        self.maintenance = Maintenance(
+            self.policy, self.lease, self.read, self.commits, self.committer
         )
-        self._all_pools: dict[str, Pool] = {}  # a removed worker's runs may still be ending
-        self._watcher = Watcher(self._services, self._all_pools)
-        self.upkeep = Upkeep(self._services, self.pools)
+        self._watcher = Watcher(self.read, self.feeds, self)
+        self._spool = spool
+        self._commit_seconds = 0.0  # lately
+        self._lapses = 0  # of the lease, as of the last claim
         self._tasks: list[asyncio.Task[None]] = []
 
     def configure(self, workers: Mapping[str, Worker]) -> None:
-        for name in self.pools.keys() - workers.keys():
-            self.pools.pop(name).close()
+        for name in self.schedulers.keys() - workers.keys():
+            self.schedulers[name].close()
         for name, config in workers.items():
-            pool = self.pools[name] = self._all_pools.get(name) or Pool(config, self._services)
-            pool.config, pool.open = config, True
-        self._all_pools.update(self.pools)
-        self.committer.capacity.mailboxes = {name: w.mailbox for name, w in workers.items()}
-        self.committer.look_for_work(workers)
-        self.upkeep.workers.wake()
-        self.upkeep.retention.wake()
+            if name not in self.schedulers:
+                self.schedulers[name] = self._new_scheduler(config)
+            self.schedulers[name].config, self.schedulers[name].is_open = config, True
+        self.policy.workers = frozendict(workers)
+        self.commits.look_for_work(workers)
+        self.maintenance.workers_changed()
+
+    def set_failure(self, worker: str, failure: str | None) -> None:
+        """Says why none of the worker's processes will start, or that one may again."""
+        if failure != self.schedulers[worker].failure:
+            self.schedulers[worker].failure = failure
+            self.maintenance.workers_changed()
 
     async def start(self, spawn: Spawn) -> None:
         try:
@@ -81,50 +91,98 @@ class Engine:
             raise StartError(f"can't write to the store: {error}") from None
         loop = asyncio.get_running_loop()
 
-        def hinted(hint: Any) -> None:
+        def hinted(hint: Hint) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._watcher.hinted, hint)
 
         self.store.listen(self.lease.node, hinted)
-        chores = (chore.run() for chore in (*self.upkeep.chores, self._watcher.chore))
+        chores = (chore.run() for chore in (*self.maintenance.chores, self._watcher.chore))
         self._tasks = list(map(spawn, (self.committer.run(), self.lease.keep(), *chores)))
 
     def refuse_new_work(self) -> None:
         self.accepting = False
-        self.intake.refuse_all(stopping())
-        for pool in self._all_pools.values():
-            pool.close()
+        self.waiting_room.refuse_all(stopping())
+        for scheduler in self.schedulers.values():
+            scheduler.close()
 
     async def stop(self) -> None:
         """Call it once the processes have ended."""
         self.refuse_new_work()
-        with contextlib.suppress(TimeoutError, Unavailable, StoreError):
+        with contextlib.suppress(TimeoutError, Error, StoreError):
             async with asyncio.timeout(_LAST_COMMIT):
                 if self._tasks and not self._tasks[0].done():
-                    await self.committer.drain()
+                    await self.commits.drain()
                 await self.lease.give_up()
         self.feeds.close(stopping())
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _wants(self) -> dict[str, Want]:
-        pools = self.pools.items() if self.lease.held else ()
-        return {name: want for name, pool in pools if (want := pool.want)}
+    # For the committer.
 
-    def _committed(self, ledger: Ledger) -> None:
-        self._watcher.committed(ledger)
-        self.upkeep.expect_deadline(ledger.books.soonest_deadline)
-        self.on_commit(ledger)
+    def wants(self) -> dict[str, int]:
+        schedulers = self.schedulers.items() if self.lease.held else ()
+        return {name: one.wanted(self._commit_seconds) for name, one in schedulers if one.is_open}
 
-    def _workers(self) -> tuple[list[str], list[str]]:
-        able = (name for name, p in self.pools.items() if p.config.processes and not p.failure)
-        return list(self.pools), list(able)
+    def needs_the_loop(self) -> bool:
+        return any(scheduler.is_hurried for scheduler in self.schedulers.values())
 
-    def _fence(self) -> None:
-        for pool in self._all_pools.values():
-            pool.fence()
+    def publish(self, commit: Commit) -> None:
+        self._commit_seconds += (commit.seconds - self._commit_seconds) / 8
+        if commit.grants:
+            # A claim that was made across a lapse of the lease may be freed by others at any time.
+            lapses, self._lapses = self._lapses, self.lease.lapses
+            is_safe = lapses == self._lapses and self.lease.held
+            for grant in commit.grants:
+                self.schedulers[grant.session.worker].take(grant, is_safe=is_safe)
+        for key, session in commit.sessions.items():
+            self.session_changed(session, commit.batches.get(key, ()))
+        self.maintenance.note(commit)
+        self.metrics.note(commit)
+
+    # For the watcher.
+
+    def claimed_among(self, keys: Collection[str] | None) -> Iterator[str]:
+        for scheduler in self.schedulers.values():
+            yield from scheduler.runs if keys is None else scheduler.runs.keys() & keys
+
+    def look_for_work(self, workers: Collection[str] | None) -> None:
+        self.commits.look_for_work(self.schedulers if workers is None else workers)
+
+    def session_changed(self, session: Session, batches: Sequence[Batch]) -> None:
+        if feed := self.feeds.get(session.key):
+            feed.update(session, batches)
+            if feed.behind:
+                self._watcher.read_again([session.key])
+            self.waiting_room.session_changed(session.key)
+        if scheduler := self.schedulers.get(session.worker):
+            scheduler.observe(session)
+
+    # For the lease.
+
+    def workers(self) -> tuple[list[str], list[str]]:
+        known = self.policy.workers
+        able = [
+            n for n, config in known.items() if config.processes and not self.schedulers[n].failure
+        ]
+        return list(known), able
+
+    def fence(self) -> None:
+        for scheduler in self.schedulers.values():
+            scheduler.fence()
+
+    def _new_scheduler(self, config: Worker) -> Scheduler:
+        return Scheduler(
+            config,
+            commits=self.commits,
+            lease=self.lease,
+            feeds=self.feeds,
+            read=self.read,
+            urls=self.urls,
+            limits=self.policy.limits,
+            spool=self._spool,
+        )
 
     def _pace(self, key: str) -> None:
-        if (pool := self._all_pools.get(worker_of(key))) and (turn := pool.turns.get(key)):
-            turn.pace()
+        if (scheduler := self.schedulers.get(worker_of(key))) and (run := scheduler.runs.get(key)):
+            scheduler.pace(run)

@@ -1,16 +1,21 @@
-"""This node's standing among the others: it may run sessions only while its lease holds."""
+"""This node's lease: it may run sessions only while that holds.
+
+The lease is a time in the store, after which other nodes may take this node's claims over. The node
+renews it often. If it can't, it stops its runs by its own clock well before that time.
+"""
 
 import asyncio
 import logging
 import math
 import time
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from ..config import Settings
 from ..core.clocks import skew
+from ..ids import new_id, node_time
 from ..store.port import Store, StoreError
-from .commands import new_id, node_time
-from .threads import in_own_thread
+from ..store.read_pool import in_own_thread
 
 log = logging.getLogger("supervisord_lite")
 
@@ -23,15 +28,31 @@ _KILL_WORKERS = 0.9  # by the guardian, in case this process is frozen
 SKEW_WARNING = 1.0
 
 
+class Holder(Protocol):
+    """The rest of the node, as its lease sees it."""
+
+    def workers(self) -> tuple[Iterable[str], Iterable[str]]:
+        """Those that it knows, and those that it can run."""
+
+    def fence(self) -> None:
+        """Stops all its runs at once."""
+
+
 class Lease:
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        holder: Holder,
+        kill_workers_at: Callable[[float], None],
+    ) -> None:
+        """`kill_workers_at` gives a monotonic time to a process that acts if this one is frozen."""
         self.node = new_id()
         self.length = settings.lease if store.shared else math.inf
         self.lapses = 0
         self.skew = 0.0
-        self.on_lapse: Callable[[], None] = lambda: None
-        self.on_deadline: Callable[[float], None] = lambda monotonic: None
-        self.workers: Callable[[], tuple[Iterable[str], Iterable[str]]] = lambda: ((), ())
+        self._holder = holder
+        self._kill_workers_at = kill_workers_at
         self._store = store
         self._name = settings.node
         self._given_up = False
@@ -56,7 +77,7 @@ class Lease:
                 self._lapse()
         self._ends = asked + self.length * _STOP_RUNS
         if self._store.shared:
-            self.on_deadline(asked + self.length * _KILL_WORKERS)
+            self._kill_workers_at(asked + self.length * _KILL_WORKERS)
             loop = asyncio.get_running_loop()
             self._timer = loop.call_later(self._ends - time.monotonic(), self._lapse)
 
@@ -81,11 +102,12 @@ class Lease:
         await self._announce(0)
 
     async def _announce(self, length: float) -> None:
-        known, serving = map(" ".join, self.workers())
+        known, serving = map(" ".join, self._holder.workers())
 
         def announce() -> float:
             # The quicker of two readings, so that connecting does not count as skew.
             _, measured = min(self._measure_skew(), self._measure_skew())
+            self._store.nodes.check_format()
             self._store.nodes.announce(self.node, self._name, known, serving, measured, length)
             return measured
 
@@ -102,5 +124,5 @@ class Lease:
         log.error("this node could not renew its lease, and is stopping its runs")
         self._timer, self._ends = None, 0
         self.lapses += 1
-        self.on_lapse()
-        self.on_deadline(math.inf)
+        self._holder.fence()
+        self._kill_workers_at(math.inf)

@@ -3,6 +3,7 @@
 import base64
 import math
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Raw
@@ -11,10 +12,10 @@ from supervisord_lite.runtime.values import EMPTY_STATE, decode_json, unpack_sta
 
 from ..core.clocks import rfc3339
 from ..core.errors import Expired, NotFound
-from ..core.records import Run, Session, name_of
+from ..core.records import Run, Session, name_of, worker_of
 from .engine import Engine
 from .lease import SKEW_WARNING
-from .reader import unknown_run, unknown_session
+from .streams.reader import unknown_run, unknown_session
 
 type View = dict[str, Any]
 
@@ -28,7 +29,7 @@ class Queries:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._store = engine.store
-        self._read = engine.reading
+        self._read = engine.read
 
     async def session(self, key: str) -> Session:
         for session in await self._read(self._store.sessions.get, [key]):
@@ -38,15 +39,21 @@ class Queries:
 
     async def run(self, key: str, run_id: str) -> Run:
         session = await self.session(key)
-        for run in await self._read(self._store.runs.get, [run_id] if run_id.isalnum() else []):
+        for run in await self.find(run_id):
             if session.has(run):
                 return run
         raise unknown_run(run_id)
 
+    async def find(self, run_id: str) -> list[Run]:
+        """The run with that id, or none. Its session may have been deleted."""
+        return await self._read(self._store.runs.get, [run_id] if run_id.isalnum() else [])
+
     async def run_with_key(self, key: str, idempotency: str) -> Run | None:
         runs = await self._read(self._store.runs.with_idempotency, [(key, idempotency)])
-        sessions = await self._read(self._store.sessions.get, [key]) if runs else []
-        return next((run for session in sessions for run in runs if session.has(run)), None)
+        for session in await self._read(self._store.sessions.get, [key]) if runs else []:
+            if session.has_events_of(run := runs[key, idempotency]):
+                return run
+        return None
 
     async def describe(self, key: str) -> View:
         session = await self.session(key)
@@ -61,28 +68,28 @@ class Queries:
         }
 
     def summary(self, session: Session) -> View:
-        pool = self._engine.pools.get(session.worker)
-        turn = pool and pool.turns.get(session.key)
-        runner = turn.runner if turn else None
-        if runner or (session.owner and not turn):
+        scheduler = self._engine.schedulers.get(session.worker)
+        run = scheduler.runs.get(session.key) if scheduler else None
+        attempt = run.attempt if run and run.has_started else None
+        if attempt or (session.owner and not run):
             state = "running"
         else:
-            state = "backoff" if turn else "starting" if session.pending else "idle"
+            state = session.waiting_for or ("starting" if session.pending else "idle")
         return {
             "state": state,
             "restarts": session.restarts,
             "handled": session.handled,
             "mailbox_len": session.waiting,
-            "mailbox_cap": pool and pool.config.mailbox,
+            "mailbox_cap": scheduler and scheduler.config.mailbox,
             "backlog_len": self._engine.feeds.backlog(session),
-            "backlog_cap": pool and pool.config.window,
-            "pid": runner and runner.process.pid,
+            "backlog_cap": scheduler and scheduler.config.window,
+            "pid": attempt and attempt.channel.pid,
         }
 
     async def active(self, worker: str) -> list[Session]:
         """The worker's busy and recently used sessions."""
-        pool, sessions = self._engine.pools.get(worker), self._store.sessions
-        keys = {*pool.recent, *pool.turns} if pool else set()
+        scheduler, sessions = self._engine.schedulers.get(worker), self._store.sessions
+        keys = {*scheduler.recent, *scheduler.runs} if scheduler else set()
         found = await self._read(lambda: sessions.get(keys) + sessions.busy(worker, _BUSY_SHOWN))
         return [s for _, s in sorted({s.key: s for s in found}.items()) if s.exists]
 
@@ -94,15 +101,34 @@ class Queries:
         )
 
     async def describe_run(self, key: str, run_id: str) -> View:
-        for view in await self._read(self._views, [await self.run(key, run_id)]):
+        session = await self.session(key)
+        runs = [run for run in await self.find(run_id) if session.has(run)]
+        for view in await self._read(self._views, session, runs):
             return view
         raise unknown_run(run_id)
 
+    async def inspect_run(self, run_id: str) -> View:
+        """Any run by its id, with its last crash. That has a traceback, so it is for operators."""
+        for run in await self.find(run_id):
+            with suppress(NotFound):
+                view = await self.describe_run(run.key, run_id)
+                crashes = await self._read(self._store.runs.crashes, run_id)
+                place = {"worker": worker_of(run.key), "session": name_of(run.key)}
+                last = {"summary": crashes.summary, "traceback": crashes.traceback}
+                return (
+                    place
+                    | view
+                    | {"crashes": crashes.total, "last_crash": last if crashes.summary else None}
+                )
+        raise NotFound("unknown_run", f"there is no run {run_id!r}, or it has expired")
+
     async def runs(self, key: str, start: int, limit: int) -> tuple[list[View], int | None]:
         """A page of them, oldest first, and where the next one starts."""
-        first = max(start, (await self.session(key)).first_seq)
-        runs = await self._read(self._store.runs.page, key, first, limit + 1)
-        views = await self._read(self._views, runs[:limit])
+        session = await self.session(key)
+        runs = await self._read(
+            self._store.runs.page, [key], max(start, session.first_seq), limit + 1
+        )
+        views = await self._read(self._views, session, runs[:limit])
         # With no views, the whole page has expired since it was listed.
         rest = [run for run in runs if run.seq > views[-1]["number"]] if views else runs[limit:]
         return views, rest[0].seq if rest else None
@@ -136,11 +162,10 @@ class Queries:
         def look() -> View:
             letters = self._store.dead_letters
             failed, refused, dropped = letters.count(worker)
-            runs = letters.runs(worker, limit)
-            ends = self._store.log.at([(run.key, run.last_id or 0) for run in runs])
             rows = [
-                _dead_letter(end.key, rfc3339(end.recorded_at), **decode_json(end.data))
-                for end in ends
+                _dead_letter(run.key, rfc3339(run.settled), **decode_json(run.error))
+                for run in letters.runs(worker, limit)
+                if run.error
             ] + [
                 _dead_letter(refusal.key, rfc3339(refusal.refused_at), refusal.reason)
                 for refusal in letters.refusals(worker, limit)
@@ -163,7 +188,7 @@ class Queries:
             for node in nodes
         ]
 
-    def _views(self, runs: list[Run]) -> list[View]:
+    def _views(self, session: Session, runs: list[Run]) -> list[View]:
         """Of as many as fit in a page."""
         views: list[View] = []
         size = 0
@@ -173,29 +198,36 @@ class Queries:
             places = [(run.key, run.last_id) for run in some if run.last_id is not None]
             ends = {batch.run: batch.data for batch in self._store.log.at(places)}
             views += [
-                self._view(r, messages[r.id], ends.get(r.id)) for r in some if r.id in messages
+                self._view(session, run, messages[run.id], ends.get(run.id, run.error))
+                for run in some
+                if run.id in messages
             ]
             size += sum(map(len, (*messages.values(), *ends.values())))
             if size > _PAGE_BYTES:
                 break
         return views
 
-    def _view(self, run: Run, message: bytes, end: bytes | None) -> View:
+    def _view(self, session: Session, run: Run, message: bytes, end: bytes | None) -> View:
         node = {"accepted": run.accepted, "started": run.started, "finished": run.finished}
         store = {"submitted": run.submitted, "claimed": run.claimed, "settled": run.settled}
         queued = run.claimed - run.submitted if run.claimed and run.submitted else None
         executed = run.finished - run.started if run.finished and run.started else None
+        is_parked = session.waiting_for and run.seq == session.open_seq and not run.ended
         return {
             "run": run.id,
             "number": run.seq,
             "status": run.status,
+            "waiting_for": session.waiting_for if is_parked else None,
+            "runnable_at": rfc3339(session.runnable_at) if is_parked else None,
             "message": Raw(message),
             "result": Raw(end) if end and run.status == "done" else None,
             "error": Raw(end) if end and run.status != "done" else None,
             "attempts": run.attempts,
+            "retry_of": run.retry_of,
+            "retried_as": run.retried_as,
             "first_id": run.first_id,
             "last_id": run.last_id,
-            "events": self._engine.links.events(run.key, run.id),
+            "events": self._engine.urls.events(run.key, run.id),
             "times": {
                 "node": {name: rfc3339(at) for name, at in node.items()},
                 "store": {name: rfc3339(at) for name, at in store.items()},

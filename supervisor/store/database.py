@@ -4,12 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from importlib.resources import files
+from functools import cache, cached_property
 from typing import Any
 
-from ..core.errors import StartError
+from .schema import SECRET
+from .sql import Statement
 
-type Rows = Collection[Sequence[Any]]
+type Values = Collection[Sequence[Any]]  # rows of a statement's parameters
+
+_SECRET = Statement(t"SELECT value FROM {SECRET}")
 
 
 class _Open:
@@ -21,34 +24,30 @@ class _Open:
 
 
 class Database(ABC):
-    """Statements are written once, for one row of `:named` parameters.
-
-    The `_each` methods run them for many rows, in whatever way is quick for the database. In a
-    write, `{each}` marks where PostgreSQL's FROM clause goes. `{skip_locked}` is its locking
-    clause, and `{now}` is the store's clock.
-    """
+    """The `_each` methods run a statement for many rows, in the way that is quick there."""
 
     def __init__(self) -> None:
         self._current: ContextVar[_Open | None] = ContextVar("transaction", default=None)
 
     @abstractmethod
-    def select_each(self, sql: str, names: str, rows: Rows) -> list[Any]: ...
+    def select_each(self, statement: Statement, rows: Values) -> list[Any]: ...
 
     @abstractmethod
-    def write_each(self, sql: str, names: str, rows: Rows) -> None: ...
+    def write_each(self, statement: Statement, rows: Values) -> None: ...
 
     @abstractmethod
-    def select(self, sql: str, **parameters: Any) -> list[Any]: ...
+    def select(self, statement: Statement, *values: Any) -> list[Any]: ...
 
     @abstractmethod
-    def write(self, sql: str, **parameters: Any) -> list[Any]: ...
+    def write(self, statement: Statement, *values: Any) -> list[Any]: ...
 
     @abstractmethod
     def _outermost(self, connection: Any) -> AbstractContextManager[Any]:
         """Begins, gives the connection, and commits or rolls back."""
 
+    @cached_property
     def secret(self) -> bytes:
-        return bytes(self.select("SELECT value FROM secret")[0][0])
+        return bytes(self.select(_SECRET)[0][0])
 
     @contextmanager
     def transaction(self, connection: Any = None) -> Iterator[None]:
@@ -74,26 +73,20 @@ class Database(ABC):
     @contextmanager
     def _savepoint(self, current: _Open) -> Iterator[None]:
         current.depth += 1
-        name = f"level_{current.depth}"
-        self.write(f"SAVEPOINT {name}")
+        begin, release, roll_back = _savepoint_statements(current.depth)
+        self.write(begin)
         try:
             yield
-            self.write(f"RELEASE {name}")
+            self.write(release)
         except BaseException:
-            self.write(f"ROLLBACK TO {name}")
-            self.write(f"RELEASE {name}")
+            self.write(roll_back)
+            self.write(release)
             raise
         finally:
             current.depth -= 1
 
 
-def migrations_after(dialect: str, version: int, where: str) -> list[tuple[int, str]]:
-    """The scripts that bring a store of `version` up to date, each with the version it makes."""
-    folder = files(__package__) / "migrations" / dialect
-    scripts = sorted((int(file.name[:3]), file.read_text()) for file in folder.iterdir())
-    if version > scripts[-1][0]:
-        raise StartError(
-            f"{where} has format {version}, and this supervisord-lite knows up to "
-            f"{scripts[-1][0]}. It was left untouched; upgrade supervisord-lite."
-        )
-    return scripts[version:]
+@cache
+def _savepoint_statements(depth: int) -> list[Statement]:
+    name = f"level_{depth}"
+    return [Statement(t"{verb} {name}") for verb in ("SAVEPOINT", "RELEASE", "ROLLBACK TO")]

@@ -16,10 +16,11 @@ from psycopg.pq import TransactionStatus
 
 from ..core.errors import StartError
 from .port import StoreError
+from .sql import POSTGRES_NOW
 
-NOW = "date_part('epoch', clock_timestamp())"  # now() is the start of the transaction
 # Only such a backend may be ended. One that awaits a standby would commit without it.
 AWAITS_CLIENT = "wait_event_type = 'Client'"
+_SELECT_NOW = f"SELECT {POSTGRES_NOW}"
 _SLOWEST_LINK = 2**20  # bytes a second that a large statement is given time for
 _PING = 10  # seconds between a listener's checks of its connection
 
@@ -44,12 +45,12 @@ def check_url(url: str) -> None:
 
 
 class Connection:
-    def __init__(self, raw: psycopg.Connection[Any], patience: float) -> None:
+    def __init__(self, raw: psycopg.Connection[Any], timeout: float) -> None:
         self.raw = raw
         self.pid = 0  # of its backend
         self.began: float | None = None  # the server's time at the transaction's first round trip
         self.overdue_at: float | None = None
-        self._patience = patience
+        self._timeout = timeout
         self._unsent: list[tuple[str, Any]] = []
         # A descriptor of its own, because libpq closes its one whenever it likes.
         self._socket = socket.socket(fileno=os.dup(raw.fileno()))
@@ -63,7 +64,7 @@ class Connection:
 
     def begin(self) -> None:
         self.began = None
-        self._unsent = [("BEGIN", None), (f"SELECT {NOW}", None)]
+        self._unsent = [("BEGIN", None), (_SELECT_NOW, None)]
 
     def send(self, sql: str, parameters: Any = None) -> None:
         """It travels with the next `fetch`, which also raises its errors."""
@@ -73,7 +74,7 @@ class Connection:
         unsent, self._unsent = self._unsent, []
         statements = [*(() if sql.startswith("ROLLBACK") else unsent), (sql, parameters)]
         size = sum(blob_bytes(values) for _, values in statements)
-        self.overdue_at = time.monotonic() + self._patience + size / _SLOWEST_LINK
+        self.overdue_at = time.monotonic() + self._timeout + size / _SLOWEST_LINK
         try:
             with self.raw.pipeline() if len(statements) > 1 else contextlib.nullcontext():
                 cursors = [self.raw.execute(*statement, binary=True) for statement in statements]
@@ -103,10 +104,10 @@ class Connection:
 class Connections:
     """As many as there are threads in the store at once. One that goes silent is cut."""
 
-    def __init__(self, url: str, patience: float, fsync: bool) -> None:
+    def __init__(self, url: str, timeout: float, fsync: bool) -> None:
         self._url = url
         self._name = f"supervisord-lite {os.urandom(8).hex()}"  # tells other nodes whose they are
-        self._patience = patience
+        self._timeout = timeout
         self._fsync = fsync
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
@@ -177,7 +178,7 @@ class Connections:
             raise StoreError("PostgreSQL: the server is not answering")
         silent = False
         try:
-            connection = Connection(self._dial(), self._patience * 2)
+            connection = Connection(self._dial(), self._timeout * 2)
         except psycopg.errors.ConnectionTimeout:
             silent = True
             raise
@@ -201,13 +202,13 @@ class Connections:
             self._url,
             autocommit=True,
             prepare_threshold=0,
-            connect_timeout=min(max(round(self._patience), 2), 10),
+            connect_timeout=min(max(round(self._timeout), 2), 10),
             application_name=self._name,
             client_encoding="UTF8",
         )
 
     def _configure(self, connection: Connection) -> None:
-        milliseconds = str(int(self._patience * 1000))
+        milliseconds = str(int(self._timeout * 1000))
         settings = {
             # Frees the locks of a node that froze, though not after a pipeline: see `_end_lost`.
             "idle_in_transaction_session_timeout": milliseconds,
@@ -251,7 +252,7 @@ class Connections:
                 self._idle.pop().close()
 
     def _cut_overdue(self) -> None:
-        while not self.closed.wait(min(self._patience / 4, 0.5)):
+        while not self.closed.wait(min(self._timeout / 4, 0.5)):
             for connection in list(self._busy):
                 if (overdue_at := connection.overdue_at) and overdue_at < time.monotonic():
                     connection.sever()

@@ -10,24 +10,27 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from msgspec import Struct
+from ..core.clocks import NodeTime, StoreTime
+from ..core.records import (
+    Backlog,
+    Batch,
+    Checkpoint,
+    Crashes,
+    Delivery,
+    Extent,
+    Node,
+    Part,
+    Refusal,
+    Run,
+    Session,
+    Work,
+)
 
-from ..core.clocks import StoreTime
-from ..core.records import Backlog, Batch, Checkpoint, Extent, Node, Part, Refusal, Run, Session
-
-SECOND_WRITER = "+"  # after a node's id, it names a second series of marks
+SECOND_WRITER = "+"  # after a node's id, it names that node's writer of large commits
 
 
 class StoreError(Exception):
     """The database failed. If that was during a commit, the commit may yet have happened."""
-
-
-class Work(Struct, gc=False):
-    """A run that has not ended, with what it takes to attempt it."""
-
-    run: Run
-    message: bytes
-    checkpoint: Checkpoint | None
 
 
 class Hint(NamedTuple):
@@ -38,7 +41,8 @@ class Hint(NamedTuple):
 
 
 class Sessions(Protocol):
-    def get(self, keys: Collection[str]) -> list[Session]: ...
+    def get(self, keys: Collection[str]) -> list[Session]:
+        """One that was removed comes back empty, with the counters that it had."""
 
     def lock(self, keys: Collection[str]) -> list[Session]:
         """Locks them, making any that are new. Leaves out those that others have locked."""
@@ -51,9 +55,15 @@ class Sessions(Protocol):
     def advance(self, sessions: Sequence[Session]) -> None:
         """As `save`, for stored sessions to which nothing has happened but events."""
 
+    def remove(self, sessions: Sequence[Session]) -> None:
+        """With their states. Unless it is a job, a session's counters stay, under a hash."""
+
     def states(self, keys: Collection[str]) -> dict[str, bytes]: ...
 
     def save_states(self, states: Mapping[str, bytes]) -> None: ...
+
+    def parked(self, before: StoreTime, limit: int) -> list[Session]:
+        """Those whose parked run is to be woken by then, soonest first."""
 
     def busy(self, worker: str, limit: int) -> list[Session]:
         """Some with runs that have not ended."""
@@ -63,7 +73,8 @@ class Sessions(Protocol):
 
     def sweepable(self, worker: str, before: StoreTime, limit: int) -> list[str]: ...
 
-    def backlogs(self) -> dict[str, Backlog]: ...
+    def backlogs(self) -> dict[str, Backlog]:
+        """Each worker's runs that have not ended."""
 
     def workers(self) -> list[str]:
         """Those with anything left for retention to remove."""
@@ -77,16 +88,17 @@ class Runs(Protocol):
 
     def save(self, runs: Sequence[Run]) -> None: ...
 
-    def with_idempotency(self, keys: Collection[tuple[str, str]]) -> list[Run]:
-        """By session and idempotency key, oldest first."""
+    def with_idempotency(self, keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], Run]:
+        """The newest run for each pair of a session and an idempotency key."""
 
     def open(self, sessions: Sequence[Session], limit: int) -> list[Run]:
         """The first runs of each that have not ended, in order."""
 
-    def work(self, sessions: Sequence[Session], limit: int) -> list[Work]:
-        """As `open`, with messages and checkpoints."""
+    def next_work(self, sessions: Sequence[Session]) -> list[Work]:
+        """The first run of each that has not ended."""
 
-    def page(self, key: str, from_seq: int, limit: int) -> list[Run]: ...
+    def page(self, keys: Collection[str], from_seq: int, limit: int) -> list[Run]:
+        """Up to `limit` runs of each session, in order."""
 
     def messages(self, ids: Collection[str]) -> dict[str, bytes]: ...
 
@@ -94,11 +106,15 @@ class Runs(Protocol):
 
     def save_checkpoints(self, checkpoints: Sequence[Checkpoint]) -> None: ...
 
-    def deadlines(self, before: StoreTime, limit: int) -> list[Run]:
-        """Those that have not ended and are due by then, soonest first."""
+    def crashes(self, run: str) -> Crashes: ...
+
+    def save_crashes(self, crashes: Mapping[str, Crashes]) -> None: ...
+
+    def due(self, before: StoreTime, limit: int) -> list[Run]:
+        """Open runs whose deadline comes by then, and those whose `run_timeout` does."""
 
     def remove(self, ids: Collection[str]) -> None:
-        """With their checkpoints."""
+        """With their checkpoints and crashes."""
 
 
 class Log(Protocol):
@@ -125,6 +141,26 @@ class Artifacts(Protocol):
         """Removes up to `limit` of their parts, and says which of them have some left."""
 
 
+class Deliveries(Protocol):
+    def add(self, messages: Sequence[tuple[str, bytes, NodeTime | None]]) -> None:
+        """Each is a session's key, a body, and when it was sent."""
+
+    def first(self, limits: Mapping[str, int]) -> list[Delivery]:
+        """Up to that many of each session, in the order added."""
+
+    def take(self, deliveries: Sequence[Delivery]) -> list[bytes]:
+        """Removes them, and returns their bodies."""
+
+    def discard(self, key: str) -> Backlog:
+        """Removes all of a session's, and returns how many there were."""
+
+    def deliverable(self, worker: str, limit: int) -> list[str]:
+        """Some sessions that have any, and whose mailbox is not known to be full."""
+
+    def backlogs(self) -> dict[str, Backlog]:
+        """Each worker's."""
+
+
 class DeadLetters(Protocol):
     def note(self, refusals: Sequence[Refusal], keep: int) -> None:
         """Adds them, and drops all but each worker's last `keep`."""
@@ -132,13 +168,21 @@ class DeadLetters(Protocol):
     def refusals(self, worker: str, limit: int) -> list[Refusal]:
         """Newest first."""
 
+    def forget_refusals(self, key: str) -> None: ...
+
+    def purge_refusals(self, worker: str) -> None: ...
+
     def runs(self, worker: str, limit: int) -> list[Run]:
-        """Oldest first."""
+        """Those that are listed as dead letters, in the order that they failed."""
+
+    def failed_by(self, worker: str, before: StoreTime, limit: int) -> list[Run]:
+        """Runs that failed by then and are still kept for that, retried or not."""
+
+    def workers(self) -> list[str]:
+        """Those with any such run."""
 
     def count(self, worker: str) -> tuple[int, int, int]:
         """Failed runs, refusals that are kept, and refusals that were dropped."""
-
-    def purge(self, worker: str) -> None: ...
 
 
 class Nodes(Protocol):
@@ -150,14 +194,17 @@ class Nodes(Protocol):
     def all(self) -> list[Node]:
         """Without those whose lease has run out and whose name another has taken since."""
 
+    def check_format(self) -> None:
+        """Raises StartError if a newer node has upgraded the store since it was opened."""
+
     def probe(self) -> None:
-        """Makes sure that a marked transaction writes, and so shows whether the store works."""
+        """Makes sure that a numbered transaction writes, and so shows whether the store works."""
 
-    def mark(self, node: str, commit: int) -> None:
-        """Numbers the current transaction. Call it last."""
+    def number_commit(self, writer: str, number: int) -> None:
+        """Numbers the current transaction, and checks the format. Call it last."""
 
-    def last_mark(self, node: str) -> int:
-        """The number of the node's last commit, waiting for one that is still under way."""
+    def last_commit(self, writer: str) -> int:
+        """The number of the writer's last commit, waiting for one that is still under way."""
 
 
 class Store(Protocol):
@@ -169,6 +216,8 @@ class Store(Protocol):
     def log(self) -> Log: ...
     @property
     def artifacts(self) -> Artifacts: ...
+    @property
+    def deliveries(self) -> Deliveries: ...
     @property
     def dead_letters(self) -> DeadLetters: ...
     @property
@@ -192,6 +241,7 @@ class Store(Protocol):
     def instant(self, timestamp: float) -> StoreTime:
         """When a caller's absolute time comes, by `now`."""
 
+    @property
     def secret(self) -> bytes:
         """Random, and the same for every node."""
 
@@ -203,5 +253,11 @@ class Store(Protocol):
 
     def compact(self) -> bool:
         """Gives a little free space back to the file system. True if there is more."""
+
+    def scrub(self) -> bool:
+        """After `compact`, clears removed rows from its files. False if that must be repeated."""
+
+    def use_reserve(self) -> None:
+        """Lets this transaction, and a few small ones after it, grow a store that is full."""
 
     def close(self) -> None: ...

@@ -1,118 +1,139 @@
 """The store as a PostgreSQL schema, which any number of nodes share."""
 
 import hashlib
-import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
-from functools import cache
+from contextlib import closing, contextmanager, suppress
+from itertools import starmap
 from typing import Any
 
 import msgspec
 from msgspec.structs import astuple
+from psycopg.errors import DeadlockDetected
 
 from ..core.clocks import StoreTime
 from ..core.errors import StartError
 from ..core.records import Session, worker_of
-from . import tables
-from .database import Database, Rows, migrations_after
-from .pg_connections import AWAITS_CLIENT, NOW, Connections, blob_bytes, check_url, failures, relay
+from .database import Database, Values
+from .pg_connections import (
+    AWAITS_CLIENT,
+    Connection,
+    Connections,
+    blob_bytes,
+    check_url,
+    failures,
+    relay,
+)
 from .pg_loans import Loan
+from .pg_rendering import arrays_of, for_each_row, for_one_row
 from .port import SECOND_WRITER, Hint, StoreError
+from .repositories import Repositories
+from .repositories.base import KEY, TIME
+from .repositories.nodes import Nodes
+from .repositories.sessions import SELECT, Sessions
+from .schema import COMMITS, NODES, SESSIONS, VERSIONS, check_format, migrations_after
+from .sql import FROM_ROWS, NOW, SKIP_LOCKED, Parameter, Statement, joined, singles
 
-_MIGRATION_PATIENCE = 60
+_MIGRATION_TIMEOUT = 60
 _LONGEST_HINT = 7900  # NOTIFY takes under 8,000 bytes
 _LARGEST_WRITE = 2**28  # an array, and a statement's parameters together, must be under 1 GB
-_TABLES = re.compile(r"\b(FROM|INTO|JOIN|UPDATE) (?!SET|SKIP|unnest)([a-z]+)\b")
-# Given `=` in a join, a plan made while the table was small may read its whole index instead.
-_JOINS = re.compile(r"\b(ON [\w.]+|t\.\w+) = ([:\w.]+)")
-_TYPES = {
-    name: kind
-    for kind, names in {
-        "text": "id key name worker workers serving owner cancelling idempotency status run "
-        "artifact reason channel payload",
-        "bytea": "data digest message progress",
-        "boolean": "revoked dead",
-        "float8": "now lease skew deadline accepted submitted started finished claimed settled "
-        "ready_at sweep_at occurred_at recorded_at refused_at expires_at",
-    }.items()
-    for name in names.split()
-}  # and all others are bigint
+_WRITER, _NUMBER = COMMITS["writer"], COMMITS["number"]
+_CHANNEL, _PAYLOAD = Parameter("channel", str), Parameter("payload", str)
+_NOTIFY = Statement(t"SELECT pg_notify({_CHANNEL}, {_PAYLOAD})", _CHANNEL, _PAYLOAD)
+_NOW = Statement(t"SELECT {NOW}")
+_FORMAT = t"SELECT max(version) FROM {VERSIONS}"
 
 
-class _Sessions(tables.Sessions):
+class _Sessions(Sessions):
     """Never waits for a lock, so no node or application can hold the others' commits up."""
 
+    _LOCK = Statement(t"{SELECT} WHERE key = {KEY} {SKIP_LOCKED}", KEY)
     # An INSERT would wait for another's INSERT of that key. A transaction can hold only so many
     # advisory locks, so keys share them. EXISTS could be planned as a hash of the whole table.
-    _CREATE = f"""
-        INSERT INTO sessions ({tables.SESSION}) SELECT k.* {{each}}
-        WHERE CASE WHEN (SELECT true FROM sessions AS s WHERE s.key = :key) THEN false
-            ELSE pg_try_advisory_xact_lock(hashtext('{{schema}}'), hashtext(:key) & 255) END
-        ON CONFLICT DO NOTHING"""
-
+    _CREATE = Statement(
+        t"""INSERT INTO {SESSIONS} ({SESSIONS.fields})
+        SELECT {joined(t"{column}" for column in SESSIONS.columns.values())} {FROM_ROWS}
+        WHERE CASE WHEN (SELECT true FROM {SESSIONS} AS s WHERE s.key = {KEY}) THEN false
+            ELSE pg_try_advisory_xact_lock(hashtext('{SESSIONS}'), hashtext({KEY}) & 255) END
+        ON CONFLICT DO NOTHING""",
+        *SESSIONS.columns.values(),
+    )
     # The server's own timeout does not cover a client that stops halfway through an exchange.
-    _EVICT = f"""
-        SELECT pg_terminate_backend(pid) FROM nodes JOIN pg_stat_activity
+    _SILENT_SINCE = Parameter("since", float)
+    _EVICT = Statement(
+        t"""SELECT pg_terminate_backend(pid) FROM {NODES} JOIN pg_stat_activity
             ON application_name = client AND usename = current_user
-        WHERE expires_at <= :now AND {AWAITS_CLIENT}
-            AND date_part('epoch', coalesce(xact_start, state_change)) < :now - :lease"""
+        WHERE expires_at <= {TIME} AND {AWAITS_CLIENT}
+            AND date_part('epoch', coalesce(xact_start, state_change)) < {_SILENT_SINCE}""",
+        TIME,
+        _SILENT_SINCE,
+    )
 
-    def __init__(self, database: Database, patience: float) -> None:
+    def __init__(self, database: Database, timeout: float) -> None:
         super().__init__(database)
-        self._patience = patience
+        self._timeout = timeout
 
     def abandoned(self, now: StoreTime, limit: int) -> list[Session]:
-        self._db.write(self._EVICT, now=now, lease=self._patience)
+        self._db.write(self._EVICT, now, now + -self._timeout)
         return super().abandoned(now, limit)
 
     def lock(self, keys: Collection[str]) -> list[Session]:
         found = self._lock(keys)
-        if missing := set(keys).difference(session.key for session in found):
+        if missing := set(keys).difference(found):
             new = [astuple(Session(key, worker_of(key))) for key in missing]
-            self._db.write_each(self._CREATE, tables.SESSION, new)
-            found += self._lock(missing)
-        return found
+            self._db.write_each(self._CREATE, new)
+            found |= self._lock(missing)
+        # Only now: whoever removed the session has committed its tombstone, and let go of its row.
+        found |= self._deleted(key for key, session in found.items() if not session.version)
+        return list(found.values())
 
-    def _lock(self, keys: Collection[str]) -> list[Session]:
-        rows = self._db.select_each(self._GET + " {skip_locked}", "key", [(key,) for key in keys])
-        return [Session(*row) for row in rows]
+    def _lock(self, keys: Collection[str]) -> dict[str, Session]:
+        rows = self._db.select_each(self._LOCK, singles(keys))
+        return {session.key: session for session in starmap(Session, rows)}
 
 
-class _Nodes(tables.Nodes):
+class _Nodes(Nodes):
+    _CHECK = Statement(_FORMAT)
+    _NUMBER_COMMIT = Statement(
+        t"""INSERT INTO {COMMITS} VALUES ({_WRITER}, {_NUMBER})
+        ON CONFLICT (writer) DO UPDATE SET number = {_NUMBER} RETURNING ({_FORMAT})""",
+        _WRITER,
+        _NUMBER,
+    )
+    # A write, because that is what waits for a transaction that still holds the row.
+    _LAST_COMMIT = Statement(
+        t"""INSERT INTO {COMMITS} AS t VALUES ({_WRITER}, 0)
+        ON CONFLICT (writer) DO UPDATE SET number = t.number RETURNING number""",
+        _WRITER,
+    )
+    _FORGET_COMMITS = COMMITS.delete("writer")
+
+    def check_format(self) -> None:
+        check_format(self._db.select(self._CHECK)[0][0], "the store")
+
     def probe(self) -> None:
-        """The mark is a write."""
+        """Numbering the commit is a write."""
 
-    def mark(self, node: str, commit: int) -> None:
-        # Not `write_each`, which may travel with COMMIT: `last_mark` waits only for a locked row.
-        self._db.write(
-            "INSERT INTO marks VALUES (:id, :mark) ON CONFLICT (node) DO UPDATE SET mark = :mark",
-            id=node,
-            mark=commit,
-        )
+    def number_commit(self, writer: str, number: int) -> None:
+        # Not `write_each`, which may travel with COMMIT: `last_commit` waits only for a locked row.
+        check_format(self._db.write(self._NUMBER_COMMIT, writer, number)[0][0], "the store")
 
-    def last_mark(self, node: str) -> int:
-        # A write, because that is what waits for a transaction still holding the row.
-        [(mark,)] = self._db.write(
-            """INSERT INTO marks AS t VALUES (:id, 0)
-            ON CONFLICT (node) DO UPDATE SET mark = t.mark RETURNING mark""",
-            id=node,
-        )
-        return int(mark)
+    def last_commit(self, writer: str) -> int:
+        return int(self._db.write(self._LAST_COMMIT, writer)[0][0])
 
-    def _forget_marks(self, nodes: Sequence[str]) -> None:
-        gone = [(node + suffix,) for node in nodes for suffix in ("", SECOND_WRITER)]
-        self._db.write_each("DELETE FROM marks AS t {each} WHERE t.node = :id", "id", gone)
+    def _forget_commits(self, nodes: Sequence[str]) -> None:
+        writers = [node + suffix for node in nodes for suffix in ("", SECOND_WRITER)]
+        self._db.write_each(self._FORGET_COMMITS, singles(writers))
 
 
-class PostgresStore(Database, tables.Repositories):
+class PostgresStore(Database, Repositories):
     shared = True
 
-    def __init__(self, url: str, schema: str, *, patience: float = 5, fsync: bool = True) -> None:
-        """`patience` is how long, in seconds, a silent server or a frozen node is waited for."""
+    def __init__(self, url: str, schema: str, *, timeout: float = 5, fsync: bool = True) -> None:
+        """`timeout` is how long, in seconds, a silent server or a frozen node is waited for."""
         Database.__init__(self)
-        tables.Repositories.__init__(self, self)
-        self.sessions = _Sessions(self, patience)
+        Repositories.__init__(self, self)
+        self.sessions = _Sessions(self, timeout)
         self.nodes = _Nodes(self)
         self._schema = schema
         check_url(url)
@@ -120,14 +141,14 @@ class PostgresStore(Database, tables.Repositories):
             self._channel = _prepare(url, schema)
         except StoreError as error:
             raise StartError(f"can't open the store: {error}") from None
-        self._connections = Connections(url, patience, fsync)
+        self._connections = Connections(url, timeout, fsync)
 
     def adopt(self, connection: object) -> Loan:
         return Loan(connection)
 
     def now(self) -> StoreTime:
         began = self._ambient and self._ambient.began
-        return StoreTime(began or self.select("SELECT {now}")[0][0])
+        return StoreTime(began or self.select(_NOW)[0][0])
 
     def instant(self, timestamp: float) -> StoreTime:
         return StoreTime(timestamp)
@@ -136,8 +157,7 @@ class PostgresStore(Database, tables.Repositories):
         payload = msgspec.json.encode((sender, *hint))
         if len(payload) > _LONGEST_HINT:
             payload = msgspec.json.encode((sender, None, []))
-        sql = _for_one("SELECT pg_notify(:channel, :payload)", self._schema)
-        self._send(sql, {"channel": self._channel, "payload": payload.decode()})
+        self._send(*for_one_row(_NOTIFY, self._schema, (self._channel, payload.decode())))
 
     def listen(self, receiver: str, callback: Callable[[Hint], None]) -> None:
         def hear(payload: str) -> None:
@@ -158,32 +178,38 @@ class PostgresStore(Database, tables.Repositories):
         """That is autovacuum's job."""
         return False
 
+    def scrub(self) -> bool:
+        """So is that."""
+        return True
+
+    def use_reserve(self) -> None:
+        """It has none."""
+
     def close(self) -> None:
         self._connections.close()
 
-    def select(self, sql: str, **parameters: Any) -> list[Any]:
-        return self._fetch(_for_one(sql, self._schema), parameters)
+    def select(self, statement: Statement, *values: Any) -> list[Any]:
+        return self._fetch(*for_one_row(statement, self._schema, values))
 
     write = select
 
-    def select_each(self, sql: str, names: str, rows: Rows) -> list[Any]:
+    def select_each(self, statement: Statement, rows: Values) -> list[Any]:
         if not rows:
             return []
-        # OFFSET 0 keeps it a lookup for each row, in the rows' order, whatever the statistics say.
-        sql = f"SELECT x.* {{each}}, LATERAL ({sql} OFFSET 0) AS x"
-        return self._fetch(_for_each(sql, names, self._schema), _arrays(names, rows))
+        sql = for_each_row(statement, self._schema, is_select=True)
+        return self._fetch(sql, arrays_of(statement, rows))
 
-    def write_each(self, sql: str, names: str, rows: Rows) -> None:
+    def write_each(self, statement: Statement, rows: Values) -> None:
         if not rows:
             return
-        arrays = _arrays(names, rows)
+        arrays = arrays_of(statement, rows)
         if len(rows) == 1 or blob_bytes(arrays) <= _LARGEST_WRITE:
-            self._send(_for_each(sql, names, self._schema), arrays)
+            self._send(for_each_row(statement, self._schema, is_select=False), arrays)
             return
         rows, half = list(rows), len(rows) // 2
         with self.transaction():
-            self.write_each(sql, names, rows[:half])
-            self.write_each(sql, names, rows[half:])
+            self.write_each(statement, rows[:half])
+            self.write_each(statement, rows[half:])
 
     def _fetch(self, sql: str, parameters: Any) -> list[Any]:
         with failures():
@@ -205,66 +231,33 @@ class PostgresStore(Database, tables.Repositories):
 
 
 def _prepare(url: str, schema: str) -> str:
-    """Migrates, one node at a time and all or nothing. Returns the channel for hints."""
-    connections = Connections(url, _MIGRATION_PATIENCE, fsync=True)
-    with failures(), closing(connections), connections.transaction() as connection:
-        fetch, quoted = connection.fetch, f'"{schema}"'
-        fetch("SELECT pg_advisory_xact_lock(hashtext(%s))", [schema])
-        if fetch("SHOW server_encoding") != [("UTF8",)]:
-            raise StartError("the store's database must have the encoding UTF8")
-        # Even with IF NOT EXISTS, creating needs a privilege that a prepared role may lack.
-        if not fetch("SELECT 1 FROM pg_namespace WHERE nspname = %s", [schema]):
-            fetch(f"CREATE SCHEMA {quoted}")
-        fetch(f"SET LOCAL search_path = {quoted}")
-        found = "SELECT 1 FROM pg_tables WHERE schemaname = %s AND tablename = 'versions'"
-        if not fetch(found, [schema]):
-            fetch("CREATE TABLE versions (version integer PRIMARY KEY)")
-        [(version,)] = fetch("SELECT coalesce(max(version), 0) FROM versions")
-        for number, script in migrations_after("postgres", version, f"the schema {quoted}"):
-            connection.raw.execute(script, prepare=False)
-            fetch("INSERT INTO versions VALUES (%s)", [number])
-        # Any role may listen on any channel that it can name, and hints name sessions.
-        [(secret,)] = fetch("SELECT value FROM secret")
-        channel = hashlib.sha256(b"hints" + secret).hexdigest()[:32]  # a name has under 64 bytes
-        connection.listen(channel)  # a role that can't is told now; the relay would only retry
-        return channel
+    """Brings the schema up to date, and returns the channel for hints."""
+    with failures(), closing(Connections(url, _MIGRATION_TIMEOUT, fsync=True)) as connections:
+        while True:
+            # Older nodes may be at work, and take the tables' locks in another order.
+            with suppress(DeadlockDetected), connections.transaction() as connection:
+                _migrate(connection, schema)
+                # Any role may listen on any channel that it can name, and hints name sessions.
+                [(secret,)] = connection.fetch("SELECT value FROM secret")
+                channel = hashlib.sha256(b"hints" + secret).hexdigest()[:32]  # under 64 bytes
+                connection.listen(channel)  # a role that can't is told now; the relay would retry
+                return channel
 
 
-def _in_dialect(sql: str, schema: str, each: str = "") -> str:
-    sql = _TABLES.sub(rf'\1 "{schema}".\2', sql)  # an application has a search path of its own
-    sql = _JOINS.sub(r"\1 = ANY(ARRAY[\2])", sql)
-    return sql.format(each=each, schema=schema, skip_locked="FOR UPDATE SKIP LOCKED", now=NOW)
-
-
-def _type(name: str) -> str:
-    return _TYPES.get(name, "bigint")
-
-
-@cache
-def _for_one(sql: str, schema: str) -> str:
-    return re.sub(r":(\w+)", lambda m: f"%({m[1]})s::{_type(m[1])}", _in_dialect(sql, schema))
-
-
-@cache
-def _for_each(sql: str, names: str, schema: str) -> str:
-    arrays = ", ".join(
-        f"%{'t' if plain else 'b'}::{_type(name)}[]"
-        for name, plain in zip(names.split(", "), _plain(names), strict=True)
-    )
-    keyword = "USING" if sql.startswith("DELETE") else "FROM"
-    sql = re.sub(r":(\w+)", r"k.\1", sql)
-    return _in_dialect(sql, schema, each=f"{keyword} unnest({arrays}) AS k({names})")
-
-
-@cache
-def _plain(names: str) -> list[bool]:
-    """Which columns are numbers or booleans, which JSON and an array literal spell alike."""
-    return [_type(name) not in ("text", "bytea") for name in names.split(", ")]
-
-
-def _arrays(names: str, rows: Rows) -> list[Any]:
-    """psycopg types a list of numbers by its values: slow, and a new plan for each mix of types."""
-    return [
-        f"{{{msgspec.json.encode(column)[1:-1].decode()}}}" if plain else list(column)
-        for column, plain in zip(zip(*rows, strict=True), _plain(names), strict=True)
-    ]
+def _migrate(connection: Connection, schema: str) -> None:
+    """One node at a time, and all or nothing."""
+    fetch, quoted = connection.fetch, f'"{schema}"'
+    fetch("SELECT pg_advisory_xact_lock(hashtext(%s))", [schema])
+    if fetch("SHOW server_encoding") != [("UTF8",)]:
+        raise StartError("the store's database must have the encoding UTF8")
+    # Even with IF NOT EXISTS, creating needs a privilege that a prepared role may lack.
+    if not fetch("SELECT 1 FROM pg_namespace WHERE nspname = %s", [schema]):
+        fetch(f"CREATE SCHEMA {quoted}")
+    fetch(f"SET LOCAL search_path = {quoted}")
+    found = "SELECT 1 FROM pg_tables WHERE schemaname = %s AND tablename = 'versions'"
+    if not fetch(found, [schema]):
+        fetch("CREATE TABLE versions (version integer PRIMARY KEY)")
+    [(version,)] = fetch("SELECT coalesce(max(version), 0) FROM versions")
+    for number, script in migrations_after("postgres", version, f"the schema {quoted}"):
+        connection.raw.execute(script, prepare=False)
+        fetch("INSERT INTO versions VALUES (%s)", [number])

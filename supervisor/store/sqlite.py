@@ -1,6 +1,5 @@
 """The store as one SQLite file, which a single node has to itself."""
 
-import re
 import sqlite3
 import threading
 import time
@@ -12,20 +11,26 @@ from typing import Any
 
 from ..core.clocks import StoreTime
 from ..core.errors import BadRequest, StartError
-from .database import Database, Rows, migrations_after
+from .database import Database, Values
 from .port import Hint, StoreError
+from .repositories import Repositories
+from .repositories.nodes import Nodes
 from .reserve import Reserve
-from .tables import Nodes, Repositories
+from .schema import NODES, PROBES, migrations_after
+from .sql import Parameter, Rows, Statement, Table
+from .sqlite_clock import Clock
 
 _APPLICATION_ID = 0x53564C54
 _PAGE = 4096
 _MOST_PAGES = 2**32 - 2
 _LONGEST_WAL = 2**24
 _RATION_LASTS = 0.25  # seconds
-_READERS_PATIENCE = 20  # milliseconds that a checkpoint waits for readers, and commits for it
+_WAIT_FOR_READERS = 20  # milliseconds that a checkpoint waits for readers, and commits for it
+_PAGES_FOR_A_CANCEL = 16
 _SPARE_PAGES = 64  # free pages that are not worth giving back
 # A WAL that is left behind would be replayed into the restored file, and corrupt it.
 _RESTORE = "move it away with its -wal and -shm files, and restore it from a backup or start anew"
+_FREE_PAGES = Statement(t"PRAGMA freelist_count")
 _ADVICE = {
     sqlite3.SQLITE_FULL: "free some disk space, or delete sessions",
     sqlite3.SQLITE_CORRUPT: _RESTORE,
@@ -34,28 +39,33 @@ _ADVICE = {
 
 
 class _Nodes(Nodes):
-    """Here a COMMIT happened if it returned, so marks stay in memory and spare each one a page."""
+    """Here a COMMIT happened if it returned, so its number stays in memory and spares it a page."""
 
-    def __init__(self, database: Database, pending: dict[str, int], marks: dict[str, int]) -> None:
+    _PROBE = Statement(t"UPDATE {PROBES} SET count = count + 1")
+
+    def __init__(self, database: Database) -> None:
         super().__init__(database)
-        self._pending = pending
-        self._marks = marks
+        self.pending: dict[str, int] = {}  # of the open transaction
+        self.committed: dict[str, int] = {}
+
+    def check_format(self) -> None:
+        """No other node can open it."""
 
     def probe(self) -> None:
-        self._db.write("UPDATE probes SET count = count + 1")
+        self._db.write(self._PROBE)
 
-    def mark(self, node: str, commit: int) -> None:
-        self._pending[node] = commit
+    def number_commit(self, writer: str, number: int) -> None:
+        self.pending[writer] = number
 
-    def last_mark(self, node: str) -> int:
+    def last_commit(self, writer: str) -> int:
         # A commit whose fsync failed lies unseen in the WAL, and would count after a crash. Any
         # later one overwrites it.
         self.probe()
-        return self._marks.get(node, 0)
+        return self.committed.get(writer, 0)
 
-    def _forget_marks(self, nodes: Sequence[str]) -> None:
+    def _forget_commits(self, nodes: Sequence[str]) -> None:
         for node in nodes:
-            self._marks.pop(node, None)
+            self.committed.pop(node, None)
 
 
 class SqliteStore(Database, Repositories):
@@ -66,16 +76,14 @@ class SqliteStore(Database, Repositories):
     def __init__(self, path: Path, *, fsync: bool = True) -> None:
         Database.__init__(self)
         Repositories.__init__(self, self)
-        self._pending_marks: dict[str, int] = {}
-        self._marks: dict[str, int] = {}
-        self.nodes = _Nodes(self, self._pending_marks, self._marks)
+        self.nodes = _Nodes(self)
         self._path = path.resolve()  # the WAL lies beside a link's target
         self._wal = Path(f"{self._path}-wal")
         self._rationed_until = 0.0
         self._writing = threading.Lock()
         self._readers: list[sqlite3.Connection] = []
-        # Timeouts are stored by this clock, so it must not step when the wall clock does.
-        self._epoch = time.time() - time.monotonic()
+        self._clock = Clock()
+        self._pages_from_reserve = 0  # the size up to which it may grow though the disk is full
         if sqlite3.sqlite_version_info < (3, 37):
             raise StartError(f"SQLite 3.37 is needed; this Python has {sqlite3.sqlite_version}")
         try:
@@ -89,7 +97,7 @@ class SqliteStore(Database, Repositories):
         raise BadRequest("bad_connection", "only a PostgreSQL store can join your transaction")
 
     def now(self) -> StoreTime:
-        return StoreTime(self._epoch + time.monotonic())
+        return self._clock.now()
 
     def instant(self, timestamp: float) -> StoreTime:
         return self.now() + (timestamp - time.time())
@@ -101,7 +109,7 @@ class SqliteStore(Database, Repositories):
         """There is nobody to hear from."""
 
     def compact(self) -> bool:
-        if self.select("PRAGMA freelist_count")[0][0] <= _SPARE_PAGES:
+        if self.select(_FREE_PAGES)[0][0] <= _SPARE_PAGES:
             return False
         with self._write_access():
             # The pragma frees a page at each step, and only a script is stepped to its end.
@@ -112,6 +120,19 @@ class SqliteStore(Database, Repositories):
                 self._checkpoint()
             return more
 
+    def scrub(self) -> bool:
+        """Free pages and the WAL hold what was deleted, so both are cut off their files."""
+        with self._write_access():
+            self._writer.executescript(f"PRAGMA incremental_vacuum({_SPARE_PAGES})")
+            return not self._pragma("freelist_count") and self._checkpoint()
+
+    def use_reserve(self) -> None:
+        reserve, pages = self._reserve, self._pragma("page_count")
+        spare = min(reserve.size // 8, reserve.free - reserve.size // 2)  # the rest is the WAL's
+        self._pages_from_reserve = pages + spare // _PAGE
+        most = max(self._pages_from_reserve, pages + _PAGES_FOR_A_CANCEL)
+        self._pragma(f"max_page_count = {max(most, self._pragma('max_page_count'))}")
+
     def close(self) -> None:
         with self._writing:
             while self._readers:
@@ -119,13 +140,13 @@ class SqliteStore(Database, Repositories):
             self._writer.close()
             self._reserve.release()
 
-    def select(self, sql: str, **parameters: Any) -> list[Any]:
-        return self.select_each(sql, ", ".join(parameters), [tuple(parameters.values())])
+    def select(self, statement: Statement, *values: Any) -> list[Any]:
+        return self.select_each(statement, [values])
 
-    def select_each(self, sql: str, names: str, rows: Rows) -> list[Any]:
+    def select_each(self, statement: Statement, rows: Values) -> list[Any]:
         if not rows:
             return []
-        sql = _compile(sql, names)
+        sql = _rendered(statement)
         found: list[Any] = []
         try:
             ambient = self._ambient
@@ -140,20 +161,20 @@ class SqliteStore(Database, Repositories):
             raise _failure(error) from error
         return found
 
-    def write(self, sql: str, **parameters: Any) -> list[Any]:
+    def write(self, statement: Statement, *values: Any) -> list[Any]:
         if self._ambient:
-            return self.select(sql, **parameters)
+            return self.select(statement, *values)
         with self.transaction():
-            return self.select(sql, **parameters)
+            return self.select(statement, *values)
 
-    def write_each(self, sql: str, names: str, rows: Rows) -> None:
+    def write_each(self, statement: Statement, rows: Values) -> None:
         if not rows:
             return None
         if not (connection := self._ambient):
             with self.transaction():
-                return self.write_each(sql, names, rows)
+                return self.write_each(statement, rows)
         try:
-            _still_open(connection).executemany(_compile(sql, names), rows)
+            _still_open(connection).executemany(_rendered(statement), rows)
         except sqlite3.Error as error:
             raise _failure(error) from error
 
@@ -165,9 +186,9 @@ class SqliteStore(Database, Repositories):
                 writer.execute("BEGIN IMMEDIATE")
                 yield writer
                 writer.execute("COMMIT")
-                self._marks.update(self._pending_marks)
+                self.nodes.committed.update(self.nodes.pending)
             finally:
-                self._pending_marks.clear()
+                self.nodes.pending.clear()
                 if writer.in_transaction:  # a full disk may or may not have rolled back
                     writer.execute("ROLLBACK")
 
@@ -187,23 +208,33 @@ class SqliteStore(Database, Repositories):
     def _ration(self) -> None:
         """Lets the database grow only so far that the WAL can always be emptied into it.
 
-        Without its reserve it may not grow at all, which leaves that room to the WAL.
+        Without its reserve it grows only as `use_reserve` allows, which leaves the WAL its room.
         """
         reserve = self._reserve
         # Automatic checkpoints never get to the end of the WAL while readers overlap.
         if not (reserve.held or reserve.take()) or self._wal.stat().st_size > _LONGEST_WAL:
             self._checkpoint()
         roomy = reserve.held or reserve.take()
-        pages = (self._path.stat().st_size + reserve.free // 3) // _PAGE if roomy else 1
+        if roomy:
+            pages, self._pages_from_reserve = (self._size + reserve.free // 3) // _PAGE, 0
+        else:
+            pages = max(self._pages_from_reserve, 1)
         self._pragma(f"max_page_count = {min(pages, _MOST_PAGES)}")  # never below its size
         self._pragma(f"wal_autocheckpoint = {reserve.size // _PAGE // 2 if roomy else 0}")
         self._rationed_until = time.monotonic() + _RATION_LASTS
 
-    def _checkpoint(self) -> None:
-        """One that ran out of room halfway would leave none for anything else."""
+    @property
+    def _size(self) -> int:
+        return self._path.stat().st_size
+
+    def _checkpoint(self) -> bool:
+        """Empties the WAL. False if a reader is in the way, or if the disk has no room for it."""
         with suppress(OSError):
-            if self._pragma("page_count") * _PAGE - self._path.stat().st_size <= self._reserve.free:
-                self._pragma("wal_checkpoint(TRUNCATE)")
+            # One that ran out of room halfway would leave none for anything else.
+            if self._pragma("page_count") * _PAGE - self._size <= self._reserve.free:
+                is_busy = self._pragma("wal_checkpoint(TRUNCATE)")
+                return not is_busy
+        return False
 
     def _pragma(self, text: str) -> int:
         return int(self._writer.execute(f"PRAGMA {text}").fetchall()[0][0])
@@ -250,9 +281,12 @@ class SqliteStore(Database, Repositories):
                     PRAGMA user_version = {version};
                     COMMIT;
                 """)
+            writer.execute("BEGIN IMMEDIATE")
             # The caller holds the state folder's lock, so every earlier node is gone.
-            writer.execute("DELETE FROM nodes")
-            writer.execute(f"PRAGMA busy_timeout = {_READERS_PATIENCE}")
+            writer.execute(f"DELETE FROM {NODES.name}")
+            self._clock.take_over(writer)
+            writer.execute("COMMIT")
+            writer.execute(f"PRAGMA busy_timeout = {_WAIT_FOR_READERS}")
         except BaseException:
             writer.close()
             raise
@@ -290,9 +324,10 @@ def _failure(error: Exception) -> StoreError:
 
 
 @cache
-def _compile(sql: str, names: str) -> str:
-    numbers = {name: number for number, name in enumerate(names.split(", "), 1)}
-    # Given a SELECT, an INSERT first copies each page that it changes, in case it must be undone.
-    sql = re.sub(r"\) SELECT (:.*) \{each\}( WHERE true)?", r") VALUES (\1)", sql)
-    sql = sql.format(each="", skip_locked="", now="now()")
-    return re.sub(r":(\w+)", lambda found: f"?{numbers[found[1]]}", sql)
+def _rendered(statement: Statement) -> str:
+    def render(part: Table | Parameter | Rows) -> str:
+        if isinstance(part, Parameter):
+            return f"?{statement.parameters.index(part) + 1}"
+        return part.name if isinstance(part, Table) else ""
+
+    return statement.render("sqlite", render)

@@ -125,7 +125,7 @@ def test_send_takes_no_message_a_negative_number_or_standard_input(node):
 def test_a_failed_run_is_status_1_and_a_dead_letter_that_can_be_retried(node):
     sent = invoke(node, "send", "chat", "c", '{"crash_at": 0, "always": true}')
     assert sent.exit_code == 1
-    assert "supervisord-lite status chat" in sent.stderr
+    assert "supervisord-lite runs show " in sent.stderr
     assert "chat/c" in invoke(node, "dead-letters").stdout
     assert invoke(node, "dead-letters", "retry", "--run", "nope").exit_code == 1
     assert invoke(node, "dead-letters", "retry", "chat").stdout.endswith("retried 1\n")
@@ -172,7 +172,7 @@ def test_status_shows_a_repeated_traceback_once(launch):
 
 
 def test_status_gives_up_on_a_frozen_supervisor(launch, monkeypatch):
-    monkeypatch.setattr("supervisord_lite.supervisor.cli.commands.PATIENCE", 0.05)
+    monkeypatch.setattr("supervisord_lite.supervisor.cli.commands.ANSWER_TIMEOUT", 0.05)
     node = launch(puppet("p"))
     node.process.send_signal(signal.SIGSTOP)
     os.waitpid(node.process.pid, os.WUNTRACED)

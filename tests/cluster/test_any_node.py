@@ -44,7 +44,7 @@ def test_a_gateway_keeps_messages_until_a_compute_node_comes(join):
 
 def test_a_caller_goes_on_waiting_when_earlier_events_expire_unseen(join, postgres, cluster):
     gateway = join("gateway", "count", processes=0)
-    sessions = f"{cluster['schema']}.sessions"
+    sessions = f"{cluster['schema']}.sessions_v2"
     with ThreadPoolExecutor() as threads:
         asking = threads.submit(gateway.ask, "count/s")
         wait_for(lambda: postgres.execute(f"SELECT 1 FROM {sessions} WHERE pending = 1"))

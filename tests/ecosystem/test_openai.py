@@ -11,6 +11,8 @@ import openai
 import pytest
 
 from harness import wait_for
+from harness.stores import stored
+from supervisord_lite.supervisor.store.schema import BATCHES, RUNS, SESSIONS, STATES, TOMBSTONES
 
 ODD = ["", " a", "\r\n\ndata: [DONE]\n\n", '"\n"', "%b %", "\u2028\x85\0", "é☃\\"]
 
@@ -132,21 +134,38 @@ def test_an_idempotency_key_never_gives_one_caller_anothers_answer(complete):
     assert [complete([text], headers=key) for text in "ab"] == ["a", "b"]
 
 
-def test_sessions_do_not_pile_up_even_across_a_kill_of_the_supervisor(own_node):
-    node = own_node()
-    for _ in range(10):
-        create(node, ["a"])
-    [name] = sessions(node)
-    assert node.get(f"talk/{name}")["handled"] == 10
-    chunks = create(node, [{"wait": "never"}], stream=True)
-    node.wait_file("at-never")
-    assert create(node, ["side by side"]).choices[0].message.content == "side by side"
-    node.kill()
-    chunks.close()
-    node.start()
-    assert create(node, ["afresh"]).choices[0].message.content == "afresh"
-    assert last_run(node, name)["message"]["steps"] == ["afresh"]
-    assert set(sessions(node)) <= {name}
+def test_each_request_has_a_session_that_no_other_ever_has(make_node, either_store, tmp_path):
+    """Not even on nodes that have the same name and state folder, as containers do."""
+    settings = either_store | {"node": "same", "state_dir": str(tmp_path / "state")}
+    config = '[worker.talk]\nhandler = "app:whose"'
+    handler = """
+        def whose(ctx, request):
+            found, ctx.state["secret"] = dict(ctx.state), ctx.run
+            return f"{ctx.session} {found}"
+    """
+    answers = []
+    for _ in range(2):
+        node = make_node(config, settings=settings, files={"app.py": handler}).start()
+        answers += [create(node, []).choices[0].message.content.split() for _ in range(5)]
+        node.stop()
+    assert {state for _, state in answers} == {"{}"}
+    assert len({name for name, _ in answers}) == 10
+    name = answers[-1][0]
+    assert name.startswith("openai-")
+    assert node.start().post(f"talk/{name}").json()["error"]["reason"] == "job_session"
+
+
+def test_a_requests_session_goes_with_its_events_or_with_its_dead_letter(own_node, either_store):
+    node = own_node('keep_events = "100ms"\nkeep_failed = "1h"', **either_store)
+    for _ in range(5):
+        create(node, [{"count": 1}])
+    with pytest.raises(openai.UnprocessableEntityError):
+        create(node, [{"fail": "no"}])
+    wait_for(lambda: len(stored(node, SESSIONS)) == 1 and not stored(node, BATCHES))
+    assert [len(stored(node, table)) for table in (RUNS, STATES)] == [1, 0]
+    node.cli("dead-letters", "purge").check_returncode()
+    wait_for(lambda: not stored(node, SESSIONS))
+    assert stored(node, RUNS) == stored(node, TOMBSTONES) == []
 
 
 def test_the_models_are_the_workers(node):

@@ -80,9 +80,8 @@ class Node:
         text = f"[supervisor]\n{head}\n{textwrap.dedent(config)}"
         (self.folder / "supervisord-lite.toml").write_text(text)
 
-    def start(self, ready=True):
-        """Waits until it has started and, if `ready`, until /readyz says so."""
-        starts = self.log.count("try: ")
+    def launch(self):
+        """Starts its process, and does not wait."""
         with (self.folder / "supervisor.log").open("ab") as log:
             self.process = subprocess.Popen(
                 [*self.wrapper, LAUNCHER, "run"],
@@ -93,6 +92,12 @@ class Node:
                 stderr=log,
                 start_new_session=True,
             )
+        return self
+
+    def start(self, ready=True):
+        """Waits until it has started and, if `ready`, until /readyz says so."""
+        starts = self.log.count("try: ")
+        self.launch()
         wait_for(lambda: self.log.count("try: ") > starts or self.process.poll() is not None)
         assert self.process.poll() is None or self.log.count("try: ") > starts, self.log
         if ready and self.settings.get("listen") not in (None, "off"):

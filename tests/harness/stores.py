@@ -1,12 +1,21 @@
-"""Opens stores in the test's own process, and drives the ledger on them."""
+"""Opens stores in the test's own process, and commits commands to them."""
 
-from supervisord_lite.supervisor.config import Limits
+import contextlib
+import sqlite3
+from string.templatelib import Template
+
+import psycopg
+
+from supervisord_lite.runtime import wire
+from supervisord_lite.supervisor.config import Limits, Worker
 from supervisord_lite.supervisor.core.records import Batch
-from supervisord_lite.supervisor.sessions import commands as do
-from supervisord_lite.supervisor.sessions.cache import Cache
-from supervisord_lite.supervisor.sessions.ledger import Ledger, Want
-from supervisord_lite.supervisor.sessions.mailboxes import Capacity
+from supervisord_lite.supervisor.ids import new_id
+from supervisord_lite.supervisor.sessions.rules import commands as do
+from supervisord_lite.supervisor.sessions.rules.cache import Cache
+from supervisord_lite.supervisor.sessions.rules.policy import Policy
+from supervisord_lite.supervisor.sessions.rules.transaction import Transaction
 from supervisord_lite.supervisor.store.postgres import PostgresStore
+from supervisord_lite.supervisor.store.sql import Statement
 from supervisord_lite.supervisor.store.sqlite import SqliteStore
 
 
@@ -17,24 +26,53 @@ def open_store(settings, folder=None, **options):
     return PostgresStore(settings["store"], settings["schema"], fsync=False, **options)
 
 
+def stored(node, table):
+    """All the rows of a table in a node's store, read from outside."""
+    if url := node.settings.get("store"):
+        connection, name = psycopg.connect(url), f"{node.settings['schema']}.{table.name}"
+    else:
+        path = node.folder / ".supervisord-lite" / "store.db"
+        connection, name = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True), table.name
+    with contextlib.closing(connection):
+        return connection.execute(f"SELECT * FROM {name}").fetchall()
+
+
 def batch(key, first_id, count=1, data=None, run="r"):
     data = data or b"\n".join(b"%d" % number for number in range(first_id, first_id + count))
     return Batch(key, first_id, first_id + count - 1, run, "token", None, 1.5, data)
 
 
-def letter(key, message=b"null", **fields):
-    return do.Letter(key, do.new_id(), message, **{"accepted": 100.0} | fields)
+def sql(text):
+    return Statement(Template(text) if isinstance(text, str) else text)
 
 
-def commit(store, *commands, node="a", claim=0, depth=1, cache=None):
-    """One commit of a node whose worker is "w", and which has room for `claim` sessions."""
-    cache = cache or Cache(0)
+def message(key, body=b"null", **fields):
+    return do.Message(key, new_id(), body, **{"accepted": 100.0} | fields)
+
+
+def checkpoint(state, progress):
+    return wire.Checkpoint(1, state, progress, [], None, "token", None)
+
+
+def sends(*keys, body=b"null"):
+    return do.Sends((*key.split("/"), body) for key in keys)
+
+
+def policy_of(limits=None, **keys):
+    """Of a node whose one worker is "w", and has those keys."""
+    policy = Policy(limits or Limits())
+    policy.workers = {"w": Worker(handler="", **keys)}
+    return policy
+
+
+def commit(store, *commands, node="a", claim=0, cache=None, policy=None):
+    """One commit of a node that has room for `claim` sessions."""
     with store.transaction():
-        ledger = Ledger(store, node, Capacity(Limits(), {"w": 64}, {}), commands, cache)
-        ledger.claim({"w": Want(claim, depth)} if claim else {}, ["w"])
-        ledger.close()
-    ledger.books.committed()
-    return ledger
+        transaction = Transaction(store, node, policy or policy_of(), cache or Cache(0), commands)
+        transaction.claim({"w": claim} if claim else {}, ["w"])
+        transaction.close()
+    transaction.unit.committed()
+    return transaction
 
 
 def logged(store, key):

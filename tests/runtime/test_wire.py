@@ -9,7 +9,7 @@ frames = st.lists(
     | st.builds(wire.Use, slots, texts)
     | st.builds(wire.Part, slots, blobs)
     | st.builds(wire.Failed, slots, texts, texts)
-    | st.builds(wire.Done, slots, blobs, st.none() | blobs, st.just([]), st.booleans())
+    | st.builds(wire.Done, slots, blobs, st.none() | blobs, st.just([]))
     | st.builds(wire.Ping),
     max_size=20,
 )

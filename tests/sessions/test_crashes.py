@@ -244,3 +244,11 @@ def test_a_long_tail_reaches_the_next_attempt_by_a_file_that_is_then_removed(lau
     node.ask("w/s", way)
     assert node.get("w/s")["next_id"] == events
     assert list((node.folder / ".supervisord-lite" / "spool").iterdir()) == []
+
+
+@pytest.mark.parametrize("message", ["crash", "no crash"])
+def test_an_edit_deep_in_a_large_state_is_never_lost_in_silence(launch, either_store, message):
+    node = launch('[worker.w]\nhandler = "troubled:edits_its_history"', settings=either_store)
+    node.ask("w/s", "fill")
+    *tokens, end = node.stream("w/s", message)
+    assert (len(tokens), end.data["reason"]) == (20, "unsaved_state")

@@ -174,3 +174,37 @@ def test_a_cancel_that_was_acknowledged_wins_over_a_refused_send(launch):
     assert cancel(node, "w/s")
     node.touch("gate")
     assert [event.event for event in node.events("w/s")] == ["cancelled"]
+
+
+@pytest.mark.parametrize("by", ["cancel", "deadline"])
+def test_a_run_that_is_stopped_before_it_began_never_begins(launch, either_store, by):
+    node = launch(STEPS, settings=either_store)
+    for _ in range(50):  # so that the node expects runs to be quick, and claims ahead
+        node.ask("w/warm", [])
+    node.send("w/busy", [["wait", "gate"]])
+    node.wait_file("at-gate")
+    noted, limit = [["note", "ran"]], {"timeout": "20ms"} if by == "deadline" else {}
+    first, second = node.send("w/s", noted), node.send("w/s", noted, **limit)
+    third, alone = node.send("w/s", noted), node.send("w/alone", noted, **limit)
+    for session, run in ("w/s", second), ("w/alone", alone):
+        assert by == "deadline" or cancel(node, session, run=run)
+        [end] = node.events(session, run=run)
+        assert end.data["reason"] == by.replace("cancel", "cancelled")
+    node.touch("gate")
+    assert node.ask("w/s", []) == node.ask("w/alone", []) == {}
+    assert node.wait_file("ran").split() == [first, third]
+    assert [run["attempts"] for run in node.get("w/s/runs")["runs"]] == [1, 0, 1, 1]
+    assert by == "deadline" or node.get(f"w/alone/runs/{alone}")["attempts"] == 0
+
+
+def test_a_kill_of_the_node_repeats_at_most_the_run_that_was_under_way(launch, either_store):
+    node = launch(STEPS + "mailbox = 1000\nautostart = false", settings=either_store | {"lease": 2})
+    runs = [node.send("w/s", [["note", "ran"]]) for _ in range(300)]
+    node.cli("start", "w")
+    wait_for(lambda: len(node.wait_file("ran").split()) > 100, longest_pause=0.001)
+    node.kill()
+    node.start().cli("start", "w")
+    node.ask("w/s", [])
+    ran = node.wait_file("ran").split()
+    assert list(dict.fromkeys(ran)) == runs
+    assert len(ran) <= len(runs) + 1

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from harness.stores import batch, open_store
 from supervisord_lite.supervisor.core.records import Session
-from supervisord_lite.supervisor.sessions.feeds import Feeds
-from supervisord_lite.supervisor.sessions.reader import Reader
-from supervisord_lite.supervisor.sessions.reading import Reading
+from supervisord_lite.supervisor.sessions.streams.feeds import Feeds
+from supervisord_lite.supervisor.sessions.streams.reader import Reader
+from supervisord_lite.supervisor.store.read_pool import ReadPool
 
 KEY = "w/s"
 
@@ -23,7 +23,7 @@ class Scene:
     def __init__(self, store, dice):
         self.store, self.dice = store, dice
         self.head = Session(KEY, "w", next_seq=1, pending=1)
-        self.feeds, self.reading = Feeds(lambda key: None), Reading(store)
+        self.feeds, self.reading = Feeds(lambda key: None), ReadPool(store)
         self.news, self.holds, self.readers = deque(), [], {}
         self.taken = 0
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 
 import httpx
 import pytest
@@ -83,3 +84,43 @@ def test_delete_gives_space_back_at_once(launch):
     node.http.delete("/sessions/w/s")
     wait_for(lambda: disk_use(node) < 2_000_000, timeout=20)
     assert node.http.get("/sessions/w/s").status_code == 404
+
+
+def everything_stored(node, request):
+    if node.settings.get("store"):
+        return "".join(request.getfixturevalue("postgres").dump(node.settings["schema"])).encode()
+    return b"".join(path.read_bytes() for path in node.folder.glob(".supervisord-lite/store.db*"))
+
+
+def test_delete_leaves_neither_the_name_nor_the_content_and_ids_go_on(
+    launch, either_store, request
+):
+    config = STEPS + 'mailbox = 1\nrestart.max_restarts = 0\nstop.timeout = "10ms"'
+    node, alice = launch(config, settings=either_store), "w/alice@example.com"
+    (node.folder / "file").write_text("private" * 10_000)
+    node.ask("w/bob", [["yield", "public"]])
+    node.ask(alice, [["add", "private"], ["yield", "private" * 10_000], ["attach", "file"]])
+    node.post(alice, [["checkpoint"], ["fail", "private"]], {"Idempotency-Key": "private"}, wait=1)
+    node.send(alice, [["wait", "private"]])
+    node.wait_file("at-private")
+    assert [node.post(alice, ["private"]).status_code for _ in range(2)] == [202, 429]
+    secrets = [b"alice", b"private"]
+    secrets += [secret.hex().encode() for secret in secrets]  # as a dump shows bytes
+
+    assert node.http.delete(f"/sessions/{alice}").status_code == 204
+    left = everything_stored(node, request)
+    assert b"bob" in left
+    assert [secret for secret in secrets if secret in left] == []
+    node.kill()
+    assert node.start().http.get(f"/sessions/{alice}/events?from=0").status_code == 410
+    assert list(node.stream(alice, [])) == [(6, "done", {})]
+
+
+def test_a_large_session_is_erased_in_the_end_even_across_a_kill(launch, request):
+    node = launch('[worker.w]\nhandler = "flows:traced"')
+    node.ask("w/alice", {"n": 3000, "size": 100_000})
+    node.http.delete("/sessions/w/alice")
+    node.kill()
+    node.start()
+    wait_for(lambda: disk_use(node) < 2_000_000, timeout=90)
+    wait_for(lambda: not re.search(b"alice|x{100}", everything_stored(node, request)))

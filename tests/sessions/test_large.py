@@ -8,8 +8,8 @@ import psycopg
 import pytest
 
 from harness import wait_for
-from supervisord_lite.supervisor.sessions import commands as do
-from supervisord_lite.supervisor.sessions.inbox import Entry, Inbox
+from supervisord_lite.supervisor.sessions.commit.queue import CommitQueue, Entry
+from supervisord_lite.supervisor.sessions.rules import commands as do
 
 CONFIG = '[worker.echo]\nhandler = "basics:echo"\n[worker.each]\nhandler = "basics:each"'
 LARGE = "x" * 3_000_000
@@ -17,42 +17,44 @@ LARGE = "x" * 3_000_000
 
 @pytest.mark.parametrize("seed", range(20))
 def test_each_sessions_commands_commit_once_and_in_order_whatever_becomes_of_commits(seed):
-    dice, inbox = random.Random(seed), Inbox()
+    dice, queue = random.Random(seed), None
     sent, committed, under_way = defaultdict(list), defaultdict(list), {}
 
     def put(number):
         keys = dice.sample("abcd", dice.choice([1, 1, 2]))
-        command = do.Accept([do.Letter(key, str(number), b"", None) for key in keys])
-        inbox.put(Entry(command, dice.choice([1, 1, 2**24]), None, False))
+        command = do.Accept([do.Message(key, str(number), b"", None) for key in keys])
+        queue.put(Entry(command, dice.choice([1, 1, 2**24]), None, False))
         for key in keys:
             sent[key].append(str(number))
 
     def finish(taken):
         if dice.random() < 0.1:
-            return inbox.failed(taken)
+            return queue.failed(taken)
         busy, deferred = set(dice.sample("abcd", dice.choice([0, 0, 1]))), []
         for entry in taken:
             if busy.isdisjoint(entry.command.keys()):
-                for letter in entry.command.letters:
-                    committed[letter.key].append(letter.run)
+                for message in entry.command.messages:
+                    committed[message.key].append(message.run)
             else:
                 busy.update(entry.command.keys())
                 deferred.append(entry)
-        return inbox.committed(taken, deferred)
+        return queue.committed(taken, deferred)
 
     async def main():
+        nonlocal queue
+        queue = CommitQueue()
         for step in range(10_000):
             if step < 100:
                 put(step)
             elif committed == sent:
                 break
             if "batch" not in under_way:
-                under_way["batch"], large = inbox.take(apart=dice.random() < 0.9)
+                under_way["batch"], large = queue.take(apart=dice.random() < 0.9)
                 if large:
                     assert "large" not in under_way
                     under_way["large"] = large
             if dice.random() < 0.3:
-                inbox._retry()  # as its timer would
+                queue._retry()  # as its timer would
             for lane in [lane for lane in under_way if dice.random() < 0.5]:
                 finish(under_way.pop(lane))
 

@@ -114,13 +114,17 @@ def test_a_send_is_accepted_once_with_the_commit(launch, either_store):
 
 
 @pytest.mark.parametrize("rest", [[], [["checkpoint"], ["yield", "never"], ["wait", "ever"]]])
-def test_a_send_to_a_full_mailbox_fails_the_run_and_commits_nothing(launch, either_store, rest):
+def test_a_send_past_the_limit_of_deliveries_fails_the_run_and_commits_nothing(
+    launch, either_store, rest
+):
     config = STEPS + 'stop.timeout = "50ms"\n' + COUNT + "mailbox = 1"
-    node = launch(config, settings=either_store)
+    node = launch(config, settings=either_store | {"limits.deliveries": 2})
     fill(node, 1)
+    node.ask("w/earlier", [["send", "n", "s", None]])
     script = [["add", "n"], ["send", "n", "free", None], ["send", "n", "s", None], *rest]
     [end] = node.stream("w/s", script)
     assert (end.event, end.data["reason"]) == ("failed", "mailbox_full")
+    assert "2 waiting deliveries" in end.data["message"]
     assert node.ask("w/s", []) == {}
     assert node.http.get("/sessions/n/free").status_code == 404
 

@@ -12,13 +12,15 @@ from harness.stores import batch
 from supervisord_lite.supervisor.core.records import (
     Backlog,
     Checkpoint,
+    Crashes,
     Extent,
     Part,
     Refusal,
     Run,
     Session,
+    Work,
 )
-from supervisord_lite.supervisor.store.port import StoreError, Work
+from supervisord_lite.supervisor.store.port import StoreError
 
 AWKWARD = 'w/a "b" \\ {c,d} %s :key NULL \' é😀'
 EVERY_BYTE = bytes(range(256))
@@ -47,7 +49,9 @@ def names(store):
 
 
 def test_sessions_and_states_come_back_as_they_were_saved(tables):
-    big = Session(AWKWARD, "w", next_id=2**62, owner="n", revoked=True, ready_at=1798908147.000001)
+    big = Session(
+        AWKWARD, "w", next_id=2**62, owner="n", revoked=True, runnable_at=1798908147.000001
+    )
     tables.sessions.save([Session("w/a", "w"), Session(AWKWARD, "w")])
     tables.sessions.save([big])
     tables.sessions.save_states({AWKWARD: b"old", "w/a": b""})
@@ -62,8 +66,9 @@ def test_sessions_are_found_by_what_is_to_be_done_with_them(tables):
     tables.nodes.announce("late", "b", "w", "w", 0, -1)
     tables.sessions.save(
         [
-            Session("w/second", "w", pending=2, pending_bytes=5, ready_at=2.0),
-            Session("w/first", "w", pending=1, pending_bytes=1, ready_at=1.0),
+            Session("w/second", "w", pending=2, pending_bytes=5, runnable_at=2.0),
+            Session("w/first", "w", pending=1, pending_bytes=1, runnable_at=1.0),
+            Session("w/parked", "w", pending=1, runnable_at=0.5, waiting_for="backoff"),
             Session("w/idle", "w", sweep_at=5.0),
             Session("x/idle", "x", sweep_at=1.0),
             *(Session(f"v/{n}", "v", pending=1, owner=n) for n in ("alive", "late", "unknown")),
@@ -74,9 +79,10 @@ def test_sessions_are_found_by_what_is_to_be_done_with_them(tables):
     assert [s.name for s in sessions.lock_claimable("w", 9)] == ["first", "second"]
     assert [s.name for s in sessions.lock_claimable("w", 1)] == ["first"]
     assert sessions.lock_claimable("v", 9) == []
-    assert {s.name for s in sessions.busy("w", 9)} == {"first", "second"}
+    assert {s.name for s in sessions.busy("w", 9)} == {"first", "second", "parked"}
+    assert [len(sessions.parked(before, 9)) for before in (0.4, 9.0)] == [0, 1]
     assert {s.name for s in sessions.abandoned(tables.now(), 9)} == {"late", "unknown"}
-    assert sessions.backlogs() == {"w": Backlog(3, 6), "v": Backlog(3, 0)}
+    assert sessions.backlogs() == {"w": Backlog(4, 6), "v": Backlog(3, 0)}
     assert [sessions.sweepable("w", before, 9) for before in (4.0, 5.0)] == [[], ["w/idle"]]
     assert sessions.workers() == ["w", "x"]
 
@@ -94,16 +100,20 @@ def test_runs_keep_their_order_messages_and_checkpoints(tables):
     runs.add([(third, b"3"), (first, b"1"), (second, b"2")])
     first = replace(first, status="done", first_id=0, last_id=0, started=5.0, finished=1.0)
     runs.save([first])
-    runs.save_checkpoints([replace(saved, mark=0)])
+    runs.save_checkpoints([replace(saved, tail_from=0)])
     runs.save_checkpoints([saved])
+    runs.save_crashes({"r1": (crashes := Crashes(2, 1, (1.5,), traceback="\0é"))})
 
-    assert runs.get(["r0", "none"]) == runs.with_idempotency([("w/a", AWKWARD)]) == [first]
-    assert runs.page("w/a", 1, 9) == runs.open([session], 9) == [second, third]
-    assert runs.work([session], 9) == [Work(second, b"2", saved), Work(third, b"3", None)]
-    assert runs.deadlines(8.0, 9) == [third, second]
+    assert runs.get(["r0", "none"]) == [first]
+    assert runs.with_idempotency([("w/a", AWKWARD)]) == {("w/a", AWKWARD): first}
+    assert runs.page(["w/a"], 1, 9) == runs.open([session], 9) == [second, third]
+    assert runs.next_work([session]) == [Work(second, b"2", saved, crashes)]
+    assert runs.next_work([replace(session, open_seq=2)]) == [Work(third, b"3")]
+    assert runs.due(8.0, 9) == [third, second]
     assert (runs.messages(["r2"]), runs.checkpoint("r1")) == ({"r2": b"3"}, saved)
     runs.remove(["r1"])
-    assert (runs.page("w/a", 0, 9), runs.checkpoint("r1")) == ([first, third], None)
+    assert (runs.page(["w/a"], 0, 9), runs.checkpoint("r1")) == ([first, third], None)
+    assert runs.crashes("r1") == Crashes()
 
 
 def test_the_log_is_read_a_page_at_a_time_from_any_id(tables):
@@ -116,7 +126,7 @@ def test_the_log_is_read_a_page_at_a_time_from_any_id(tables):
     assert log.read({"w/a": 0}, 1) == log.at([("w/a", 2), ("w/a", 3)]) == batches[:1]
     assert log.read({"w/a": 15}, 1) == []
     log.trim({"w/a": 5})
-    assert log.oldest(["w/a", "w/none"], 1) == [Extent("w/a", 8, 10_000, "r", "token", 4.0)]
+    assert log.oldest(["w/a", "w/none"], 1) == [Extent("w/a", 8, 10_000, "r", "token", 4.0, False)]
     assert log.read({"w/a": 0, AWKWARD: 0}, 2**20) == [*batches[2:], other]
 
 
@@ -133,38 +143,68 @@ def test_an_artifact_loses_its_description_first(tables):
 def test_dead_letters_are_counted_capped_and_purged_by_worker(tables):
     letters = tables.dead_letters
     refusals = [Refusal("w", f"w/{number}", "mailbox_full", 1.0) for number in range(5)]
-    dead, neighbour = run("dead", seq=1, dead=True), run("other", "w-2/a", dead=True)
+    failed = {"dead": True, "error": b"{}", "settled": 5.0}
+    dead, neighbour = run("dead", seq=1, **failed), run("other", "w-2/a", **failed)
     tables.sessions.save([Session("w/a", "w", first_seq=1), Session("w-2/a", "w-2")])
-    add(tables, run("of a deleted session", dead=True), dead, neighbour)
+    add(tables, run("of a deleted session", **failed), dead, neighbour)
     letters.note(refusals[:2], keep=3)
     letters.note(refusals[2:], keep=3)
 
     assert (letters.runs("w", 9), letters.refusals("w", 9)) == ([dead], refusals[:1:-1])
     assert letters.count("w") == (1, 3, 2)
-    letters.purge("w")
-    assert (letters.count("w"), letters.runs("w-2", 9)) == ((0, 0, 0), [neighbour])
+    assert [len(letters.failed_by("w", before, 9)) for before in (4.0, 5.0)] == [0, 2]
+    assert letters.workers() == ["w", "w-2"]
+    letters.forget_refusals("w/3")
+    assert letters.refusals("w", 9) == [refusals[4], refusals[2]]
+    letters.purge_refusals("w")
+    assert (letters.count("w"), letters.runs("w-2", 9)) == ((1, 0, 0), [neighbour])
 
 
-def test_a_replaced_node_is_hidden_but_keeps_its_mark_for_a_day(store):
+def test_deliveries_keep_their_order_and_are_found_unless_their_mailbox_is_full(tables):
+    deliveries = tables.deliveries
+    tables.sessions.save([Session("w/full", "w", has_deliveries=True), Session("w/a", "w")])
+    keys = ["w/a", "w/full", AWKWARD, "w/a", "w-2/a", "w/a", "wa/a"]
+    deliveries.add([(key, b"%d" % number, 1.5) for number, key in enumerate(keys)])
+
+    assert deliveries.deliverable("w", 9) == ["w/a", AWKWARD]
+    assert deliveries.backlogs() == {"w": Backlog(5, 5), "w-2": Backlog(1, 1), "wa": Backlog(1, 1)}
+    assert deliveries.take(deliveries.first({"w/a": 2, AWKWARD: 2})) == [b"0", b"3", b"2"]
+    assert [deliveries.discard("w/a") for _ in range(2)] == [Backlog(1, 1), Backlog()]
+    assert deliveries.deliverable("w", 9) == []
+
+
+def test_a_removed_session_leaves_its_counters_unless_it_was_a_job(tables):
+    counters = {"version": 9, "next_id": 7, "next_seq": 3, "claim": 5}
+    used = [Session("w/a", "w", **counters), Session("w/job", "w", job=True, **counters)]
+    tables.sessions.save(used)
+    tables.sessions.save_states({"w/a": b"state"})
+    tables.sessions.remove(used)
+
+    empty = Session("w/a", "w", first_id=7, first_seq=3, open_seq=3, **counters)
+    assert tables.sessions.get(["w/a", "w/job"]) == [empty]
+    assert (tables.sessions.lock(["w/a"]), tables.sessions.states(["w/a"])) == ([empty], {})
+
+
+def test_a_replaced_node_is_hidden_but_keeps_its_commit_number_for_a_day(store):
     nodes = store.nodes
     for node, name, lease in ("gone", "b", -86_500), ("frozen", "a", -1), ("new", "a", 60):
         with store.transaction():
-            nodes.mark(node, 7)
+            nodes.number_commit(node, 7)
         nodes.announce(node, name, "v w", "w", 0.5, lease)
 
     assert [(n.id, n.workers, n.serving, n.skew) for n in nodes.all()] == [("new", "v w", "w", 0.5)]
-    assert [nodes.last_mark(node) for node in ("frozen", "gone")] == [7, 0]
+    assert [nodes.last_commit(node) for node in ("frozen", "gone")] == [7, 0]
 
 
-def test_a_mark_counts_only_if_its_transaction_commits(store):
+def test_a_commit_number_counts_only_if_its_transaction_commits(store):
     with store.transaction():
-        store.nodes.mark("a", 1)
+        store.nodes.number_commit("a", 1)
     with contextlib.suppress(KeyError), store.transaction():
-        store.nodes.mark("a", 2)
+        store.nodes.number_commit("a", 2)
         raise KeyError
     with store.transaction():
         store.nodes.probe()
-    assert store.nodes.last_mark("a") == 1
+    assert store.nodes.last_commit("a") == 1
 
 
 def test_the_clock_is_in_seconds_since_1970(tables):
@@ -176,11 +216,11 @@ def test_what_was_committed_is_there_after_reopening(reopen):
     first = reopen()
     with first.transaction():
         put(first, "a")
-    secret = first.secret()
+    secret = first.secret
     first.close()
 
     second = reopen()
-    assert (names(second), second.secret(), len(secret)) == ("a", secret, 32)
+    assert (names(second), second.secret, len(secret)) == ("a", secret, 32)
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])

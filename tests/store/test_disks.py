@@ -8,9 +8,9 @@ import subprocess
 import pytest
 
 from harness import need, run_cli, wait_for
-from harness.stores import commit, letter, open_store
+from harness.stores import commit, message, open_store, sql
 from supervisord_lite.supervisor.core.errors import StartError
-from supervisord_lite.supervisor.sessions import commands as do
+from supervisord_lite.supervisor.sessions.rules import commands as do
 
 CONFIG = """
 [worker.echo]
@@ -104,6 +104,24 @@ def test_a_disk_that_the_store_has_filled_can_be_freed(node, by):
     assert list(node.events("chat/s"))[-1].id == 20_000
 
 
+@pytest.mark.parametrize("by", ["cancel", "DELETE", "deadline"])
+def test_a_run_that_fills_the_disk_can_be_ended_and_the_node_recovers(disk, launch, by):
+    config = CONFIG.format(keep="1d") + '[worker.flood]\nhandler = "flows:flood"'
+    node = launch(config, settings={"state_dir": str(disk / "state")})
+    run = node.send("flood/s", **({"timeout": "5s"} if by == "deadline" else {}))
+    wait_for(lambda: "the store is failing" in node.log)
+    if by == "DELETE":
+        assert node.http.delete("/sessions/flood/s").status_code == 204
+        assert node.http.get("/sessions/flood/s").status_code == 404
+    else:
+        assert by == "deadline" or node.http.post("/sessions/flood/s/cancel").json()["cancelled"]
+        wait_for(lambda: node.get(f"flood/s/runs/{run}")["status"] in ("cancelled", "failed"))
+    wait_for(lambda: node.http.get("/readyz").is_success)
+    assert [node.ask(f"echo/{number}", number) for number in range(20)] == list(range(20))
+    node.http.delete("/sessions/flood/s")
+    wait_for(lambda: node.post("echo/afterwards", BIG * 5, wait=1).is_success)
+
+
 @pytest.mark.parametrize("store_exists", [False, True])
 def test_a_read_only_folder_is_a_clear_error(disk, make_node, store_exists):
     if store_exists:
@@ -144,7 +162,7 @@ def test_a_file_that_cannot_be_used_is_refused_and_left_untouched(tmp_path, spoi
 def test_a_newer_format_that_is_still_in_the_wal_is_refused_too(tmp_path):
     crashed = tmp_path / "crashed"
     with contextlib.closing(open_store({}, tmp_path)) as store:
-        store.write("PRAGMA user_version = 99")
+        store.write(sql("PRAGMA user_version = 99"))
         files = {name: (tmp_path / name).read_bytes() for name in ("store.db", "store.db-wal")}
     crashed.mkdir()
     for name, data in files.items():
@@ -158,8 +176,8 @@ def test_damage_inside_one_table_is_a_clear_error_and_the_node_stays_up(make_nod
     node = make_node(CONFIG.format(keep="1d"))
     (state := node.folder / ".supervisord-lite").mkdir(0o700)
     with contextlib.closing(open_store({}, state)) as store:
-        commit(store, do.Accept([letter("w/a")]), do.Stop("w/a", do.CANCELLED))
-        [(page,)] = store.select("SELECT rootpage FROM sqlite_schema WHERE name = 'batches'")
+        commit(store, do.Accept([message("w/a")]), do.Stop("w/a", None, do.CANCELLED))
+        [(page,)] = store.select(sql("SELECT rootpage FROM sqlite_schema WHERE name = 'batches'"))
     with (state / "store.db").open("r+b") as file:
         os.pwrite(file.fileno(), b"\xff" * 4096, (page - 1) * 4096)
 

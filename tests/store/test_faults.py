@@ -7,11 +7,12 @@ from collections import Counter
 
 from harness import Node
 from supervisord_lite.supervisor import Supervisor, Unavailable
-from supervisord_lite.supervisor.sessions import committer, reader
+from supervisord_lite.supervisor.sessions.commit import committer
+from supervisord_lite.supervisor.sessions.streams import reader
 from supervisord_lite.supervisor.store.database import Database
 from supervisord_lite.supervisor.store.port import StoreError
 
-REPOSITORIES = "sessions", "runs", "log", "artifacts", "dead_letters", "nodes"
+REPOSITORIES = "sessions", "runs", "log", "artifacts", "deliveries", "dead_letters", "nodes"
 CONFIG = '[worker.w]\nhandler = "steps:steps"\n[worker.count]\nhandler = "basics:count"'
 HANDLER = """
 from supervisord_lite.runtime import Event
@@ -34,8 +35,7 @@ class Saboteur:
         for table in REPOSITORIES:
             repository = getattr(store, table)
             for name in dir(repository):
-                if not name.startswith("_"):
-                    method = getattr(repository, name)
+                if not name.startswith("_") and callable(method := getattr(repository, name)):
                     setattr(repository, name, self._wrap(f"{table}.{name}", method))
         store.now = self._wrap("now", store.now)
         store.transaction = self._wrap_transaction(store.transaction)

@@ -52,7 +52,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(name=NAMES, pending=st.integers(0, 2), owner=st.sampled_from([None, "n"]), at=TIMES)
     def save_session(self, name, pending, owner, at):
-        session = Session(self.key(name), self.worker, pending=pending, owner=owner, ready_at=at)
+        session = Session(self.key(name), self.worker, pending=pending, owner=owner, runnable_at=at)
         self.sessions[session.key] = session
         self.store.sessions.save([session])
 
@@ -103,9 +103,11 @@ class Machine(RuleBasedStateMachine):
         """A rule and not an invariant, so that writes also pile up with no read between them."""
         store, keys = self.store, sorted({*self.sessions, *self.states, *self.runs, *self.log})
         runs = [run for key in keys for run in self.runs.get(key, []) if not run.ended]
-        line = sorted(session.ready_at for session in self.sessions.values() if session.claimable)
+        line = sorted(
+            session.runnable_at for session in self.sessions.values() if session.claimable
+        )
         assert {session.key: session for session in store.sessions.get(keys)} == self.sessions
-        assert [s.ready_at for s in store.sessions.lock_claimable(self.worker, 9)] == line
+        assert [s.runnable_at for s in store.sessions.lock_claimable(self.worker, 9)] == line
         assert store.sessions.states(keys) == self.states
         assert store.runs.open([Session(key, self.worker) for key in keys], 99) == runs
         whole = store.log.read(dict.fromkeys(keys, 0), 2**20)

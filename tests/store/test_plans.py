@@ -1,45 +1,57 @@
 """The cost of a call follows what it returns, and not what is stored."""
 
 import contextlib
+import functools
 import sqlite3
 
 import pytest
 
-from harness.stores import commit, letter, open_store
-from supervisord_lite.supervisor.sessions import commands as do
+from harness import stores
+from harness.stores import checkpoint, message, open_store, policy_of, sends, sql
+from supervisord_lite.supervisor.sessions.rules import commands as do
+from supervisord_lite.supervisor.store import schema
 
 STORED = 20_000
 
 
 def fill(store, first, last):
-    """Idle sessions, each with a run that has ended, and one with as long a log."""
+    """Idle sessions, as many failed runs, and one session each with as long a log and line."""
     numbers = f"""(WITH RECURSIVE each_number (n) AS (
         SELECT {first} UNION ALL SELECT n + 1 FROM each_number WHERE n < {last}
     ) SELECT n FROM each_number) AS numbers"""
-    blob = "(SELECT value FROM secret)"
-    for sql in (
-        "sessions SELECT 'w/' || n, 'w', 1, 0, 1, 0, 1, 1, 0, 0, 1, 0, 1, NULL, 1, false, 0, "
-        "NULL, 1, 1e9",
-        f"states SELECT 'w/' || n, {blob}",
-        "runs SELECT 'r' || n, 'w/' || n, 0, 1, 'k', NULL, 1, 1, 1, 'done', 1, 0, 0, 0, false, "
-        f"1, 1, 1, 1, {blob}",
-        f"batches SELECT 'w/long', n, n, 'r1', 'token', 1, 1, {blob}",
-        f"checkpoints SELECT 'r' || n, 0, 0, {blob}",
-        f"parts SELECT 'r' || n, 'a', 0, {blob}",
-    ):
-        store.write(f"INSERT INTO {sql} FROM {numbers}")
+    blob = t"(SELECT value FROM {schema.SECRET})"
+    for table, values in {
+        schema.SESSIONS: t"""(key, worker, version, first_id, next_id, first_seq, next_seq,
+            open_seq, pending, pending_bytes, handled, restarts, state_version, claim, revoked,
+            position, runnable_at, sweep_at)
+            SELECT 'w/' || n, 'w', 1, 0, 1, 0, 1, 1, 0, 0, 1, 0, 1, 1, false, 0, 1, 1e9""",
+        schema.STATES: t"SELECT 'w/' || n, {blob}",
+        schema.RUNS: t"""(id, key, seq, size, idempotency, deadline, times_out_at, status, attempts,
+            first_id, last_id, dead, settled, error, message)
+            SELECT 'r' || n, 'w/' || n, 0, 1, 'k', 1, 1, 'failed', 1, 0, 0, true, 1,
+                {blob}, {blob}""",
+        schema.BATCHES: t"SELECT 'w/long', n, n, 'r1', 'token', 1, 1, {blob}",
+        schema.CHECKPOINTS: t"SELECT 'r' || n, 0, 0, {blob}",
+        schema.CRASHES: t"SELECT 'r' || n, {blob}",
+        schema.PARTS: t"SELECT 'r' || n, 'a', 0, {blob}",
+        schema.DELIVERIES: t"(key, size, message) SELECT 'w/popular', 1, {blob}",
+    }.items():
+        store.write(sql(t"INSERT INTO {table} {values} FROM {numbers}"))
 
 
 def a_days_work(store, number):
+    commit = functools.partial(stores.commit, policy=policy_of(mailbox=3))
     key = f"w/{number}"
     store.nodes.announce("a", "a", "w", "w", 0, 60)
-    letters = [letter(key, idempotency="new", timeout=60.0), letter(f"{key}-new")]
-    for grant in commit(store, do.Accept(letters), claim=9).grants:
-        claim, run = do.Claim(grant.session.key, grant.session.claim), grant.work[0].run.id
-        save = do.Save(b"\x80", b"\1", (), None, 0)
-        commit(store, do.Progress(claim, run, 0, "token", 1, b"0", 1.0, 1.0, save))
-        commit(store, do.Stop(claim.key, do.CANCELLED), do.Release(claim, run))
-    commit(store, do.Forget(key))
+    messages = [message(key, idempotency="new", timeout=60.0), message(f"{key}-new")]
+    for grant in commit(store, do.Accept(messages), claim=9).grants:
+        claim, run = do.Claim(grant.session.key, grant.session.claim), grant.work.run.id
+        saved = checkpoint(b"\x80", b"\1"), sends("w/popular")
+        commit(store, do.Progress(claim, run, 0, "token", 1, b"0", 1.0, 1.0, *saved))
+        commit(store, do.Stop(claim.key, None, do.CANCELLED), do.Release(claim, run))
+    commit(store, do.Stop("w/popular", None, do.CANCELLED, count=2))
+    commit(store, do.Discard(key, f"r{number}"))
+    commit(store, do.Delete(key))
     commit(store, do.Sweep(key, 1.0))
     store.log.read({"w/long": 100}, 1000)
     store.log.at([("w/long", 5)])
@@ -49,12 +61,16 @@ def a_days_work(store, number):
     store.sessions.busy("w", 9)
     store.sessions.workers()
     store.sessions.sweepable("w", 1.0, 9)
-    store.runs.deadlines(store.now(), 9)
-    store.runs.page("w/5", 0, 9)
+    store.sessions.parked(store.now(), 9)
+    store.deliveries.deliverable("w", 9)
+    store.runs.due(store.now(), 9)
+    store.runs.page(["w/5"], 0, 9)
     store.runs.messages(["r5"])
     store.artifacts.read("r5", "a", 0, 1)
     store.dead_letters.runs("w", 9)
-    store.dead_letters.count("w")
+    store.dead_letters.failed_by("w", 0.5, 9)
+    store.dead_letters.workers()
+    store.dead_letters.count("another")
 
 
 def test_sqlite_takes_no_more_steps_with_many_sessions_stored(tmp_path, monkeypatch):
@@ -78,11 +94,20 @@ def test_sqlite_takes_no_more_steps_with_many_sessions_stored(tmp_path, monkeypa
 def test_postgresql_reads_no_more_rows_with_many_sessions_stored(postgres, analyzed):
     """Plans are cached, so those that were made while the store was small must stay good."""
     settings = postgres.settings()
-    tables = "sessions", "runs", "batches", "states", "checkpoints", "parts"
+    tables = (
+        "sessions_v2",
+        "runs",
+        "batches",
+        "states",
+        "checkpoints",
+        "crashes",
+        "parts",
+        "deliveries",
+    )
     analyze = "ANALYZE " + ", ".join(f"{settings['schema']}.{table}" for table in tables)
-    rows_read = """SELECT relname, pg_stat_get_xact_tuples_returned(oid) FROM pg_class
-        WHERE relnamespace = to_regnamespace('{schema}')"""
-    with contextlib.closing(open_store(settings, patience=60)) as store:
+    rows_read = f"""SELECT relname, pg_stat_get_xact_tuples_returned(oid) FROM pg_class
+        WHERE relnamespace = to_regnamespace('{settings["schema"]}')"""
+    with contextlib.closing(open_store(settings, timeout=60)) as store:
         if analyzed == "when nearly empty":
             fill(store, 1, 2)
         if analyzed.endswith("empty"):
@@ -91,8 +116,8 @@ def test_postgresql_reads_no_more_rows_with_many_sessions_stored(postgres, analy
             a_days_work(store, 3)
             fill(store, 4, STORED)
             if analyzed == "when full":
-                store.write(analyze)
-            before = dict(store.select(rows_read))
+                store.write(sql(analyze))
+            before = dict(store.select(sql(rows_read)))
             a_days_work(store, 7)
-            read = {name: count - before[name] for name, count in store.select(rows_read)}
+            read = {name: count - before[name] for name, count in store.select(sql(rows_read))}
     assert 0 < sum(read.values()) < 1000, {name: count for name, count in read.items() if count}

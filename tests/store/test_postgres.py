@@ -14,11 +14,12 @@ import pytest
 from harness import free_port, run_cli, wait_for
 from harness.postgres import Postgres, find_binaries
 from harness.proxy import Proxy
-from harness.stores import commit, letter, open_store
+from harness.stores import commit, message, open_store, sql
 from supervisord_lite.supervisor.core.errors import BadRequest, StartError
 from supervisord_lite.supervisor.core.records import Session
-from supervisord_lite.supervisor.sessions import commands as do
-from supervisord_lite.supervisor.sessions.ledger import DEFERRED
+from supervisord_lite.supervisor.ids import new_id
+from supervisord_lite.supervisor.sessions.rules import commands as do
+from supervisord_lite.supervisor.sessions.rules.transaction import DEFERRED
 from supervisord_lite.supervisor.store.pg_connections import Connection, blob_bytes
 from supervisord_lite.supervisor.store.port import Hint, StoreError
 from supervisord_lite.supervisor.store.postgres import PostgresStore
@@ -36,7 +37,7 @@ def distant(postgres, either_store):
     """A store behind a proxy, and the proxy."""
     with contextlib.closing(Proxy(postgres.port)) as proxy:
         url = postgres.url.replace(str(postgres.port), str(proxy.port))
-        with contextlib.closing(open_store(either_store | {"store": url}, patience=0.5)) as store:
+        with contextlib.closing(open_store(either_store | {"store": url}, timeout=0.5)) as store:
             yield store, proxy
 
 
@@ -45,14 +46,14 @@ def test_nodes_that_start_together_migrate_once(reopen):
 
     def start(_):
         together.wait()
-        return reopen().secret()
+        return reopen().secret
 
     with ThreadPoolExecutor(8) as threads:
         assert len(set(threads.map(start, range(8)))) == 1
 
 
 def test_a_newer_schema_is_refused_and_left_untouched(postgres, either_store, reopen):
-    commit(reopen(), do.Accept([letter("w/a")]))
+    commit(reopen(), do.Accept([message("w/a")]))
     schema = either_store["schema"]
     postgres.execute(f"INSERT INTO {schema}.versions VALUES (99)")
     before = postgres.dump(schema)
@@ -79,7 +80,7 @@ def test_a_role_needs_no_right_to_create_once_the_schema_is_made(postgres, eithe
         GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {role}""")
     either_store["store"] = postgres.url.replace("tester", role)
     store = reopen()
-    assert len(commit(store, do.Accept([letter("w/a")]), claim=1).grants) == 1
+    assert len(commit(store, do.Accept([message("w/a")]), claim=1).grants) == 1
     assert len(store.sessions.abandoned(store.now(), 9)) == 1
 
 
@@ -115,13 +116,13 @@ def test_the_password_stays_out_of_logs_status_and_answers(postgres, launch):
 
 def test_a_locked_session_is_skipped_whether_it_is_old_or_new(reopen):
     holder, other = reopen(), reopen()
-    commit(holder, do.Accept([letter("w/old")]))
+    commit(holder, do.Accept([message("w/old")]))
     with holder.transaction():
         holder.sessions.lock(["w/old", "w/new"])
-        accepts = [do.Accept([letter(key)]) for key in ("w/old", "w/new", "w/free")]
-        ledger = commit(other, *accepts, claim=9)
-    assert [outcome is DEFERRED for outcome in ledger.outcomes] == [True, True, False]
-    assert [grant.session.key for grant in ledger.grants] == ["w/free"]
+        accepts = [do.Accept([message(key)]) for key in ("w/old", "w/new", "w/free")]
+        transaction = commit(other, *accepts, claim=9)
+    assert [outcome is DEFERRED for outcome in transaction.outcomes] == [True, True, False]
+    assert [grant.session.key for grant in transaction.grants] == ["w/free"]
 
 
 @pytest.mark.parametrize("names_it_by", ["id", "idempotency key"])
@@ -129,11 +130,11 @@ def test_a_session_that_comes_free_during_a_commit_is_claimed_as_its_holder_left
     reopen, names_it_by, monkeypatch
 ):
     holder, other = reopen(), reopen()
-    [grant] = commit(holder, do.Accept([letter("w/a", idempotency="k")]), claim=1).grants
-    claim, run = do.Claim("w/a", grant.session.claim), grant.work[0].run.id
+    [grant] = commit(holder, do.Accept([message("w/a", idempotency="k")]), claim=1).grants
+    claim, run = do.Claim("w/a", grant.session.claim), grant.work.run.id
     deferred = {
         "id": do.Release(do.Claim("w/a", 0), run),
-        "idempotency key": do.Accept([letter("w/a", idempotency="k")]),
+        "idempotency key": do.Accept([message("w/a", idempotency="k")]),
     }[names_it_by]
     lock_claimable = other.sessions.lock_claimable
     with contextlib.ExitStack() as held:
@@ -143,10 +144,10 @@ def test_a_session_that_comes_free_during_a_commit_is_claimed_as_its_holder_left
         monkeypatch.setattr(
             other.sessions, "lock_claimable", lambda *args: held.close() or lock_claimable(*args)
         )
-        ledger = commit(other, deferred, node="b", claim=1)
-    assert ledger.outcomes == [DEFERRED]
+        transaction = commit(other, deferred, node="b", claim=1)
+    assert transaction.outcomes == [DEFERRED]
     # With no first id, the next attempt would log its events again.
-    assert [grant.work[0].run.first_id for grant in ledger.grants] == [0]
+    assert [grant.work.run.first_id for grant in transaction.grants] == [0]
 
 
 def test_hints_reach_the_other_nodes_on_commit_and_long_ones_become_vague(store):
@@ -155,7 +156,7 @@ def test_hints_reach_the_other_nodes_on_commit_and_long_ones_become_vague(store)
     assert heard.get(timeout=30).keys is None
     with pytest.raises(ValueError), store.transaction():
         store.hint("other", Hint(["w/rolled back"], []))
-        store.secret()
+        store.select(sql("SELECT 1"))
         raise ValueError
     store.hint("me", Hint(["w/my own"], []))
     store.hint("other", Hint(["w/é"], ["w"]))
@@ -195,11 +196,11 @@ def test_the_longest_names_fit_in_an_index_entry(store):
     worker = "".join(draw(string.ascii_letters, k=100))
     session = "".join(map(chr, draw(range(0x10000, 0x110000), k=500)))
     header = bytes(draw(range(0xC0, 0x100), k=255)).decode("latin-1")
-    commit(store, do.Accept([letter("w/a")]))
-    [run] = store.runs.page("w/a", 0, 1)
-    run.id, run.key, run.idempotency = do.new_id(), f"{worker}/{session}", header
+    commit(store, do.Accept([message("w/a")]))
+    [run] = store.runs.page(["w/a"], 0, 1)
+    run.id, run.key, run.idempotency = new_id(), f"{worker}/{session}", header
     store.runs.add([(run, b"null")])
-    assert store.runs.with_idempotency([(run.key, header)]) == [run]
+    assert store.runs.with_idempotency([(run.key, header)]) == {(run.key, header): run}
 
 
 def test_a_write_that_is_too_large_for_one_statement_takes_several(store, monkeypatch):
@@ -219,49 +220,49 @@ def test_a_write_that_is_too_large_for_one_statement_takes_several(store, monkey
 
 
 def test_a_streams_commit_takes_three_round_trips(store, monkeypatch):
-    [grant] = commit(store, do.Accept([letter("w/a")]), claim=1).grants
+    [grant] = commit(store, do.Accept([message("w/a")]), claim=1).grants
     claim, trips, fetch = do.Claim("w/a", grant.session.claim), [], Connection.fetch
     monkeypatch.setattr(Connection, "fetch", lambda *args: trips.append(1) or fetch(*args))
-    commit(store, do.Progress(claim, grant.work[0].run.id, 0, "token", 1, b"0", 1.0))
+    commit(store, do.Progress(claim, grant.work.run.id, 0, "token", 1, b"0", 1.0))
     assert len(trips) <= 3
     assert store.sessions.get(["w/a"])[0].next_id == 1
 
 
 def test_a_connection_that_the_server_closed_while_idle_costs_no_error(postgres, store):
-    [(pid,)] = store.select("SELECT pg_backend_pid()")
+    [(pid,)] = store.select(sql("SELECT pg_backend_pid()"))
     postgres.execute(f"SELECT pg_terminate_backend({pid})")
     wait_for(lambda: store._connections._idle[-1].hung_up)
-    assert store.select("SELECT pg_backend_pid()") != [(pid,)]
+    assert store.select(sql("SELECT pg_backend_pid()")) != [(pid,)]
 
 
-def test_a_commit_whose_reply_is_lost_is_found_by_its_mark(distant):
+def test_a_commit_whose_reply_is_lost_is_found_by_its_number(distant):
     store, proxy = distant
     with pytest.raises(StoreError), store.transaction():
         store.sessions.save([Session("w/a", "w")])
-        store.nodes.mark("node", 5)
+        store.nodes.number_commit("node", 5)
         proxy.cut_at = b"COMMIT"
     proxy.mend()
 
-    def last_mark():
+    def last_commit():
         with contextlib.suppress(StoreError):
-            return [store.nodes.last_mark("node")]
+            return [store.nodes.last_commit("node")]
 
-    [mark] = wait_for(last_mark)
+    [mark] = wait_for(last_commit)
     assert (mark, len(store.sessions.get(["w/a"]))) in [(5, 1), (0, 0)]
 
 
-def test_a_mark_is_locked_before_its_commit_is_sent(postgres, either_store, store):
-    """Otherwise a COMMIT that is held up in the network could land after `last_mark`."""
-    store.nodes.mark("node", 4)
+def test_a_commits_number_is_locked_before_its_commit_is_sent(postgres, either_store, store):
+    """Otherwise a COMMIT that is held up in the network could land after `last_commit`."""
+    store.nodes.number_commit("node", 4)
     with store.transaction():
-        store.nodes.mark("node", 5)
+        store.nodes.number_commit("node", 5)
         with pytest.raises(psycopg.errors.LockNotAvailable):
-            postgres.execute(f"SELECT * FROM {either_store['schema']}.marks FOR UPDATE NOWAIT")
+            postgres.execute(f"SELECT * FROM {either_store['schema']}.commits FOR UPDATE NOWAIT")
 
 
 def test_a_node_frees_the_locks_of_a_connection_that_the_network_dropped(distant):
     store, proxy = distant
-    commit(store, do.Accept([letter("w/a")]))
+    commit(store, do.Accept([message("w/a")]))
     with pytest.raises(StoreError), store.transaction():
         store.sessions.lock(["w/a"])
         proxy.forget_connections()
@@ -278,9 +279,9 @@ def own_server(postgres):
 def test_a_commit_that_awaits_a_standby_is_not_cut_short_by_eviction(own_server):
     settings = own_server.settings()
     waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
-    store = PostgresStore(settings["store"], settings["schema"], patience=30)
+    store = PostgresStore(settings["store"], settings["schema"], timeout=30)
     with (
-        contextlib.closing(open_store(settings, patience=0.2)) as other,
+        contextlib.closing(open_store(settings, timeout=0.2)) as other,
         ThreadPoolExecutor(1) as thread,
         contextlib.closing(store),
     ):
@@ -293,7 +294,7 @@ def test_a_commit_that_awaits_a_standby_is_not_cut_short_by_eviction(own_server)
             return not writing.done()
 
         wait_for(stuck)
-        [(pid,)] = other.select("SELECT pg_backend_pid()")
+        [(pid,)] = other.select(sql("SELECT pg_backend_pid()"))
         other.sessions.abandoned(other.now() + 3600, 1)
         own_server.execute(f"SELECT pg_terminate_backend({pid})")  # signalled after any other
         wait_for(lambda: not own_server.execute(f"SELECT 1 FROM pg_stat_activity WHERE pid={pid}"))
@@ -305,7 +306,7 @@ def test_a_reload_of_the_server_does_not_turn_fsync_off(own_server):
     with contextlib.closing(PostgresStore(settings["store"], settings["schema"])) as store:
         store.now()
         own_server.reconfigure("synchronous_commit", "off")
-        assert store.select("SHOW synchronous_commit") == [("on",)]
+        assert store.select(sql("SHOW synchronous_commit")) == [("on",)]
 
 
 def test_a_connection_in_pipeline_mode_is_refused_by_name(postgres, store):
@@ -316,8 +317,8 @@ def test_a_connection_in_pipeline_mode_is_refused_by_name(postgres, store):
 
 def test_a_node_that_goes_silent_halfway_through_an_exchange_loses_its_locks(distant, either_store):
     silent, proxy = distant
-    with contextlib.closing(open_store(either_store, patience=0.5)) as store:
-        commit(store, do.Accept([letter("w/a")]))
+    with contextlib.closing(open_store(either_store, timeout=0.5)) as store:
+        commit(store, do.Accept([message("w/a")]))
         silent.nodes.announce("silent", "silent", "w", "w", 0, 0.1)
         with pytest.raises(StoreError), silent.transaction():
             silent.sessions.lock(["w/a"])

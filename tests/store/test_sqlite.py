@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 from harness import need
-from harness.stores import batch, commit, letter, open_store
-from supervisord_lite.supervisor.sessions import commands as do
+from harness.stores import batch, commit, message, open_store
+from supervisord_lite.supervisor.sessions.rules import commands as do
 
 ECHO = '[worker.echo]\nhandler = "basics:echo"'
 FAILING_FSYNC = """
@@ -56,7 +56,7 @@ def test_a_wal_that_a_reader_let_grow_is_emptied_once_it_has_gone(store, tmp_pat
 
 
 def test_the_documented_backup_opens_as_a_store(store, tmp_path):
-    commit(store, do.Accept([letter("w/a")]))
+    commit(store, do.Accept([message("w/a")]))
     (tmp_path / "copy").mkdir()
     with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as reader:
         reader.execute("VACUUM INTO ?", [str(tmp_path / "copy" / "store.db")])
@@ -68,4 +68,4 @@ def test_a_link_to_a_store_that_is_still_all_in_its_wal_opens(store, tmp_path):
     (tmp_path / "linked").mkdir()
     (tmp_path / "linked" / "store.db").symlink_to(tmp_path / "store.db")
     with contextlib.closing(open_store({}, tmp_path / "linked")) as linked:
-        assert linked.secret() == store.secret()
+        assert linked.secret == store.secret

@@ -3,16 +3,16 @@
 import math
 import random
 
-from harness.stores import commit, letter
+from harness.stores import commit, message
 from supervisord_lite.supervisor.core.records import Part
-from supervisord_lite.supervisor.sessions import commands as do
+from supervisord_lite.supervisor.sessions.rules import commands as do
 
 
-def ended(store, key, *messages):
+def ended(store, key, *bodies):
     """Gives the ids of that many runs, each with its one event."""
-    letters = [letter(key, message) for message in messages]
-    commit(store, do.Accept(letters))
-    [runs] = commit(store, do.Stop(key, do.CANCELLED, count=len(letters))).outcomes
+    messages = [message(key, body) for body in bodies]
+    commit(store, do.Accept(messages))
+    [runs] = commit(store, do.Stop(key, None, do.CANCELLED, count=len(messages))).outcomes
     return [run.id for run in runs]
 
 

@@ -3,13 +3,23 @@
 import signal
 
 import pytest
-from supervision.tools import NO_BACKOFF, command, crash, exits, lines_of, running, worker
+from supervision.tools import (
+    NO_BACKOFF,
+    command,
+    crash,
+    exits,
+    group,
+    lines_of,
+    puppet,
+    running,
+    worker,
+)
 
 from harness import wait_for
 
 FILES = {
     "ailing.py": """
-        import ctypes, os
+        import ctypes, os, signal, threading
         from basics import note, wait_at
 
         hoard = []
@@ -26,6 +36,25 @@ FILES = {
             def __call__(self, ctx, message):
                 print("served by", os.getpid(), flush=True)
                 return os.getpid()
+
+        class NeedsDatabase:
+            def __init__(self):
+                wait_at("may-load")
+                open("database").close()
+
+            def __call__(self, ctx, message):
+                return ctx.run
+
+        def leaves_a_timer(ctx, how):
+            def later():
+                wait_at(f"go-{os.getpid()}")
+                if how == "exit":
+                    os._exit(1)
+                os.kill(os.getpid(), signal.SIGALRM if how == "alarm" else signal.SIGKILL)
+
+            if how:
+                threading.Thread(target=later).start()
+            return os.getpid()
 
         def stuck_in_c(ctx, message):
             if ctx.attempt == 1:
@@ -44,18 +73,58 @@ FILES = {
 @pytest.mark.parametrize(
     ("fault", "why"), [("raise", "RuntimeError: no weights"), ("die", "exited with status 9")]
 )
-def test_a_worker_that_cannot_load_says_why_and_refuses_work(launch, fault, why):
-    config = worker("w", "ailing:Model", f'options.fault = "{fault}"', NO_BACKOFF)
+def test_a_worker_that_cannot_load_says_why_refuses_new_work_and_keeps_the_accepted(
+    launch, fault, why
+):
+    config = worker(
+        "w",
+        "ailing:Model",
+        f'options.fault = "{fault}"',
+        NO_BACKOFF,
+        'restart.on_exhausted = "fail"',
+    )
     node = launch(config, ready=False, files=FILES)
     run = node.send("w/s")
     assert node.http.get("/readyz").status_code == 503
     node.touch("may-load")
-    assert [(e.event, e.data["run"]) for e in node.events("w/s")] == [("failed", run)]
+    node.wait_row("/w", state="failed")
+    assert node.get(f"w/s/runs/{run}")["status"] == "waiting"
     assert node.post("w/s").status_code == 503
     assert len(lines_of(node, "loads")) == 6
     status = node.cli("status", "w")
     assert status.returncode == 1
     assert why in status.stdout
+
+
+@pytest.mark.parametrize("grouped", [False, True], ids=["alone", "in a group"])
+def test_a_worker_that_has_failed_is_tried_again_and_then_runs_what_waited(
+    launch, either_store, grouped
+):
+    config = worker("w", "ailing:NeedsDatabase", NO_BACKOFF)
+    config += grouped * group("g", ["w"], "one_for_one", "restart.max_restarts = 1", NO_BACKOFF)
+    node = launch(config, ready=False, files=FILES, settings=either_store)
+    run = node.send("w/s")
+    node.touch("may-load")
+    node.wait_row("/w", state="failed")
+    assert node.post("w/s").json()["error"]["reason"] == "worker_failed"
+    node.touch("database")
+    assert [(event.event, event.data) for event in node.events("w/s")] == [("done", run)]
+    assert node.cli("status").returncode == 0
+    assert node.ask("w/s")
+
+
+@pytest.mark.parametrize("grouped", [False, True], ids=["alone", "in a group"])
+@pytest.mark.parametrize("how", ["alarm", "exit", "kill"])
+def test_what_a_run_leaves_behind_can_end_its_process_but_not_its_worker(launch, how, grouped):
+    strict = "restart.max_restarts = 1", 'restart.on_exhausted = "fail"'
+    config = worker("w", "ailing:leaves_a_timer", *strict)
+    config += grouped * (puppet("p") + group("g", ["w", "p"], "one_for_all", *strict))
+    node = launch(config, files=FILES)
+    for _ in range(6):
+        pid = node.ask("w/careless", how)
+        node.touch(f"go-{pid}")
+        running(node, "/w/processes/0", other_than=pid)
+    assert node.ask("w/other") == running(node, "/w/processes/0")
 
 
 def test_a_load_that_hangs_is_ended_with_its_stack_and_start_tries_again(launch):

@@ -7,7 +7,7 @@ import { deadLetters, exits, totals, tree } from "./tables.js";
 import { bytes, percent } from "./units.js";
 
 const EVERY = 1000; // ms
-const PATIENCE = 10_000;
+const LONGEST_STALL = 10_000;
 const CPU = { least: 10, base: 10, write: percent };
 const MEMORY = { least: 2 ** 20, base: 2, write: bytes };
 
@@ -17,7 +17,7 @@ let letters = [];
 const watched = () => new URLSearchParams(`key=${location.hash.slice(1)}`).get("key");
 
 async function get(path) {
-  const response = await fetch(path, { signal: AbortSignal.timeout(PATIENCE) });
+  const response = await fetch(path, { signal: AbortSignal.timeout(LONGEST_STALL) });
   if (response.ok) return response.json();
   const hint = "signed out: open the link that `supervisord-lite dashboard` prints";
   throw new Error(response.status === 401 ? hint : (await response.json()).error.message);

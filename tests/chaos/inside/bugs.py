@@ -28,34 +28,34 @@ def acknowledge_before_commit():
 
     writes = []
 
-    @_replace("supervisor.sessions.manager:Sessions.send")
-    async def _(send, sessions, letter, *_):
+    @_replace("supervisor.sessions.service:Sessions.send")
+    async def _(send, sessions, message, *_):
         async def write():
             await asyncio.sleep(0.5)
-            await send(sessions, letter, math.inf)
+            await send(sessions, message, math.inf)
 
         writes.append(asyncio.create_task(write()))
-        return types.SimpleNamespace(id=letter.run)
+        return types.SimpleNamespace(id=message.run)
 
 
 @_in_the_supervisor
 def skip_the_fence():
     """A node that wakes after its lease has run out goes on writing, and the store lets it."""
 
-    @_replace("supervisor.sessions.pool:Pool.fence")
-    def _(fence, pool):
+    @_replace("supervisor.sessions.dispatch.scheduler:Scheduler.fence")
+    def _(fence, scheduler):
         pass
 
-    @_replace("supervisor.sessions.ledger:Ledger._progress")
-    def _(progress, ledger, session, command):
+    @_replace("supervisor.sessions.rules.reports:Reports._progress")
+    def _(progress, reports, session, command):
         command.position = session.position
-        progress(ledger, session, command)
+        progress(reports, session, command)
 
-    @_replace("supervisor.sessions.ledger:Ledger._apply_owners")
-    def _(apply, ledger, session, command):
+    @_replace("supervisor.sessions.rules.reports:Reports.apply")
+    def _(apply, reports, session, command):
         if type(command).__name__ == "Progress":
-            return ledger._progress(session, command)
-        return apply(ledger, session, command)
+            return reports._progress(session, command)
+        return apply(reports, session, command)
 
 
 @_in_the_supervisor
@@ -81,7 +81,7 @@ def reconnect_one_off():
 def leave_a_hole_in_a_feed():
     """A feed with no reader skips new events, and yet keeps the older ones."""
 
-    @_replace("supervisor.sessions.feeds:Feed.drop_recent")
+    @_replace("supervisor.sessions.streams.feeds:Feed.drop_recent")
     def _(drop_recent, feed):
         if feed.readers or not feed.holders:
             drop_recent(feed)
@@ -99,10 +99,10 @@ def resume_one_off():
 def leak_a_descriptor():
     """One for each process that ends."""
 
-    @_replace("supervisor.sessions.runner:Runner.died")
-    def _(died, runner, exit):
+    @_replace("supervisor.sessions.dispatch.process:Process.died")
+    def _(died, process, exit):
         os.dup(0)
-        return died(runner, exit)
+        return died(process, exit)
 
 
 def spare_daemons():

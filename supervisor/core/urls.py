@@ -1,0 +1,30 @@
+"""A session's path, and URLs that are signed for reading one run."""
+
+import hmac
+from urllib.parse import quote
+
+from .records import name_of, worker_of
+
+
+class UrlSigner:
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+
+    def events(self, key: str, run: str) -> str:
+        return f"{session_path(key)}/events?run={run}&sig={self._sign(key, run)}"
+
+    def artifact(self, key: str, run: str, artifact: str) -> str:
+        return f"{session_path(key)}/runs/{run}/artifacts/{artifact}?sig={self._sign(key, run)}"
+
+    def allows(self, key: str, run: str, signature: str) -> bool:
+        return hmac.compare_digest(self._sign(key, run).encode(), signature.encode())
+
+    def _sign(self, key: str, run: str) -> str:
+        return hmac.digest(self._secret, f"{key}\n{run}".encode(), "sha256")[:16].hex()
+
+
+def session_path(key: str) -> str:
+    worker, name = worker_of(key), name_of(key)
+    # Clients drop "." and ".." from a path.
+    segment = quote(name, safe="") if name.strip(".") else "%2E" * len(name)
+    return f"/sessions/{worker}/{segment}"

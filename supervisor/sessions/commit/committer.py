@@ -1,0 +1,190 @@
+"""Commits whatever has arrived since the last commit, and then publishes what happened.
+
+There is one commit at a time, so batches grow with the load, and an idle node commits a command as
+soon as it comes. Nothing is acknowledged or shown before its commit has returned.
+
+When a commit fails, callers are told so. Reports from handlers are kept, and tried again until the
+store works. If the answer to COMMIT itself was lost, the committer first asks the store whether
+the commit happened.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from ...core.errors import Unavailable
+from ...store.port import SECOND_WRITER, Store, StoreError
+from ..rules.cache import Cache
+from ..rules.policy import Policy
+from ..rules.transaction import DEFERRED, Transaction
+from .queue import CommitQueue, Entry, turn_away
+from .record import Commit
+from .writer import Writer
+
+log = logging.getLogger("supervisord_lite")
+
+_QUICK_BYTES = 2**20
+_AFTER_FAILURE = 0.2  # seconds
+
+
+class Audience(Protocol):
+    """The rest of the node, as the committer sees it."""
+
+    def wants(self) -> Mapping[str, int]:
+        """For each worker that takes work here, how many more sessions it has room for."""
+
+    def needs_the_loop(self) -> bool:
+        """Whether a commit on the event loop would keep processes waiting for their next run."""
+
+    def publish(self, commit: Commit) -> None:
+        """Called in the same step of the event loop as the commands' replies, just before them."""
+
+
+class Committer:
+    def __init__(
+        self, store: Store, node: str, policy: Policy, queue: CommitQueue, audience: Audience
+    ) -> None:
+        self.failure: str | None = None  # why the store is not taking commits
+        self._store = store
+        self._node = node
+        self._policy = policy
+        self._queue = queue
+        self._audience = audience
+        self._cache = Cache(policy.limits.state)
+        self._writer = Writer(store, node)
+        # Where transactions can overlap, a large one holds no other up.
+        self._large_writer = Writer(store, node + SECOND_WRITER) if store.shared else None
+
+    async def call[T](self, function: Callable[..., T], *args: Any) -> T:
+        """Runs a write that is not a command, between two commits."""
+        return await self._writer.call(function, *args)
+
+    async def run(self) -> None:
+        woken = self._queue.woken
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    if woken.is_set():
+                        await asyncio.sleep(0)  # the last commit may not have let anything else run
+                    await woken.wait()
+                    woken.clear()
+                    await self._commit_what_waits(tasks)
+        finally:
+            self._queue.close()
+            for writer in filter(None, (self._writer, self._large_writer)):
+                writer.close()
+
+    async def _commit_what_waits(self, tasks: asyncio.TaskGroup) -> None:
+        queue, writer = self._queue, self._writer
+        if self.failure and (freeing := queue.take_for_a_full_store()):
+            await self._commit(writer, freeing, freeing=True)
+        # While the store is failing, large commands are committed with the rest. Otherwise a small
+        # success would clear the failure.
+        batch, large = queue.take(apart=not self.failure)
+        if large and self._large_writer:
+            tasks.create_task(self._commit(self._large_writer, large))
+        wants = self._audience.wants()
+        if batch or self.failure or any(map(wants.get, queue.search)):
+            worked = await self._commit(writer, batch, wants)
+            if worked and self.failure and not queue.holds_large:
+                log.warning("the store works again")
+                self.failure = None
+        if large and not self._large_writer:
+            await self._commit(writer, large)
+
+    async def _commit(
+        self,
+        writer: Writer,
+        entries: list[Entry],
+        wants: Mapping[str, int] | None = None,
+        *,
+        freeing: bool = False,
+    ) -> bool:
+        """Claims sessions too, if it is given `wants`. Returns True if it committed."""
+        store, queue = self._store, self._queue
+        search: set[str] = set()
+        if wants is not None:
+            search, queue.search = queue.search, search
+        commands = [entry.command for entry in entries]
+
+        def apply() -> Transaction:
+            if freeing:
+                store.use_reserve()
+            transaction = Transaction(store, self._node, self._policy, self._cache, commands)
+            transaction.claim(wants or {}, search)
+            return transaction
+
+        began, probing = time.monotonic(), bool(self.failure)  # only a write shows that it works
+        is_small = sum(map(attrgetter("size"), entries)) < _QUICK_BYTES
+        try:
+            if is_small and writer.is_quick and not self._audience.needs_the_loop():
+                transaction = writer.write(apply, probing)
+            else:
+                transaction = await writer.call(writer.write, apply, probing)
+        except StoreError as error:
+            queue.search |= search
+            if not (happened := await self._recover(writer, entries, error, freeing=freeing)):
+                queue.failed(entries)
+                return False
+            transaction = happened
+        queue.committed(entries, self._announce(entries, transaction, time.monotonic() - began))
+        return True
+
+    async def _recover(
+        self, writer: Writer, entries: list[Entry], error: StoreError, *, freeing: bool
+    ) -> Transaction | None:
+        """The transaction, if it did commit. If not, `entries` keeps what is to be tried again."""
+        if not self.failure:
+            log.error("the store is failing; new messages are refused until it works: %s", error)
+        self.failure = str(error)
+        self._cache.clear()
+        self._queue.woken.set()
+        refusal = Unavailable("store_unavailable", f"{error}; nothing was changed")
+        while writer.in_doubt:
+            try:
+                if await writer.last_one_happened():
+                    return writer.in_doubt
+                break
+            except StoreError:
+                doubt = f"{error}; this may yet take effect, so repeat it with an Idempotency-Key"
+                turn_away(entries, Unavailable("store_unavailable", doubt))
+                self._queue.refuse_waiting(refusal)
+                entries[:] = [replace(e, reply=None) if e.may_fail else e for e in entries]
+                await asyncio.sleep(_AFTER_FAILURE)
+        again = []
+        for entry in entries:
+            # One that can free space may have failed only for its company, so it gets a try alone.
+            if not entry.may_fail or (entry.reply and not freeing and _can_free_space(entry)):
+                again.append(entry)
+            else:
+                turn_away([entry], refusal)
+        entries[:] = again
+        await asyncio.sleep(_AFTER_FAILURE)
+        return None
+
+    def _announce(
+        self, entries: list[Entry], transaction: Transaction, seconds: float
+    ) -> list[Entry]:
+        """Publishes the commit and replies. Returns the entries whose sessions were locked."""
+        transaction.unit.committed()
+        self._audience.publish(Commit.of(transaction, seconds))
+        deferred = []
+        for entry, outcome in zip(entries, transaction.outcomes, strict=True):
+            if outcome is DEFERRED:
+                deferred.append(entry)
+            elif entry.reply:
+                entry.reply(outcome)
+        search = self._queue.search
+        search |= transaction.unclaimed
+        if search and any(map(self._audience.wants().get, search)):
+            self._queue.woken.set()
+        return deferred
+
+
+def _can_free_space(entry: Entry) -> bool:
+    return entry.command.for_a_full_store() is not None

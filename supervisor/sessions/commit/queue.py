@@ -1,0 +1,198 @@
+"""The commands that wait for a commit, and which of them go in the next.
+
+A session's commands keep their order. They are *held* while another transaction has the session
+locked, and while a large command of its own is being committed. Other sessions' commands pass them.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...core.errors import Unavailable, stopping
+from ..rules.commands import Command
+
+_LARGE = 2**21  # bytes from which a command gets a commit of its own
+_BATCH_BYTES = 2**22
+_BATCH_COMMANDS = 2000
+_SHORTEST_HOLD = 0.002  # seconds
+_LONGEST_HOLD = 0.05
+
+type Reply = Callable[[Any], object]
+
+
+class Entry(Struct, gc=False):
+    command: Command
+    size: int
+    reply: Reply | None
+    may_fail: bool  # someone waits for it who can be told that the store is down
+
+
+class CommitQueue:
+    """Anyone may add to it. Only the committer takes from it."""
+
+    def __init__(self) -> None:
+        self.woken = asyncio.Event()
+        self.search: set[str] = set()  # workers that may have sessions to claim
+        self._loop = asyncio.get_running_loop()
+        self._queue: deque[Entry] = deque()
+        self._held: list[Entry] = []
+        self._batch: list[Entry] = []  # these two are being committed
+        self._large: list[Entry] = []
+        self._blocked: set[str] = set()  # the sessions of the held and the large
+        self._hold = _SHORTEST_HOLD
+        self._timer: asyncio.TimerHandle | None = None
+        self._retry_due = False
+        self._closed = False
+
+    def submit(self, command: Command, reply: Reply | None = None) -> None:
+        """Commits it, however long the store is down. Its sender must bound what it submits."""
+        self.put(Entry(command, command.size(), reply, False))
+
+    def offer(self, command: Command, reply: Reply) -> None:
+        """Replies with its outcome, or with an Unavailable."""
+        if self._closed:
+            self._loop.call_soon(reply, stopping())
+        else:
+            self.put(Entry(command, command.size(), reply, True))
+
+    async def ask(self, command: Command) -> Any:
+        """Returns its outcome, or raises Unavailable."""
+        future = self._loop.create_future()
+        self.offer(command, lambda outcome: resolve(future, outcome))
+        return await future
+
+    def look_for_work(self, workers: Iterable[str] = ()) -> None:
+        """Call it when these may have new work, or when this node has room for more."""
+        self.search.update(workers)
+        if self.search:
+            self.woken.set()
+
+    async def drain(self) -> None:
+        """Waits for what has been submitted, unless another transaction has its session locked."""
+        quiet = 0
+        while quiet < 2:  # the second is for the release of whatever the first has claimed
+            await self.ask(Command())
+            quiet = 0 if self.holds_large else quiet + 1
+
+    def put(self, entry: Entry) -> None:
+        self._queue.append(entry)
+        self.woken.set()
+
+    @property
+    def holds_large(self) -> bool:
+        return bool(self._large)
+
+    def take(self, *, apart: bool) -> tuple[list[Entry], list[Entry]]:
+        """The next batch and, if those are to go `apart`, at most one large entry."""
+        if self._retry_due:
+            self._release_held()
+        queue, size = self._queue, 0
+        entries: list[Entry] = []
+        large: list[Entry] = []
+        while queue and size < _BATCH_BYTES and len(entries) < _BATCH_COMMANDS:
+            entry = queue.popleft()
+            if self._blocked and not self._blocked.isdisjoint(entry.command.keys()):
+                self._hold_back(entry)
+            elif entry.size < _LARGE or not apart:
+                entries.append(entry)
+                size += entry.size
+            elif self._large:
+                self._hold_back(entry)
+            elif _sessions_of(entries).isdisjoint(entry.command.keys()):
+                self._large = large = [entry]
+                self._blocked.update(entry.command.keys())
+            else:
+                self._hold_back(entry)
+                self._retry()
+        if queue:
+            self.woken.set()
+        self._batch = entries
+        return entries, large
+
+    def take_for_a_full_store(self) -> list[Entry]:
+        """Those that can make room on a full disk, where the rest would take them down too."""
+        self._batch = [
+            replace(entry, command=command)
+            for entry in self._take_if(lambda entry: entry.command.for_a_full_store() is not None)
+            if (command := entry.command.for_a_full_store())
+        ]
+        return self._batch
+
+    def committed(self, taken: list[Entry], deferred: list[Entry]) -> None:
+        """`deferred` are those whose sessions were locked by another."""
+        if taken is self._large and not deferred:
+            self._retry()
+        self._come_back(taken, deferred)
+        if not self._blocked:
+            self._hold = _SHORTEST_HOLD
+        elif self._timer is None:
+            self._timer = self._loop.call_later(self._hold, self._retry)
+            self._hold = min(self._hold * 1.5, _LONGEST_HOLD)
+
+    def failed(self, taken: list[Entry]) -> None:
+        """What is still in the list is first in the next batch."""
+        self._come_back(taken, taken)
+        self._retry()
+
+    def refuse_waiting(self, error: Unavailable) -> None:
+        turn_away(self._take_if(lambda entry: entry.may_fail), error)
+
+    def close(self) -> None:
+        self._closed = True
+        turn_away(self._batch + self._large, stopping())
+        self.refuse_waiting(stopping())
+
+    def _come_back(self, taken: list[Entry], again: list[Entry]) -> None:
+        if taken is self._large:
+            self._large = []
+        else:
+            self._batch = []
+        if again:
+            self._held[:0] = again  # what is held of their sessions came after them
+            self._blocked |= _sessions_of(again)
+
+    def _hold_back(self, entry: Entry) -> None:
+        self._held.append(entry)
+        self._blocked.update(entry.command.keys())
+
+    def _retry(self) -> None:
+        """The held go back with the next `take`, as a commit that is under way may add to them."""
+        self._retry_due = True
+        self.woken.set()
+
+    def _release_held(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._queue.extendleft(reversed(self._held))
+        self._held, self._timer, self._retry_due = [], None, False
+        self._blocked = _sessions_of(self._large)
+
+    def _take_if(self, wanted: Callable[[Entry], bool]) -> list[Entry]:
+        taken = list(filter(wanted, (*self._held, *self._queue)))
+        self._held = [entry for entry in self._held if not wanted(entry)]
+        self._queue = deque(entry for entry in self._queue if not wanted(entry))
+        return taken
+
+
+def resolve(future: asyncio.Future[Any], outcome: object) -> None:
+    """Gives the future a result or an exception, unless it is done."""
+    if future.done():
+        return
+    if isinstance(outcome, Exception):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)
+
+
+def turn_away(entries: Iterable[Entry], error: Unavailable) -> None:
+    for entry in entries:
+        if entry.may_fail and entry.reply:
+            entry.reply(error)
+
+
+def _sessions_of(entries: list[Entry]) -> set[str]:
+    return {key for entry in entries for key in entry.command.keys()}  # noqa: SIM118

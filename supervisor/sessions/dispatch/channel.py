@@ -1,0 +1,59 @@
+"""The way to one worker process, and the backpressure on what it reports."""
+
+from typing import Protocol
+
+from supervisord_lite.runtime import wire
+
+from ...core.exits import Cause, Exit
+from ..commit.queue import CommitQueue
+from ..rules.commands import OwnerCommand
+
+_UNCOMMITTED = 2**20  # bytes from one process, past which its pipe is left to hold it back
+_COMMAND_OVERHEAD = 500
+
+
+class Channel(Protocol):
+    """The port that supervisor/workers provides for each of its processes."""
+
+    @property
+    def pid(self) -> int: ...
+
+    def submit(self, frame: wire.Start) -> None: ...
+
+    def control(self, frame: wire.Control) -> None: ...
+
+    def listen(self, listening: bool) -> None:
+        """Pauses or resumes the reading of its reports."""
+
+    def kill(self, cause: Cause, message: str, traceback: str | None = None) -> None:
+        """It gets no more runs from now on."""
+
+    def dismiss(self, why: str) -> None:
+        """Asks for a fresh process to take its place."""
+
+    def note_exception(self, exit: Exit) -> None:
+        """Adds to its history that a run raised, and that the process was kept."""
+
+
+class Backpressure:
+    """Submits a process's reports, and stops reading them while too many wait for their commit."""
+
+    def __init__(self, channel: Channel, commits: CommitQueue) -> None:
+        self._channel = channel
+        self._commits = commits
+        self._uncommitted = 0
+
+    @property
+    def is_holding(self) -> bool:
+        return self._uncommitted > _UNCOMMITTED
+
+    def submit(self, command: OwnerCommand) -> None:
+        size = command.size() + _COMMAND_OVERHEAD
+        self._commits.submit(command, lambda _: self._count(-size))
+        self._count(size)
+
+    def _count(self, size: int) -> None:
+        was_holding = self._uncommitted > _UNCOMMITTED
+        self._uncommitted += size
+        if was_holding != (self._uncommitted > _UNCOMMITTED):
+            self._channel.listen(was_holding)

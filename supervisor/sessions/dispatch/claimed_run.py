@@ -1,0 +1,194 @@
+"""The shell around machine.py: it holds one claimed run's state, and carries its actions out."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from supervisord_lite.runtime import wire
+
+from ...config import Worker
+from ...core.errors import Expired, Unavailable
+from ...core.records import Session
+from ...core.units import show_duration
+from ...ids import node_time
+from ..commit.queue import CommitQueue
+from ..rules import commands as do
+from ..rules.claims import Grant
+from .channel import Backpressure, Channel
+from .machine import Action, Event, State, step
+from .recorder import Recorder
+from .tail import TailCopy
+
+log = logging.getLogger("supervisord_lite")
+
+_AFTER_A_FAILED_READ = 0.25  # seconds
+
+
+class Attempt(Struct):
+    """A run's place in a process."""
+
+    channel: Channel
+    slot: int
+    out: Backpressure
+    recorder: Recorder
+    needs_state: bool  # False: the process still has the session's, from its last run
+    started_at: float
+    heard_at: float
+    credit: int | None = None  # with `pace`, the events that it may log in all
+
+    @property
+    def waits_for_a_reader(self) -> bool:
+        return self.credit is not None and self.recorder.position >= self.credit
+
+
+class Line(Protocol):
+    """The scheduler, as its runs see it."""
+
+    @property
+    def config(self) -> Worker: ...
+
+    def enqueue(self, run: ClaimedRun) -> None: ...
+
+    def forget(self, run: ClaimedRun) -> None: ...
+
+
+class ClaimedRun:
+    attempt: Attempt  # once it is assigned
+
+    def __init__(
+        self, grant: Grant, tail: TailCopy | None, line: Line, commits: CommitQueue
+    ) -> None:
+        self.state: State = "loading"
+        self.session = grant.session  # as it was last committed
+        self.session_state = grant.state  # as the attempt last saved it
+        self.work = grant.work
+        self.tail = tail
+        self.id = grant.work.run.id
+        self.claim = do.Claim(grant.session.key, grant.session.claim)
+        self.claimed_at = time.monotonic()
+        self.has_started = False
+        self._line = line
+        self._commits = commits
+        self._waiting: asyncio.Task[None] | asyncio.TimerHandle | None = None
+
+    def handle(self, event: Event, detail: Any = None) -> None:
+        """The only way that its state changes. `detail` is passed on to the actions."""
+        self.state, actions = step(self.state, event)
+        for action in actions:
+            _ACTIONS[action](self, detail)
+        if self.state == "released":
+            if self._waiting:
+                self._waiting.cancel()
+            if self.tail:
+                self.tail.discard()
+            self._line.forget(self)
+
+    def load(self) -> None:
+        if self.tail:
+            self._waiting = asyncio.create_task(self._load(self.tail))
+        else:
+            self.handle("tail_loaded")
+
+    def observe(self, session: Session) -> None:
+        """Turns what the store now says of the session into an event."""
+        if session.version <= self.session.version:
+            return
+        self.session = session
+        if session.revoked or session.claim != self.claim.number or session.owner is None:
+            self.handle("claim_lost")
+        elif session.cancelling == self.id:
+            self.handle("cancel")
+
+    async def _load(self, tail: TailCopy) -> None:
+        event: Event = "tail_loaded"
+        try:
+            await tail.load()
+        except Unavailable, Expired, OSError:
+            await asyncio.sleep(_AFTER_A_FAILED_READ)
+            event = "tail_unreadable"
+        self._waiting = None
+        self.handle(event)
+
+    def _enqueue(self, _: None) -> None:
+        self._line.enqueue(self)
+
+    def _start(self, attempt: Attempt) -> None:
+        self.attempt, self.has_started, work = attempt, True, self.work
+        attempt.channel.submit(
+            wire.Start(
+                attempt.slot,
+                self.session.name,
+                self.id,
+                work.run.attempts,
+                work.message,
+                self.session_state if attempt.needs_state else None,
+                work.checkpoint.progress if work.checkpoint else None,
+                self.tail.source if self.tail else b"",
+                attempt.credit,
+            )
+        )
+
+    def _interrupt(self, _: object) -> None:
+        self.attempt.channel.control(wire.Cancel(self.attempt.slot))
+        grace = self._line.config.stop.timeout
+        why = f"run {self.id} ignored a cancel for {show_duration(grace)}"
+        self._waiting = asyncio.get_running_loop().call_later(grace, self.handle, "grace_over", why)
+
+    def _kill(self, why: str) -> None:
+        self.attempt.channel.kill("interrupted", why)
+
+    def _mute(self, _: object) -> None:
+        self.attempt.recorder.muted = True
+
+    def _fail(self, ending: do.Ending) -> None:
+        started = self.attempt.recorder.started
+        self._commits.submit(
+            do.Settle(self.claim, self.id, ending, node_time(), started, release=False)
+        )
+
+    def _settle(self, frame: wire.Done | wire.Failed) -> None:
+        state, sends = None, None
+        if isinstance(frame, wire.Done):
+            ending = do.Ending("done", result=frame.result)
+            state, sends = frame.state, do.Sends(frame.sends) if frame.sends else None
+        else:
+            ending = do.Ending("failed", frame.reason, frame.message)
+        started = self.attempt.recorder.started
+        self.attempt.out.submit(
+            do.Settle(self.claim, self.id, ending, node_time(), started, state, sends)
+        )
+
+    def _settle_cancelled(self, _: object) -> None:
+        started = self.attempt.recorder.started if self.has_started else None
+        self._commits.submit(do.Settle(self.claim, self.id, do.CANCELLED, node_time(), started))
+
+    def _retry(self, crash: do.Crash) -> None:
+        self.attempt.recorder.announce()
+        progressed = self.attempt.recorder.progress.progressed
+        command = do.Retry(self.claim, self.id, crash, self.work.crashes, progressed, node_time())
+        self._commits.submit(command, self._log_if_failed)
+
+    def _log_if_failed(self, ending: do.Ending | None) -> None:
+        if ending and ending.status == "failed":
+            log.error("%s: run %s has failed for good: %s", self.claim.key, self.id, ending.message)
+
+    def _release(self, _: object) -> None:
+        self._commits.submit(do.Release(self.claim, self.id, self.has_started))
+
+
+_ACTIONS: dict[Action, Callable[[ClaimedRun, Any], None]] = {
+    "enqueue": ClaimedRun._enqueue,
+    "start": ClaimedRun._start,
+    "interrupt": ClaimedRun._interrupt,
+    "kill": ClaimedRun._kill,
+    "mute": ClaimedRun._mute,
+    "fail": ClaimedRun._fail,
+    "settle": ClaimedRun._settle,
+    "settle_cancelled": ClaimedRun._settle_cancelled,
+    "retry": ClaimedRun._retry,
+    "release": ClaimedRun._release,
+}

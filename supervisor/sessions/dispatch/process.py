@@ -1,0 +1,237 @@
+"""One worker process, as its scheduler sees it: its runs, its watchdog, and who is to blame.
+
+When a process dies with one run in it, that run is charged. With several, none is: they become
+suspects, and are retried in ever smaller cohorts (core/suspicion.py) until one dies alone.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+from typing import Protocol
+
+from supervisord_lite.runtime import wire
+
+from ...config import Limits, Worker
+from ...core import suspicion
+from ...core.exits import Cause, Exit
+from ...core.units import show_duration
+from ...core.urls import UrlSigner
+from ..commit.queue import CommitQueue
+from ..rules.commands import Crash
+from .channel import Backpressure, Channel
+from .claimed_run import Attempt, ClaimedRun
+from .recorder import Recorder
+
+log = logging.getLogger("supervisord_lite")
+
+_BLAMELESS: set[Cause] = {"exception", "interrupted", "stopped", "recycled"}
+
+
+class Pool(Protocol):
+    """The scheduler, as its processes see it."""
+
+    @property
+    def config(self) -> Worker: ...
+
+    @property
+    def may_run(self) -> bool:
+        """Whether this node holds its lease."""
+
+    def dispatch(self) -> None: ...
+
+    def note_duration(self, seconds: float) -> None: ...
+
+    def remove(self, process: Process) -> None: ...
+
+
+class Process:
+    def __init__(
+        self,
+        channel: Channel,
+        concurrency: int,
+        pool: Pool,
+        commits: CommitQueue,
+        urls: UrlSigner,
+        limits: Limits,
+    ) -> None:
+        self.channel = channel
+        self.concurrency = concurrency
+        self.runs: dict[int, ClaimedRun] = {}  # by slot
+        self.handled = 0
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._pool = pool
+        self._out = Backpressure(channel, commits)
+        self._urls = urls
+        self._limits = limits
+        self._open = self._closed = False
+        self._last_slot = 0
+        self._use = wire.Use(0, "")
+        self._state: bytes | None = None  # that the process has kept from its last run
+        self._cohort: suspicion.Cohort | None = None
+        self._probation_ends = 0.0
+        self._heard_at = time.monotonic()
+        self._suspects: list[ClaimedRun] | None = None  # if the watchdog has narrowed them down
+        self._culprit: str | None = None
+
+    @property
+    def room(self) -> int:
+        if not self._open:
+            return 0
+        room, max_runs = self.concurrency - len(self.runs), self._pool.config.max_runs
+        return room if max_runs is None else min(room, max_runs - self.handled - len(self.runs))
+
+    @property
+    def has_served(self) -> bool:
+        return self._last_slot > 0
+
+    def open(self) -> None:
+        if not self._open and not self._closed:
+            self._open = True
+            self._pool.dispatch()
+
+    def close(self) -> None:
+        """It gets no more runs."""
+        self._open, self._closed = False, True
+
+    def admits(self, run: ClaimedRun, now: float) -> bool:
+        """Suspects get a process to themselves for a while, if one comes free."""
+        cohort = run.work.crashes.cohort
+        if not self.runs or (cohort is not None and cohort == self._cohort):
+            return True
+        if self._cohort is not None and now < self._probation_ends:
+            return False
+        return cohort is None or cohort.deaths < 2 or now > run.claimed_at + cohort.probation
+
+    def start(self, run: ClaimedRun, credit: int | None) -> None:
+        now = time.monotonic()
+        if not self.runs:
+            cohort = run.work.crashes.cohort
+            self._cohort = cohort if cohort and cohort.deaths > 1 else None
+            self._probation_ends = now + (cohort.probation if cohort else 0)
+        self._last_slot += 1
+        self.runs[self._last_slot] = run
+        self.idle.clear()
+        recorder = Recorder(
+            run.claim,
+            run.id,
+            run.work.checkpoint,
+            run.tail.size if run.tail else 0,
+            out=self._out,
+            urls=self._urls,
+            most_bytes=self._limits.run_events,
+        )
+        needs_state = run.session_state is not self._state
+        self._keep_state(run.session_state)
+        slot = self._last_slot
+        run.handle(
+            "assigned",
+            Attempt(self.channel, slot, self._out, recorder, needs_state, now, now, credit),
+        )
+
+    def receive(self, frames: Iterable[wire.Frame | list[bytes]]) -> None:
+        """Takes all that one read of its pipe gave. A list is consecutive events."""
+        self._heard_at, heard = time.monotonic(), set()
+        for frame in frames:
+            if isinstance(frame, list):
+                heard.add(self._use.slot)
+                if run := self.runs.get(self._use.slot):
+                    run.attempt.recorder.add(self._use.name, frame)
+            elif isinstance(frame, wire.Use):
+                self._use = frame
+            elif isinstance(frame, wire.Report) and (run := self.runs.get(frame.slot)):
+                heard.add(frame.slot)
+                if type(frame) is wire.Checkpoint and frame.state:
+                    run.session_state = frame.state
+                if isinstance(frame, wire.Ending):
+                    self._end(run, frame)
+                elif ending := run.attempt.recorder.take(frame):
+                    run.handle("limit_broken", ending)
+        for slot in heard:
+            if run := self.runs.get(slot):
+                self._flush(run)
+        if self._open and len(self.runs) < self.concurrency:
+            self._pool.dispatch()
+
+    def check_pulse(self, watchdog: float, *, excused: bool) -> None:
+        now, runs = time.monotonic(), self.runs.values()
+        excused = excused or self._out.is_holding
+        for run in runs:
+            if excused or run.attempt.waits_for_a_reader:
+                run.attempt.heard_at = now
+        if excused or runs:
+            self._heard_at = now
+        else:
+            self.channel.control(wire.Ping())
+        quietest = min((run.attempt.heard_at for run in runs), default=self._heard_at)
+        if now - quietest > watchdog and self._suspects is None:
+            self._suspects = [run for run in runs if now - run.attempt.heard_at > watchdog / 2]
+            self.channel.kill("watchdog", f"it was silent for {show_duration(watchdog)}")
+
+    def died(self, exit: Exit) -> bool:
+        """Ends its runs' attempts. Returns True if the death is not the process's to answer for."""
+        self.close()
+        self._pool.remove(self)
+        blameless = exit.cause in _BLAMELESS or not self._pool.may_run
+        runs = list(self.runs.values())
+        suspects = [] if blameless else [r for r in self._suspects or runs if r.state != "released"]
+        cohorts = suspicion.regroup([run.work.crashes.cohort for run in suspects])
+        crashes = {run: Crash(cohort=cohort) for run, cohort in zip(suspects, cohorts, strict=True)}
+        exit.run = self._culprit
+        if len(suspects) == 1:
+            exit.run, charge = suspects[0].id, f"its process ended: {exit.message}"
+            traceback = exit.traceback or exit.output or None
+            crashes[suspects[0]] = Crash(charge, exit.message, traceback, cohort=cohorts[0])
+        for run in runs:
+            self._vacate(run)
+            run.handle("crashed", crashes.get(run) or Crash())
+        return blameless or bool(runs)
+
+    def _end(self, run: ClaimedRun, frame: wire.Ending) -> None:
+        self._vacate(run)
+        self._pool.note_duration(self._heard_at - run.attempt.started_at)
+        if type(frame) is wire.Raised:
+            run.handle("crashed", self._raised(run, frame) if run.state == "running" else Crash())
+            return
+        self._count_run()
+        if type(frame) is wire.Done:
+            self._keep_state(frame.state or run.session_state)
+        if type(frame) is wire.Stopped:
+            run.handle("crashed", Crash())
+        else:
+            run.handle("finished", frame)
+
+    def _flush(self, run: ClaimedRun) -> None:
+        run.attempt.heard_at = self._heard_at
+        if ending := run.attempt.recorder.flush():
+            run.handle("limit_broken", ending)
+
+    def _vacate(self, run: ClaimedRun) -> None:
+        self._flush(run)
+        del self.runs[run.attempt.slot]
+        if not self.runs:
+            self.idle.set()
+
+    def _keep_state(self, state: bytes) -> None:
+        """A process with one run at a time keeps its last state, which spares sending it again."""
+        self._state = state if self.concurrency == 1 else None
+
+    def _count_run(self) -> None:
+        self.handled += 1
+        if self._open and self.handled >= (self._pool.config.max_runs or self.handled + 1):
+            self.close()
+            self.channel.dismiss(f"it has handled {self.handled} runs")
+
+    def _raised(self, run: ClaimedRun, frame: wire.Raised) -> Crash:
+        summary, traceback = frame.summary, frame.traceback
+        log.error("%s: run %s raised\n%s", run.claim.key, run.id, traceback.rstrip())
+        default = "replace" if not run.work.crashes.raised and self.concurrency == 1 else "keep"
+        if (self._pool.config.on_exception or default) == "replace":
+            self._culprit = run.id
+            self.channel.kill("exception", summary, traceback)
+        else:
+            exit = Exit(cause="exception", message=summary, run=run.id, traceback=traceback)
+            self.channel.note_exception(exit)
+        # Clients see the charge, so it has the exception's type and not its text.
+        return Crash(f"it raised {summary.partition(':')[0]}", summary, traceback, raised=True)

@@ -1,0 +1,160 @@
+"""Gathers what one attempt reports into as few commands as it can."""
+
+import hashlib
+
+from msgspec import json
+
+from supervisord_lite.runtime import wire
+from supervisord_lite.runtime.events import ARTIFACT
+
+from ...core.records import Checkpoint, Part
+from ...core.urls import UrlSigner
+from ...ids import node_time
+from ..rules import commands as do
+from .channel import Backpressure
+from .progress import ProgressWatch
+
+
+class _Upload:
+    """An artifact whose parts are still coming."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name  # in the store, where no other attempt shares it
+        self.digest = hashlib.sha256()
+        self.size = self._parts = 0
+
+    def add(self, data: bytes) -> int:
+        """Returns the part's number."""
+        self.digest.update(data)
+        self.size += len(data)
+        self._parts += 1
+        return self._parts
+
+
+class Recorder:
+    """`take` and `flush` return an Ending if the attempt has broken a limit."""
+
+    def __init__(
+        self,
+        claim: do.Claim,
+        run: str,
+        checkpoint: Checkpoint | None,
+        tail_bytes: int,
+        *,
+        out: Backpressure,
+        urls: UrlSigner,
+        most_bytes: int,
+    ) -> None:
+        self.started = node_time()
+        self.position = 0  # events passed on
+        self.progress = ProgressWatch(checkpoint.progress if checkpoint else None)
+        self.muted = False
+        self._claim = claim
+        self._run = run
+        self._out = out
+        self._urls = urls
+        self._most_bytes = most_bytes
+        self._logged = (checkpoint.logged if checkpoint else 0) + tail_bytes
+        self._announced = False
+        self._name = ""
+        self._lines: list[bytes] = []
+        self._checkpoint: wire.Checkpoint | None = None  # it comes after the lines
+        self._artifacts = 0
+        self._upload: _Upload | None = None
+
+    def announce(self) -> None:
+        """Tells the store that the attempt has started, unless some report has done so by now."""
+        if not self._announced and not self.muted:
+            self._pass_on()
+
+    def add(self, name: str, lines: list[bytes]) -> None:
+        """Takes consecutive events of one name."""
+        if self.muted:
+            return
+        if self._checkpoint or (self._lines and name != self._name):
+            self._pass_on()
+        self._name = name
+        self._lines += lines
+        self.progress.logged(name)
+
+    def take(self, frame: wire.Report) -> do.Ending | None:
+        if self.muted:
+            return None
+        if type(frame) is wire.Checkpoint:
+            self._add_checkpoint(frame)
+        elif type(frame) is wire.Part:
+            upload = self._begun_upload()
+            self._store_part(upload, upload.add(frame.data), frame.data)
+        elif type(frame) is wire.Artifact:
+            return self._close_artifact(frame)
+        return None
+
+    def flush(self) -> do.Ending | None:
+        if self.muted:
+            return None
+        if self._lines or self._checkpoint:
+            self._pass_on()
+        if self._logged > self._most_bytes:
+            message = f"the run's events are past the limit of {self._most_bytes:,} bytes"
+            return do.Ending("failed", "too_large", message)
+        return None
+
+    def _add_checkpoint(self, frame: wire.Checkpoint) -> None:
+        # Only the last of a row of checkpoints is written. One with sends stands alone, because
+        # it can be refused.
+        if (frame.sends or frame.name != self._name) and (self._lines or self._checkpoint):
+            self._pass_on()
+        if frame.event is not None:
+            self._name = frame.name
+            self._lines.append(frame.event)
+            self.progress.logged(frame.name)
+        if frame.state is None and self._checkpoint:
+            frame.state = self._checkpoint.state
+        self._checkpoint = frame
+        self.progress.checkpointed(frame.progress)
+        if frame.sends:
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        lines, checkpoint = self._lines, self._checkpoint
+        self._lines, self._checkpoint = [], None
+        data = b"\n".join(lines)
+        self._logged += len(data)
+        self._out.submit(
+            do.Progress(
+                self._claim,
+                self._run,
+                self.position,
+                self._name,
+                len(lines),
+                data,
+                node_time(),
+                None if self.position else self.started,
+                checkpoint,
+                do.Sends(checkpoint.sends) if checkpoint and checkpoint.sends else None,
+                self._logged,
+            )
+        )
+        self.position += len(lines)
+        self._announced = True
+
+    def _begun_upload(self) -> _Upload:
+        if self._upload is None:
+            self._artifacts += 1
+            self._upload = _Upload(f"{self._claim.number}-{self._artifacts}")
+        return self._upload
+
+    def _store_part(self, upload: _Upload, number: int, data: bytes) -> None:
+        part = Part(self._run, upload.name, number, data)
+        self._out.submit(do.Attach(self._claim, self._run, part))
+
+    def _close_artifact(self, frame: wire.Artifact) -> do.Ending | None:
+        upload, self._upload = self._begun_upload(), None
+        if (upload.size, upload.digest.hexdigest()) != (frame.size, frame.sha256):
+            message = f"the artifact {frame.name!r} changed while it was being read"
+            return do.Ending("failed", "bad_artifact", message)
+        url = self._urls.artifact(self._claim.key, self._run, upload.name)
+        facts = {"name": frame.name, "bytes": frame.size, "sha256": frame.sha256, "url": url}
+        self._store_part(upload, 0, json.encode(facts))
+        self.add(ARTIFACT, [json.encode(facts)])
+        return None

@@ -1,0 +1,251 @@
+"""What no request sets off: timers, deliveries, lost owners, removed workers and retention.
+
+Each chore only reads the store to find what is due, and asks for a command. The command's rule
+checks again under the session's lock, so several nodes may do the same chore at once.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ..core.clocks import StoreTime
+from ..core.errors import Unavailable
+from ..core.records import Node, Run, Session
+from ..store.port import StoreError
+from ..store.read_pool import ReadPool
+from .chore import Chore
+from .commit.committer import Committer
+from .commit.queue import CommitQueue
+from .commit.record import Commit
+from .lease import Lease
+from .rules import commands as do
+from .rules import retention
+from .rules.policy import Policy
+
+_AT_ONCE = 500
+_DELIVERIES_AT_ONCE = 200  # sessions
+_COMPACTIONS = 64  # after one step of a sweep, at most
+# The rest are seconds.
+_HORIZON = 1.0  # between looks for timers that other nodes have set
+_HELD_UP = 0.25  # after which a chore goes on without a session that is locked
+_ERASING = 1.0  # that a DELETE waits for its rows to go
+_NEVER = 3600
+
+
+class Maintenance:
+    def __init__(
+        self,
+        policy: Policy,
+        lease: Lease,
+        read: ReadPool,
+        commits: CommitQueue,
+        committer: Committer,
+    ) -> None:
+        self.served_elsewhere: set[str] = set()  # workers that another live node can run
+        self._policy = policy
+        self._lease = lease
+        self._read = read
+        self._store = read.store
+        self._commits = commits
+        self._committer = committer
+        self._asked: set[tuple[type, str]] = set()  # commands not yet answered, by kind and subject
+        self._unknown_since: dict[str, float] = {}  # by worker
+        self._erasures = 1  # commits whose removed rows may still be in the files; a kill hides one
+        self._timers = Chore(self._fire_timers)
+        self._deliveries = Chore(self._deliver)
+        self._workers = Chore(self._fail_orphans)
+        self._retention = Chore(self._sweep)
+        owners = Chore(self._free_abandoned)
+        self.chores = self._timers, self._deliveries, owners, self._workers, self._retention
+
+    def note(self, commit: Commit) -> None:
+        self._timers.wake_within(commit.next_timer)
+        if commit.left_deliveries:
+            self._deliveries.wake()
+        self._erasures += commit.erased
+
+    def workers_changed(self) -> None:
+        for chore in (self._workers, self._deliveries, self._retention):
+            chore.wake()
+
+    async def erase(self, key: str) -> None:
+        """Removes a deleted session's rows now, if that is quick. Retention does the rest."""
+        store, give_up_at = self._store, time.monotonic() + _ERASING
+        with suppress(Unavailable, StoreError):
+            while time.monotonic() < give_up_at:
+                await self._commits.ask(do.Sweep(key, StoreTime(0)))
+                left = await self._read(store.sessions.get, [key])
+                if not left or left[0].sweep_at != retention.AGAIN:
+                    break
+            while time.monotonic() < give_up_at and await self._compact():
+                pass
+        self._retention.wake()
+
+    async def purge(self, worker: str) -> None:
+        """Empties a worker's list of dead letters."""
+        now = await self._read(self._store.now)
+        while discards := await self._read(self._discards, worker, now):
+            await asyncio.gather(*map(self._commits.ask, discards.values()))
+        await self._read(self._store.dead_letters.purge_refusals, worker)
+
+    async def _fire_timers(self) -> float:
+        """Expires the runs that are overdue, and wakes the parked ones whose time has come."""
+
+        def upcoming() -> tuple[StoreTime, list[Run], list[Session]]:
+            store, now = self._store, self._store.now()
+            horizon = now + _HORIZON
+            return now, store.runs.due(horizon, _AT_ONCE), store.sessions.parked(horizon, _AT_ONCE)
+
+        now, runs, parked = await self._read(upcoming)
+        timers: list[tuple[StoreTime | None, str, do.Command]] = [
+            *((run.deadline, run.id, do.Expire(run.key, run.id)) for run in runs),
+            *((run.times_out_at, run.id, do.Expire(run.key, run.id)) for run in runs),
+            *((session.runnable_at, session.key, do.Wake(session.key)) for session in parked),
+        ]
+        waits = [(at - now, subject, command) for at, subject, command in timers if at is not None]
+        if await self._see_to({subject: command for wait, subject, command in waits if wait <= 0}):
+            return 0
+        return min([_HORIZON, *(wait if wait > 0 else _HELD_UP for wait, _, _ in waits)])
+
+    async def _deliver(self) -> float:
+        """Moves the deliveries that no transaction will move by itself."""
+        policy, delay = self._policy, 2.0 if self._store.shared else _NEVER
+        for worker in list(policy.workers):
+            if policy.deliveries[worker].count <= 0:
+                continue
+            keys = await self._read(self._store.deliveries.deliverable, worker, _DELIVERIES_AT_ONCE)
+            moved = await _gently(self._see_to({key: do.Deliver(key) for key in keys}))
+            if keys:  # if none moved, the worker is at its limits
+                delay = min(delay, 0 if any(moved) else _HELD_UP / 5)
+        return delay
+
+    async def _free_abandoned(self) -> float:
+        """Ends the claims of nodes whose lease has run out."""
+
+        def abandoned() -> dict[str, do.Release]:
+            sessions = self._store.sessions.abandoned(self._store.now(), _AT_ONCE)
+            first_runs = {run.key: run for run in self._store.runs.open(sessions, 1)}
+            return {s.key: _release(s, first_runs.get(s.key)) for s in sessions}
+
+        releases = await self._read(abandoned)
+        if await self._see_to(releases):
+            return 0
+        return _HELD_UP if self._store.shared or releases else _NEVER
+
+    async def _fail_orphans(self) -> float:
+        """Fails what waits for a worker that no node has any more."""
+        store, policy = self._store, self._policy
+        if store.shared:
+            totals = await self._read(
+                lambda: (store.sessions.backlogs(), store.deliveries.backlogs())
+            )
+            policy.set_totals(*totals)
+        now, others = await self._read(self._other_nodes)
+        live = (node for node in others if now < node.expires_at)
+        self.served_elsewhere = {worker for node in live for worker in node.serving.split()}
+        totals_by_worker = [*policy.open_runs.items(), *policy.deliveries.items()]
+        waited_for = {worker for worker, backlog in totals_by_worker if backlog.count}
+        commands: dict[str, do.Command] = {}
+        for worker in self._long_unknown(waited_for.difference(policy.workers, _known_to(others))):
+            ending = do.Ending("failed", "worker_removed", f"{worker} is no longer configured")
+            for key in await self._read(store.deliveries.deliverable, worker, _DELIVERIES_AT_ONCE):
+                commands[key] = do.Deliver(key, orphaned=True)
+            for session in await self._read(store.sessions.busy, worker, _AT_ONCE):
+                commands[session.key] = do.Stop(session.key, None, ending, _AT_ONCE)
+        return 0 if await self._see_to(commands) else min(self._lease.length / 5, 2)
+
+    def _long_unknown(self, workers: set[str]) -> set[str]:
+        """A node that gains a worker in a reload says so only when it next renews its lease."""
+        now = time.monotonic()
+        grace = self._lease.length if self._store.shared else 0
+        self._unknown_since = {name: self._unknown_since.get(name, now) for name in workers}
+        return {name for name, since in self._unknown_since.items() if now - since >= grace}
+
+    async def _sweep(self) -> float:
+        steps = await self._read(self._expired)
+        swept = [await _gently(self._see_to(step)) for step in steps]
+        # It keeps up with the sweep, as SQLite searches all its free pages for each it gives back.
+        for _ in range(_COMPACTIONS):
+            if not (compacting := await _gently(self._compact())):
+                break
+        if any(swept) or compacting:
+            return 0
+        keeps = [min(w.keep_events, w.keep_failed) for w in self._policy.workers.values()]
+        return min(max(min(keeps, default=60) / 4, 0.25), 1 if self._erasures else 30)
+
+    def _expired(self) -> list[Mapping[str, do.Command]]:
+        """One step of retention for each worker that has any to take. It blocks."""
+        store, policy = self._store, self._policy
+        now, others = self._other_nodes()
+        theirs = _known_to(others).difference(policy.workers)  # only they know how long to keep
+        steps: list[Mapping[str, do.Command]] = []
+        for worker in set(store.sessions.workers()) - theirs:
+            before = max(now + -policy.worker(worker).keep_events, StoreTime(0))
+            keys = store.sessions.sweepable(worker, before, retention.SESSIONS_AT_ONCE)
+            steps.append({key: do.Sweep(key, before) for key in keys})
+        for worker in set(store.dead_letters.workers()) - theirs:
+            steps.append(self._discards(worker, now + -policy.worker(worker).keep_failed))
+        return [step for step in steps if step]
+
+    def _discards(self, worker: str, before: StoreTime) -> dict[str, do.Discard]:
+        """For one step's worth of the runs that failed by then. It blocks."""
+        discards, size = {}, 0
+        for run in self._store.dead_letters.failed_by(worker, before, retention.SESSIONS_AT_ONCE):
+            if size < retention.BYTES_AT_ONCE:
+                discards[run.id] = do.Discard(run.key, run.id)
+                size += run.size
+        return discards
+
+    async def _compact(self) -> bool:
+        """Gives a little free space back. Returns True if there is more."""
+        erasures = self._erasures
+        if await self._committer.call(self._store.compact):
+            return True
+        if erasures and await self._committer.call(self._store.scrub):
+            self._erasures = max(self._erasures - erasures, 0)
+        return False
+
+    def _other_nodes(self) -> tuple[StoreTime, list[Node]]:
+        now, nodes = self._store.now(), self._store.nodes.all()
+        return now, [node for node in nodes if node.id != self._lease.node]
+
+    async def _see_to(self, commands: Mapping[str, do.Command]) -> list[Any]:
+        """Asks for each, by its subject, unless that is still unanswered from an earlier time.
+
+        Returns an outcome for each that it asked for. An application can keep a session locked for
+        long, and the rest must not wait for that one, so an outcome that is late is None.
+        """
+        asked = {(type(command), subject): command for subject, command in commands.items()}
+        answers = [self._ask(name, asked[name]) for name in asked if name not in self._asked]
+        if answers:
+            await asyncio.wait(answers, timeout=_HELD_UP if self._store.shared else None)
+        outcomes = [answer.result() if answer.done() else None for answer in answers]
+        for outcome in outcomes:
+            if isinstance(outcome, Unavailable):
+                raise outcome
+        return outcomes
+
+    def _ask(self, name: tuple[type, str], command: do.Command) -> asyncio.Future[Any]:
+        answer = asyncio.get_running_loop().create_future()
+        answer.add_done_callback(lambda _: self._asked.discard(name))
+        self._asked.add(name)
+        self._commits.offer(command, answer.set_result)
+        return answer
+
+
+async def _gently[T](write: Awaitable[T]) -> T:
+    """Rests as long as it took, which leaves the writer half of its time at least."""
+    began = time.monotonic()
+    outcome = await write
+    await asyncio.sleep(time.monotonic() - began)
+    return outcome
+
+
+def _release(session: Session, first_run: Run | None) -> do.Release:
+    return do.Release(do.Claim(session.key, session.claim), first_run.id if first_run else "")
+
+
+def _known_to(nodes: list[Node]) -> set[str]:
+    return {worker for node in nodes for worker in node.workers.split()}

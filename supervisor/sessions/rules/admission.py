@@ -1,0 +1,122 @@
+"""Accepts or refuses callers' messages: idempotency keys, room, and retries of dead letters."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+
+from ...core.errors import Conflict, Error, MailboxFull, NotFound
+from ...core.records import Checkpoint, Refusal, Run, Session, Work
+from . import mailbox
+from .commands import Accept, Message
+from .unit_of_work import UnitOfWork
+
+type ByKey = dict[tuple[str, str], Run]  # by session and idempotency key
+
+
+class Admission:
+    def __init__(self, unit: UnitOfWork, messages: Iterable[Message]) -> None:
+        """`messages` are all that this transaction will be offered."""
+        self._unit = unit
+        self._refusals: list[Refusal] = []
+        keys = {
+            (message.key, message.idempotency)
+            for message in messages
+            if message.idempotency is not None and message.key in unit.sessions
+        }
+        stored = unit.store.runs.with_idempotency(keys) if keys else {}
+        self._by_key: ByKey = {key: unit.know(run) for key, run in stored.items()}
+
+    def accept(self, command: Accept) -> list[Run | Error]:
+        unit = self._unit
+        outcomes, admitted = self._decide(command.messages)
+        errors = [outcome for outcome in outcomes if isinstance(outcome, Error)]
+        if command.atomic and errors:
+            return [errors[0]] * len(outcomes)
+        for message, run in admitted:
+            self._admit(message, run)
+        if errors and command.note_refusals:
+            self._refusals += [
+                Refusal(unit.sessions[message.key].worker, message.key, outcome.reason, unit.now)
+                for message, outcome in zip(command.messages, outcomes, strict=True)
+                if isinstance(outcome, MailboxFull)
+            ]
+        return outcomes
+
+    def flush(self) -> bool:
+        """Writes the refusals down, and says whether there were any."""
+        if self._refusals:
+            unit = self._unit
+            unit.store.dead_letters.note(self._refusals, unit.policy.limits.dead_letters)
+        return bool(self._refusals)
+
+    def _decide(
+        self, messages: Iterable[Message]
+    ) -> tuple[list[Run | Error], list[tuple[Message, Run]]]:
+        """The outcome of each, and those that make new runs. It leaves everything as it was."""
+        unit = self._unit
+        outcomes: list[Run | Error] = []
+        admitted: list[tuple[Message, Run]] = []
+        new_keys: ByKey = {}
+        for message in messages:
+            session, size = unit.sessions[message.key], len(message.body)
+            outcome = self._precedent(session, message, new_keys)
+            if not (outcome := outcome or mailbox.refusal(unit, session, size)):
+                outcome = Run(message.run, message.key, session.next_seq, size)
+                admitted.append((message, outcome))
+                unit.count(session, 1, size)  # so that the next one finds less room
+                if message.idempotency is not None:
+                    outcome.idempotency, outcome.digest = message.idempotency, _digest(message)
+                    new_keys[message.key, message.idempotency] = outcome
+            outcomes.append(outcome)
+        for _, run in admitted:
+            unit.count(unit.sessions[run.key], -1, -run.size)
+        return outcomes, admitted
+
+    def _precedent(
+        self, session: Session, message: Message, new_keys: Mapping[tuple[str, str], Run]
+    ) -> Run | Error | None:
+        """What earlier requests make of this one."""
+        if message.retry_of:
+            dead = self._unit.runs.get(message.retry_of)
+            if dead and dead.dead and session.has(dead):
+                return None
+            return NotFound("unknown_run", f"run {message.retry_of} is not a dead letter")
+        if session.job and session.exists:
+            return Conflict("job_session", f"{session.key!r} is a job's session; use another name")
+        if message.idempotency is None:
+            return None
+        key = message.key, message.idempotency
+        earlier = new_keys.get(key) or self._by_key.get(key)
+        if earlier is None or not session.has_events_of(earlier):
+            return None
+        if earlier.digest != _digest(message):
+            problem = "that Idempotency-Key came with another message"
+            return Conflict("idempotency_conflict", problem)
+        return earlier
+
+    def _admit(self, message: Message, run: Run) -> None:
+        unit, session = self._unit, self._unit.sessions[message.key]
+        session.job |= message.job
+        run.accepted = message.accepted
+        if message.timeout is not None:
+            run.deadline = unit.now + message.timeout
+        if message.deadline is not None:
+            deadline = unit.store.instant(message.deadline)
+            run.deadline = deadline if run.deadline is None else min(deadline, run.deadline)
+        work = Work(run, message.body)
+        if message.retry_of:
+            work.checkpoint = self._take_over(session, unit.runs[message.retry_of], run)
+        if run.idempotency is not None:
+            self._by_key[run.key, run.idempotency] = run
+        mailbox.enqueue(unit, session, work)
+
+    def _take_over(self, session: Session, dead: Run, retry: Run) -> Checkpoint | None:
+        """The retry gets the dead letter's idempotency key. Returns where it starts from."""
+        dead.dead, dead.retried_as, retry.retry_of = False, retry.id, dead.id
+        retry.idempotency, retry.digest = dead.idempotency, dead.digest
+        self._unit.touch(session, dead)
+        saved = self._unit.store.runs.checkpoint(dead.id)
+        return Checkpoint(retry.id, saved.progress, 0, 0) if saved else None
+
+
+def _digest(message: Message) -> bytes:
+    return hashlib.sha256(message.body).digest()

@@ -1,0 +1,71 @@
+"""What this node's commits left of the sessions it used last, which spares reading that back."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+
+from ...core.records import Run, Session, Work
+
+_SESSIONS = 1000
+_BYTES = 2**24  # besides room for the largest state
+_LONGEST_MESSAGE = 2**12  # longer ones wait in the store alone
+_RUN_BYTES = _LONGEST_MESSAGE + 1000  # what each run counts for
+
+
+class Cached(Struct, gc=False):
+    session: Session
+    state: bytes | None  # None: not known
+    work: dict[str, Work]  # some of its open runs, by id, oldest first
+    size: int = 0
+
+
+class Cache:
+    """A transaction copies what it takes from here, and only a commit changes it."""
+
+    def __init__(self, largest_state: int) -> None:
+        self._room = _BYTES + largest_state
+        self._entries: OrderedDict[str, Cached] = OrderedDict()
+        self._size = 0
+        self.get = self._entries.get
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self._size = 0
+
+    def forget(self, key: str) -> None:
+        if entry := self._entries.pop(key, None):
+            self._size -= entry.size
+
+    def keep(
+        self,
+        sessions: Mapping[str, Session],
+        current: Mapping[str, Cached],
+        states: Mapping[str, bytes],
+        work: Iterable[Work],
+        runs: Iterable[Run],
+    ) -> None:
+        """Takes in a commit. `current` holds the entries that were up to date as it began."""
+        kept = {}
+        for key, session in sessions.items():
+            old, state = self._entries.pop(key, None), states.get(key)
+            if old:
+                self._size -= old.size
+                if state is None and old.session.state_version == session.state_version:
+                    state = old.state
+            kept[key] = Cached(session, state, current[key].work if key in current else {})
+        for one in work:
+            if one.run.size <= _LONGEST_MESSAGE and (entry := kept.get(one.run.key)):
+                entry.work[one.run.id] = one
+        for run in runs:
+            if (entry := kept.get(run.key)) and (known := entry.work.get(run.id)):
+                if run.last_id is not None:
+                    del entry.work[run.id]
+                elif known.run is not run:
+                    entry.work[run.id] = Work(run, known.message, known.checkpoint)
+        for entry in kept.values():
+            entry.size = len(entry.state or b"") + len(entry.work) * _RUN_BYTES
+            self._size += entry.size
+        self._entries.update(kept)
+        while self._size > self._room or len(self._entries) > _SESSIONS:
+            self._size -= self._entries.popitem(last=False)[1].size

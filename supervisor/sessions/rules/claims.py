@@ -1,0 +1,86 @@
+"""Claims sessions for this node, those that have waited longest first."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from msgspec import Struct
+
+from ...core.clocks import StoreTime
+from ...core.lifecycles import RUN, step
+from ...core.records import Run, Session, Work
+from .runs import end_run, overruling
+from .unit_of_work import UnitOfWork
+
+
+class Grant(Struct, frozen=True):
+    """A claim on a session, with all that it takes to attempt the first open run."""
+
+    session: Session
+    state: bytes
+    work: Work
+
+
+def claim(
+    unit: UnitOfWork,
+    node: str,
+    wants: Mapping[str, int],
+    search: Collection[str],
+    retrying: Collection[str],
+) -> tuple[list[Grant], set[str]]:
+    """Returns the grants, and the workers that may have more sessions to claim.
+
+    `wants` has the number of sessions that each worker of this node would take. Those in `search`
+    may have claimable sessions besides the ones that the transaction has changed. A session that is
+    `retrying` is claimed even with no room, so that it is ready when a new process is.
+    """
+    lines: dict[str, dict[str, Session]] = defaultdict(dict)
+    unclaimed = set()
+    for worker in search:
+        wanted = wants.get(worker, 0)
+        found = unit.claimable(worker, wanted) if wanted else []
+        lines[worker] = {session.key: session for session in found if session.claimable}
+        if len(found) == wanted:
+            unclaimed.add(worker)
+    for session in unit.changed.values():
+        if session.claimable:
+            lines[session.worker][session.key] = session
+    chosen: list[Session] = []
+    for worker, sessions in lines.items():
+        for place, session in enumerate(sorted(sessions.values(), key=_place_in_line)):
+            if worker in wants and (place < wants[worker] or session.key in retrying):
+                chosen.append(session)
+            else:
+                unclaimed.add(worker)
+    if not chosen:
+        return [], unclaimed
+    grants, states = [], unit.states_of(chosen)
+    for work in unit.next_work(chosen):
+        session = unit.sessions[work.run.key]
+        session.open_seq = work.run.seq
+        if ending := overruling(unit, session, work.run):
+            end_run(unit, session, work.run, ending)
+            unclaimed.add(session.worker)
+        else:
+            _give(unit, node, session, work.run)
+            grants.append(Grant(session, states[session.key], work))
+    return grants, unclaimed
+
+
+def _give(unit: UnitOfWork, node: str, session: Session, run: Run) -> None:
+    session.owner, session.claim = node, session.claim + 1
+    session.revoked, session.position = False, 0
+    run.status = step(RUN, run.status, "running")
+    # Counted now, as the node may die before it can say that the attempt began. If the run never
+    # reaches a process, the report that ends the claim takes this back.
+    run.attempts += 1
+    if run.claimed is None:
+        run.claimed = unit.now
+    timeout = unit.policy.worker(session.worker).run_timeout
+    if timeout is not None and run.times_out_at is None:
+        run.times_out_at = unit.now + timeout
+        unit.set_timer(run.times_out_at)
+    unit.touch(session, run)
+
+
+def _place_in_line(session: Session) -> StoreTime:
+    return session.runnable_at or StoreTime(0)

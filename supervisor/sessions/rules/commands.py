@@ -1,0 +1,264 @@
+"""The changes that can be asked of the store. Each docstring ends with the command's outcome."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from supervisord_lite.runtime import wire
+
+from ...core.clocks import NodeTime, StoreTime
+from ...core.records import Backlog, Crashes, Part, key_of
+from ...core.suspicion import Cohort
+
+_SEND_OVERHEAD = 200  # bytes that take as long to commit as one more send
+_TARGETS_LOCKED = 100
+
+
+class Message(Struct, gc=False):
+    """A message on its way into a mailbox, with the id of the run that it will become."""
+
+    key: str
+    run: str
+    body: bytes
+    accepted: NodeTime | None
+    idempotency: str | None = None
+    timeout: float | None = None
+    deadline: float | None = None  # the caller's own absolute time
+    retry_of: str | None = None  # the dead letter whose checkpoint it starts from
+    job: bool = False  # its session is a fresh one, for it alone
+
+
+class Sends:
+    """The messages that a handler has sent since its last commit."""
+
+    def __init__(self, sends: Iterable[wire.Send]) -> None:
+        self.bodies: dict[str, list[bytes]] = defaultdict(list)  # by session, in the order sent
+        self.totals: dict[str, Backlog] = defaultdict(Backlog)  # by worker
+        for worker, session, body in sends:
+            self.bodies[key_of(worker, session)].append(body)
+            self.totals[worker].add(1, len(body))
+        self.size = sum(one.size + one.count * _SEND_OVERHEAD for one in self.totals.values())
+        # Locking a wide fan-out's sessions would hold every other commit up. They are filled later.
+        self.keys = tuple(self.bodies) if len(self.bodies) <= _TARGETS_LOCKED else ()
+
+
+class Ending(Struct, frozen=True, gc=False):
+    status: Literal["done", "failed", "cancelled"]
+    reason: str = ""
+    message: str = ""
+    result: bytes = b""
+
+
+CANCELLED = Ending("cancelled", "cancelled", "the run was cancelled")
+DELETED = Ending("cancelled", "deleted", "the session was deleted")
+
+
+class Crash(Struct, frozen=True, gc=False):
+    """How an attempt broke off. With no `charge` the run is not to blame, and spends no budget."""
+
+    charge: str | None = None  # what the run did, in words that its clients may see
+    summary: str | None = None  # this and the traceback are for operators
+    traceback: str | None = None
+    raised: bool = False
+    cohort: Cohort | None = None  # the run's new one, if it is now under suspicion
+
+
+class Claim(NamedTuple):
+    """An owner's right to write to a session."""
+
+    key: str
+    number: int
+
+
+class Command(Struct, gc=False):
+    def keys(self) -> Sequence[str]:
+        """The sessions that it must lock."""
+        return ()
+
+    def runs(self) -> Sequence[tuple[str, str]]:
+        """The runs that it will look at, each with its session."""
+        return ()
+
+    def size(self) -> int:
+        return 0
+
+    def for_a_full_store(self) -> Self | None:
+        """If it can free space, or stop what fills it: how it goes ahead of commands that fail."""
+        return None
+
+
+class Accept(Command):
+    """Puts messages in their mailboxes. Gives a Run or an Error for each."""
+
+    messages: Sequence[Message]
+    atomic: bool = False
+    note_refusals: bool = True
+
+    def keys(self) -> Sequence[str]:
+        return [message.key for message in self.messages]
+
+    def runs(self) -> Sequence[tuple[str, str]]:
+        return [(message.retry_of, message.key) for message in self.messages if message.retry_of]
+
+    def size(self) -> int:
+        return sum([len(message.body) for message in self.messages])
+
+
+class SessionCommand(Command):
+    key: str
+
+    def keys(self) -> Sequence[str]:
+        return (self.key,)
+
+
+class RunCommand(SessionCommand):
+    run: str | None
+
+    def runs(self) -> Sequence[tuple[str, str]]:
+        return ((self.run, self.key),) if self.run else ()
+
+
+class Stop(RunCommand):
+    """Ends that run or, with none named, the first `count` that are open. Gives those runs.
+
+    If it is `gentle`, a run that is claimed is left for its owner to end, so `finally` can commit.
+    """
+
+    ending: Ending
+    count: int = 1
+    gentle: bool = False
+
+    def for_a_full_store(self) -> Self:
+        return replace(self, gentle=False)
+
+
+class Delete(SessionCommand):
+    """Stops the session's runs as `Stop` does, and forgets it if none is left. Gives a Deletion."""
+
+    gentle: bool = False
+
+    def for_a_full_store(self) -> Self:
+        return replace(self, gentle=False)
+
+
+class Deletion(NamedTuple):
+    done: bool
+    stopping: str | None = None  # a run that its owner has yet to end
+
+
+class Expire(RunCommand):
+    """Fails the run if it is past its deadline or its `run_timeout`."""
+
+    def for_a_full_store(self) -> Self:
+        return self
+
+
+class Wake(SessionCommand):
+    """Puts a parked run back in line, if its time has come."""
+
+
+class Deliver(SessionCommand):
+    """Moves waiting deliveries into the mailbox. Gives True if it moved any."""
+
+    orphaned: bool = False  # its worker has been removed, so they are moved in order to be failed
+
+
+class Sweep(SessionCommand):
+    """Removes a little of the session's runs that ended by then, or that were deleted."""
+
+    before: StoreTime
+
+    def for_a_full_store(self) -> Self:
+        return self
+
+
+class Discard(RunCommand):
+    """Stops keeping a failed run for longer than its events."""
+
+    def for_a_full_store(self) -> Self:
+        return self
+
+
+class OwnerCommand(Command):
+    """A report from the node that claimed a run. It changes nothing unless that claim stands."""
+
+    claim: Claim
+    run: str
+
+    def keys(self) -> Sequence[str]:
+        return (self.claim.key,)
+
+    def runs(self) -> Sequence[tuple[str, str]]:
+        return ((self.run, self.claim.key),)
+
+
+class Progress(OwnerCommand):
+    """Logs events. A checkpoint commits with them, and with those before, or not at all."""
+
+    position: int  # events logged under the claim before these
+    name: str
+    count: int
+    data: bytes
+    at: NodeTime
+    started: NodeTime | None = None  # given until the attempt has logged an event
+    checkpoint: wire.Checkpoint | None = None
+    sends: Sends | None = None  # the checkpoint's
+    logged: int = 0  # bytes of the run's events, with these
+
+    def keys(self) -> Sequence[str]:
+        return (self.claim.key, *self.sends.keys) if self.sends else (self.claim.key,)
+
+    def runs(self) -> Sequence[tuple[str, str]]:
+        return ((self.run, self.claim.key),) if self.started is not None or self.checkpoint else ()
+
+    def size(self) -> int:
+        if not (checkpoint := self.checkpoint):
+            return len(self.data)
+        saved = len(checkpoint.state or b"") + len(checkpoint.progress)
+        return len(self.data) + saved + (self.sends.size if self.sends else 0)
+
+
+class Attach(OwnerCommand):
+    part: Part
+
+    def size(self) -> int:
+        return len(self.part.data)
+
+
+class Settle(OwnerCommand):
+    """Ends the run. Its state and sends commit only with `done`."""
+
+    ending: Ending
+    at: NodeTime
+    started: NodeTime | None  # None: the run never reached a process under this claim
+    state: bytes | None = None
+    sends: Sends | None = None
+    release: bool = True  # False: the attempt is still alive, and a Release will follow
+
+    def keys(self) -> Sequence[str]:
+        return (self.claim.key, *self.sends.keys) if self.sends else (self.claim.key,)
+
+    def size(self) -> int:
+        sent = self.sends.size if self.sends else 0
+        return len(self.ending.result) + len(self.state or b"") + sent
+
+    def for_a_full_store(self) -> Self | None:
+        return self if self.ending.status == "cancelled" else None
+
+
+class Retry(OwnerCommand):
+    """Gives the claim up after a crash. Gives the run's Ending, if it is not tried again."""
+
+    crash: Crash
+    earlier: Crashes  # as they were when it was claimed
+    progressed: bool
+    at: NodeTime
+
+
+class Release(OwnerCommand):
+    """Gives the claim up, and keeps the session's place in line. No attempt may be alive."""
+
+    started: bool = True  # the run may have reached a process under this claim

@@ -1,0 +1,53 @@
+"""Whether there is room for a message, and how it becomes a run."""
+
+from collections.abc import Iterable
+
+from ...core.errors import Error, MailboxFull, NotFound
+from ...core.records import Run, Session, Work
+from .runs import end_run, overruling
+from .unit_of_work import UnitOfWork
+
+
+def refusal(unit: UnitOfWork, session: Session, size: int) -> Error | None:
+    """Why a message of that size does not fit now, if it does not."""
+    if (worker := unit.policy.workers.get(session.worker)) is None:
+        return unknown_worker(session.worker, unit.policy.workers)
+    if session.room(worker.mailbox) <= 0:
+        limit = f"{worker.mailbox} waiting messages"
+        return at_limit(f"the mailbox of {session.key!r}", limit)
+    return worker_refusal(unit, session.worker, size)
+
+
+def worker_refusal(unit: UnitOfWork, worker: str, size: int) -> MailboxFull | None:
+    """The same, for the limits on all of a worker's mailboxes together."""
+    limits, before, more = unit.policy.limits, unit.policy.open_runs[worker], unit.more_runs[worker]
+    if before.count + more.count >= limits.waiting_messages:
+        return at_limit(worker, f"{limits.waiting_messages:,} waiting messages")
+    if before.size + more.size + size > limits.waiting_bytes:
+        return at_limit(worker, f"{limits.waiting_bytes:,} bytes of messages")
+    return None
+
+
+def enqueue(unit: UnitOfWork, session: Session, work: Work) -> Run:
+    """Gives a new run its place at the end of the mailbox."""
+    run = work.run
+    if not session.pending:
+        unit.go_to_back_of_line(session)
+    run.seq, run.submitted = session.next_seq, unit.now
+    session.next_seq += 1
+    unit.count(session, 1, run.size)
+    unit.add_run(session, work)
+    if run.deadline is not None:
+        unit.set_timer(run.deadline)
+        if ending := overruling(unit, session, run):
+            end_run(unit, session, run, ending)
+    return run
+
+
+def at_limit(what: str, limit: str) -> MailboxFull:
+    return MailboxFull("mailbox_full", f"{what} is at its limit of {limit}")
+
+
+def unknown_worker(name: str, known: Iterable[str]) -> NotFound:
+    there_are = ", ".join(known) or "none"
+    return NotFound("unknown_worker", f"no worker is named {name!r}; there are: {there_are}")

@@ -1,0 +1,135 @@
+"""Removes what has expired or was deleted, a little at a time.
+
+A session's log loses its oldest rows first, so the events that are kept never have a gap. A run
+goes with its terminal event, unless it failed: then it stays, without its events, until it is
+discarded. Deleting a session only moves its `first_id` and `first_seq` past all that it has, which
+hides that at once. Sweeps then remove the rows, and last the session's own.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from supervisord_lite.runtime.events import TERMINAL
+from supervisord_lite.runtime.values import EMPTY_STATE
+
+from ...core.clocks import StoreTime
+from ...core.records import Extent, Session
+from . import commands as do
+from .deliveries import Deliveries
+from .runs import stop
+from .unit_of_work import UnitOfWork
+
+# One step, over all its sessions, is small enough that the streams sharing its commit don't notice.
+SESSIONS_AT_ONCE = 100
+BYTES_AT_ONCE = 2**21
+_ROWS = 400
+_PARTS = 8
+_STOPS = 1000
+AGAIN = StoreTime(0)  # as `sweep_at`: there is more to remove now
+
+
+def delete(
+    unit: UnitOfWork, deliveries: Deliveries, session: Session, command: do.Delete
+) -> do.Deletion:
+    deliveries.discard(session)
+    if session.pending:
+        stop(unit, session, do.Stop(session.key, None, do.DELETED, _STOPS, command.gentle))
+    if session.pending:
+        return do.Deletion(False, session.cancelling)
+    _hide_all(session)
+    session.sweep_at = AGAIN
+    unit.set_state(session, EMPTY_STATE)
+    unit.store.dead_letters.forget_refusals(session.key)
+    return do.Deletion(True)
+
+
+def discard(unit: UnitOfWork, session: Session, command: do.Discard) -> None:
+    if not ((run := unit.runs.get(command.run or "")) and run.error):
+        return
+    run.dead, run.error = False, None
+    unit.touch(session, run)
+    # A session that is being swept may have hidden events that still lead to the run.
+    if not session.has_events_of(run) and not unit.store.log.at([(run.key, run.last_id or 0)]):
+        unit.store.runs.remove([run.id])
+        if session.job:
+            session.sweep_at = AGAIN  # this may have been the last of it
+
+
+def sweep(unit: UnitOfWork, cutoffs: Mapping[str, StoreTime]) -> None:
+    """Takes one step. Runs that ended by their session's cutoff have expired."""
+    unit.flush_runs()
+    rows, room = max(_ROWS // len(cutoffs), 1), BYTES_AT_ONCE
+    oldest: dict[str, list[Extent]] = defaultdict(list)
+    for extent in unit.store.log.oldest(cutoffs, rows):
+        oldest[extent.key].append(extent)
+    doomed: list[Extent] = []
+    swept: list[Session] = []
+    for key, cutoff in cutoffs.items():
+        if room < 0:
+            break
+        swept.append(session := unit.sessions[key])
+        session.sweep_at = AGAIN if len(oldest[key]) == rows else None
+        expired = _expire(unit, session, oldest[key], cutoff, room)
+        if session.sweep_at is None and key in unit.batches:
+            session.sweep_at = unit.now  # this very commit adds to the log
+        unit.touch(session)
+        doomed += expired
+        room -= sum(extent.size for extent in expired)
+    _remove_events(unit, doomed)
+    _remove_rest(unit, [s for s in swept if s.sweep_at != AGAIN and (s.job or s.first_seq)], rows)
+
+
+def _expire(
+    unit: UnitOfWork, session: Session, oldest: Sequence[Extent], cutoff: StoreTime, room: int
+) -> list[Extent]:
+    """Hides those that can go now. `sweep_at` becomes the end of the run that must expire next."""
+    expired = []
+    for extent in oldest:
+        is_hidden = extent.last_id < session.first_id
+        if not is_hidden and (extent.settled is None or cutoff < extent.settled):
+            session.sweep_at = extent.settled
+            break
+        if room < 0:
+            session.sweep_at = AGAIN
+            break
+        expired.append(extent)
+        room -= extent.size
+        unit.erased |= is_hidden
+        session.first_id = max(session.first_id, extent.last_id + 1)
+    return expired
+
+
+def _remove_events(unit: UnitOfWork, doomed: Sequence[Extent]) -> None:
+    """A session's rows stay for as long as its artifacts do, since they are what leads to them."""
+    store = unit.store
+    ends = {extent.run: extent for extent in doomed if extent.name in TERMINAL}
+    held = {ends[run].key for run in store.artifacts.remove_some(ends, _PARTS)}
+    for key in held:
+        unit.sessions[key].sweep_at = AGAIN
+    store.runs.remove([run for run, end in ends.items() if not end.failed and end.key not in held])
+    store.log.trim({extent.key: extent.last_id for extent in doomed if extent.key not in held})
+
+
+def _remove_rest(unit: UnitOfWork, sessions: Sequence[Session], rows: int) -> None:
+    """Removes the failed runs of deleted sessions, and ends the jobs that have no run left."""
+    if not sessions:
+        return
+    left = unit.store.runs.page([session.key for session in sessions], 0, rows)
+    deleted, size = [], 0
+    for run in left:
+        if not (session := unit.sessions[run.key]).has(run):
+            session.sweep_at = AGAIN
+            if size < BYTES_AT_ONCE:
+                deleted.append(run)
+                size += run.size
+    unit.store.runs.remove([run.id for run in deleted])
+    unit.erased |= bool(deleted)
+    with_runs = {run.key for run in left}
+    for session in sessions:
+        if session.job and session.key not in with_runs:
+            _hide_all(session)
+
+
+def _hide_all(session: Session) -> None:
+    session.first_id, session.first_seq = session.next_id, session.next_seq
+    session.handled = session.restarts = 0

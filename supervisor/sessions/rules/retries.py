@@ -1,0 +1,63 @@
+"""Decides what follows a crash: another attempt at once, a backoff, or the run's failure.
+
+All that this goes by is stored with the run, so a restart of the node, or a move to another node,
+neither refills a budget nor shortens a backoff.
+"""
+
+import random
+
+from msgspec.structs import replace
+
+from ...core.records import Crashes, Run, Session
+from ...core.restarts import Budget, WorkerRestart
+from . import commands as do
+from .runs import end_run, overruling, park
+from .unit_of_work import UnitOfWork
+
+
+def after_crash(
+    unit: UnitOfWork, session: Session, run: Run, command: do.Retry
+) -> do.Ending | None:
+    """Returns how the run has ended, if it has."""
+    policy = unit.policy.worker(session.worker).restart
+    crashes, delay = _charge(command, policy, float(unit.now))
+    if crashes != command.earlier:
+        unit.crashes[run.id] = crashes
+    ending = overruling(unit, session, run)
+    if ending is None and delay is None:
+        ending = _given_up(run, command, crashes, policy)
+    if ending:
+        end_run(unit, session, run, ending, command.at)
+        unit.go_to_back_of_line(session)
+    elif delay:
+        park(unit, session, "backoff", delay)
+    else:
+        session.restarts += 1
+    return ending
+
+
+def _charge(command: do.Retry, policy: WorkerRestart, now: float) -> tuple[Crashes, float | None]:
+    """The run's new record, and the seconds until its next attempt, or None if there is none."""
+    crash, record = command.crash, command.earlier
+    budget = Budget(0 if command.progressed else record.streak, record.recent)
+    delay: float | None = 0
+    if crash.charge:
+        delay = budget.charge(policy, now, random.random())
+        total = record.total + 1
+        record = replace(record, total=total, summary=crash.summary, traceback=crash.traceback)
+        if total >= policy.most_attempts or not policy.merits(failed=True):
+            delay = None
+    return replace(
+        record,
+        streak=budget.streak,
+        recent=tuple(budget.recent),
+        raised=record.raised or crash.raised,
+        cohort=crash.cohort or record.cohort,
+    ), delay
+
+
+def _given_up(run: Run, command: do.Retry, crashes: Crashes, policy: WorkerRestart) -> do.Ending:
+    attempts = f"{run.attempts} attempt{'s' * (run.attempts > 1)}"
+    if crashes.total >= policy.most_attempts:
+        attempts += ", the limit of restart.max_attempts"
+    return do.Ending("failed", "max_restarts", f"gave up after {attempts}: {command.crash.charge}")

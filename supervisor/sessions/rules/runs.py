@@ -1,0 +1,139 @@
+"""What can happen to a stored run, whoever asks: it logs events, is parked or woken, and ends.
+
+Cancels and timeouts are decided here. `stop` records a cancel, and `overruling` says that a
+cancelled or overdue run ends so, whatever its attempt reports.
+"""
+
+from msgspec import json
+
+from supervisord_lite.runtime.events import TERMINAL
+
+from ...core.clocks import NodeTime
+from ...core.lifecycles import RUN, step
+from ...core.records import Batch, Run, Session
+from . import commands as do
+from .unit_of_work import UnitOfWork
+
+_ROW = 2**16  # bytes up to which a run's consecutive events share a row
+_PAST_DEADLINE = do.Ending("failed", "deadline", "the run's deadline has passed")
+_TIMED_OUT = do.Ending("failed", "deadline", "the run took longer than its worker's run_timeout")
+
+
+def append_events(
+    unit: UnitOfWork,
+    session: Session,
+    run_id: str,
+    name: str,
+    count: int,
+    data: bytes,
+    at: NodeTime | None,
+) -> None:
+    """The one place where events get their ids."""
+    first, session.next_id = session.next_id, session.next_id + count
+    batches = unit.batches[session.key]
+    last = batches[-1] if batches and name not in TERMINAL else None
+    if last and last.run == run_id and last.name == name and len(last.data) + len(data) < _ROW:
+        last.data += b"\n" + data
+        last.last_id += count
+    else:
+        batches.append(
+            Batch(session.key, first, first + count - 1, run_id, name, at, unit.now, data)
+        )
+    unit.changed[session.key] = session
+
+
+def end_run(
+    unit: UnitOfWork, session: Session, run: Run, ending: do.Ending, at: NodeTime | None = None
+) -> None:
+    """The one place where a run gets its terminal event."""
+    data = ending.result or json.encode(
+        {"run": run.id, "reason": ending.reason, "message": ending.message}
+    )
+    run.status = step(RUN, run.status, ending.status)
+    run.last_id, run.finished, run.settled = session.next_id, at, unit.now
+    if run.first_id is None:
+        run.first_id = run.last_id
+    if ending.status == "failed":
+        run.dead, run.error = True, data
+    append_events(unit, session, run.id, ending.status, 1, data, at)
+    unit.count(session, -1, -run.size)
+    session.handled += 1
+    if session.open_seq == run.seq:
+        session.open_seq += 1
+        if session.waiting_for:  # it was the parked one
+            session.waiting_for = None
+            unit.go_to_back_of_line(session)
+    if not session.pending:
+        session.open_seq = session.next_seq
+    if session.cancelling == run.id:
+        session.cancelling = None
+    if session.sweep_at is None:
+        session.sweep_at = unit.now
+    unit.ended.append(run)
+    unit.touch(session, run)
+
+
+def overruling(unit: UnitOfWork, session: Session, run: Run) -> do.Ending | None:
+    """How the run must end, whatever its attempt says."""
+    if session.cancelling == run.id:
+        return do.CANCELLED
+    if run.deadline is not None and run.deadline <= unit.now:
+        return _PAST_DEADLINE
+    if run.times_out_at is not None and run.times_out_at <= unit.now:
+        return _TIMED_OUT
+    return None
+
+
+def stop(unit: UnitOfWork, session: Session, command: do.Stop) -> list[Run]:
+    if command.run is None:
+        runs = unit.open_runs(session, command.count)
+    else:
+        run = unit.open_run(command.run)
+        runs = [run] if run and run.key == session.key else []
+    for run in runs:
+        if command.gentle and _is_claimed(session, run) and not session.revoked:
+            session.cancelling = run.id  # its owner sees this, and interrupts the attempt
+            unit.touch(session)
+        else:
+            _end_at_once(unit, session, run, overruling(unit, session, run) or command.ending)
+    return runs
+
+
+def expire(unit: UnitOfWork, session: Session, command: do.Expire) -> None:
+    if (run := unit.open_run(command.run)) and (ending := overruling(unit, session, run)):
+        _end_at_once(unit, session, run, ending)
+
+
+def park(unit: UnitOfWork, session: Session, waiting_for: str, seconds: float) -> None:
+    """Takes the session out of line for that long. Its first open run keeps its place in it."""
+    session.waiting_for, session.runnable_at = waiting_for, unit.now + seconds
+    unit.set_timer(session.runnable_at)
+    unit.touch(session)
+
+
+def wake(unit: UnitOfWork, session: Session) -> None:
+    if session.waiting_for and session.runnable_at is not None and session.runnable_at <= unit.now:
+        session.waiting_for = None
+        session.restarts += 1
+        unit.touch(session)
+
+
+def revoke(unit: UnitOfWork, session: Session) -> None:
+    """The owner may write no more. It keeps the session until its attempt has ended."""
+    session.revoked = True
+    unit.touch(session)
+
+
+def release(unit: UnitOfWork, session: Session) -> None:
+    session.owner, session.revoked = None, False
+    unit.touch(session)
+
+
+def _end_at_once(unit: UnitOfWork, session: Session, run: Run, ending: do.Ending) -> None:
+    if _is_claimed(session, run):
+        revoke(unit, session)
+    end_run(unit, session, run, ending)
+
+
+def _is_claimed(session: Session, run: Run) -> bool:
+    return run.status == "running" and session.owner is not None

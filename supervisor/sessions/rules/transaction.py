@@ -1,0 +1,98 @@
+"""Applies a batch of commands inside one transaction of the store."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from ...core.clocks import StoreTime
+from ...core.records import worker_of
+from ...store.port import Hint, Store
+from . import commands as do
+from . import retention, runs
+from .admission import Admission
+from .cache import Cache
+from .claims import Grant, claim
+from .deliveries import Deliveries
+from .policy import Policy
+from .reports import Reports
+from .unit_of_work import UnitOfWork
+
+#: The outcome of a command whose sessions another transaction had locked. It must be sent again.
+DEFERRED = sentinel("DEFERRED")
+
+
+class Transaction:
+    def __init__(
+        self, store: Store, node: str, policy: Policy, cache: Cache, commands: Sequence[do.Command]
+    ) -> None:
+        """Applies the commands. Call `claim` next, if at all, and then `close`."""
+        keys: set[str] = set()
+        run_ids: dict[str, str] = {}
+        for command in commands:
+            keys.update(command.keys())
+            run_ids.update(command.runs())
+        self.unit = unit = UnitOfWork(store, policy, cache, keys, run_ids)
+        self.deliveries = Deliveries(unit)
+        self.grants: list[Grant] = []
+        self.unclaimed: set[str] = set()  # workers that may have sessions left to claim
+        self._node = node
+        self._reports = Reports(unit, self.deliveries)
+        self._not_locked = keys - unit.sessions.keys()
+        self._cutoffs: dict[str, StoreTime] = {}
+        messages = [
+            m for command in commands if type(command) is do.Accept for m in command.messages
+        ]
+        self._admission = Admission(unit, messages)
+        self._deliver_first(commands, messages)
+        self.outcomes = [self._apply(command) for command in commands]
+        if self._cutoffs:
+            retention.sweep(unit, self._cutoffs)
+        self.deliveries.finish()
+
+    def claim(self, wants: Mapping[str, int], search: Collection[str]) -> None:
+        retrying = self._reports.retrying
+        self.grants, self.unclaimed = claim(self.unit, self._node, wants, search, retrying)
+        self.deliveries.finish()  # a claim ends the runs that are overdue, which makes room
+
+    def close(self) -> bool:
+        """Writes everything back, and says whether there was anything."""
+        unit = self.unit
+        unit.flush()
+        if unit.changed and unit.store.shared:
+            workers = {session.worker for session in unit.changed.values() if session.claimable}
+            unit.store.hint(self._node, Hint(list(unit.changed), list(workers)))
+        return self._admission.flush() or bool(unit.changed or unit.parts or unit.more_deliveries)
+
+    def _deliver_first(self, commands: Sequence[do.Command], messages: list[do.Message]) -> None:
+        """Deliveries were sent before any message of this batch, so they get the room first."""
+        locked, waiting = self.unit.sessions, self.unit.policy.deliveries
+        asked = [command for command in commands if type(command) is do.Deliver]
+        keys = {command.key for command in asked}
+        keys.update(m.key for m in messages if waiting[worker_of(m.key)].count > 0)
+        if sessions := [locked[key] for key in keys if key in locked]:
+            self.deliveries.move(sessions, {command.key for command in asked if command.orphaned})
+
+    def _apply(self, command: do.Command) -> Any:
+        if self._not_locked and not self._not_locked.isdisjoint(command.keys()):
+            self._not_locked.update(command.keys())  # so that nothing overtakes it
+            return DEFERRED
+        unit = self.unit
+        match command:
+            case do.OwnerCommand():
+                return self._reports.apply(unit.sessions[command.claim.key], command)
+            case do.Accept():
+                return self._admission.accept(command)
+            case do.Stop():
+                return runs.stop(unit, unit.sessions[command.key], command)
+            case do.Expire():
+                runs.expire(unit, unit.sessions[command.key], command)
+            case do.Wake():
+                runs.wake(unit, unit.sessions[command.key])
+            case do.Deliver():
+                return command.key in self.deliveries.moved
+            case do.Delete():
+                return retention.delete(unit, self.deliveries, unit.sessions[command.key], command)
+            case do.Discard():
+                retention.discard(unit, unit.sessions[command.key], command)
+            case do.Sweep():
+                self._cutoffs[command.key] = command.before
+        return None

@@ -1,0 +1,230 @@
+"""One transaction's working copy of the rows that it has locked, written back in bulk."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from supervisord_lite.runtime.values import EMPTY_STATE
+
+from ...core.clocks import StoreTime
+from ...core.records import Backlog, Batch, Checkpoint, Crashes, Part, Run, Session, Work
+from ...store.port import Store
+from .cache import Cache, Cached
+from .policy import Policy
+
+
+class UnitOfWork:
+    def __init__(
+        self,
+        store: Store,
+        policy: Policy,
+        cache: Cache,
+        keys: Collection[str],
+        run_ids: Mapping[str, str],
+    ) -> None:
+        """Locks those sessions that no one else has locked. `run_ids` gives each run's session."""
+        self.store = store
+        self.policy = policy
+        self.sessions: dict[str, Session] = {}
+        self.runs: dict[str, Run] = {}
+        # What is to be written.
+        self.changed: dict[str, Session] = {}
+        self.batches: dict[str, list[Batch]] = defaultdict(list)
+        self.checkpoints: dict[str, Checkpoint] = {}
+        self.crashes: dict[str, Crashes] = {}
+        self.parts: list[Part] = []
+        # What the node is told afterwards.
+        self.ended: list[Run] = []
+        self.more_runs: dict[str, Backlog] = defaultdict(Backlog)  # by worker; it can be negative
+        self.more_deliveries: dict[str, Backlog] = defaultdict(Backlog)
+        self.next_timer = math.inf  # seconds from now, of those that it sets
+        self.erased = False  # it removed rows of a deleted session
+        self._cache = cache
+        self._cached: dict[str, Cached] = {}  # those that match the store
+        self._work: dict[str, dict[str, Work]] = defaultdict(dict)  # added or read, by session
+        self._states: dict[str, bytes] = {}
+        self._states_read: dict[str, bytes] = {}
+        self._touched: dict[str, Session] = {}  # changed by more than events
+        self._new_runs: dict[str, Work] = {}
+        self._changed_runs: dict[str, Run] = {}
+        self._removed: list[Session] = []
+        self._lock(keys)
+        self._look_up(run_ids)
+        self._last_in_line = self.now = store.now()
+
+    def claimable(self, worker: str, limit: int) -> list[Session]:
+        return list(map(self._adopt, self.store.sessions.lock_claimable(worker, limit)))
+
+    def touch(self, session: Session, run: Run | None = None) -> None:
+        """Notes that they have changed."""
+        self.changed[session.key] = self._touched[session.key] = session
+        if run is not None and run.id not in self._new_runs:
+            self._changed_runs[run.id] = run
+
+    def know(self, run: Run) -> Run:
+        """The one copy of a run that was read again."""
+        return self.runs.setdefault(run.id, run)
+
+    def open_run(self, run_id: str | None) -> Run | None:
+        """One that a command named, unless it has ended."""
+        run = self.runs.get(run_id or "")
+        return run if run and run.last_id is None else None
+
+    def go_to_back_of_line(self, session: Session) -> None:
+        session.runnable_at = self._last_in_line = self._last_in_line + 1e-6
+
+    def set_timer(self, when: StoreTime) -> None:
+        """Something that was stored must be seen to at that time."""
+        self.next_timer = min(self.next_timer, when - self.now)
+
+    def count(self, session: Session, runs: int, size: int) -> None:
+        """Adds to the open runs of the session and of its worker."""
+        session.pending += runs
+        session.pending_bytes += size
+        self.more_runs[session.worker].add(runs, size)
+
+    def add_run(self, session: Session, work: Work) -> None:
+        run = self.runs[work.run.id] = work.run
+        self._new_runs[run.id] = self._work[run.key][run.id] = work
+        if work.checkpoint:
+            self.checkpoints[run.id] = work.checkpoint
+        self.touch(session)
+
+    def set_state(self, session: Session, state: bytes | None) -> None:
+        if state is not None:
+            # It starts anywhere, so that no cache mistakes it for a removed session's of this name.
+            session.state_version = (session.state_version or random.getrandbits(46)) + 1
+            self._states[session.key] = state
+            self.touch(session)
+
+    def open_runs(self, session: Session, limit: int) -> list[Run]:
+        self.flush_runs()
+        return list(map(self.know, self.store.runs.open([session], limit)))
+
+    def next_work(self, sessions: Collection[Session]) -> list[Work]:
+        """The first open run of each."""
+        found, unknown = [], []
+        for session in sessions:
+            if work := self._next_work_at_hand(session):
+                found.append(work)
+            else:
+                unknown.append(session)
+        if unknown:
+            self.flush_runs()
+            for work in self.store.runs.next_work(unknown):
+                work.run = self.know(work.run)
+                self._work[work.run.key][work.run.id] = work
+                found.append(work)
+        return found
+
+    def states_of(self, sessions: Collection[Session]) -> dict[str, bytes]:
+        found, missing = {}, []
+        for session in sessions:
+            state = self._states.get(session.key) if session.state_version else EMPTY_STATE
+            cached = self._cache.get(session.key)
+            if state is None and cached and cached.session.state_version == session.state_version:
+                state = cached.state
+            if state is None:
+                missing.append(session.key)
+            else:
+                found[session.key] = state
+        if missing:
+            found |= self.store.sessions.states(missing)
+        self._states_read |= found
+        return found
+
+    def flush_runs(self) -> None:
+        """Call it before reading runs from the store."""
+        runs = self.store.runs
+        if self._new_runs:
+            runs.add([(one.run, one.message) for one in self._new_runs.values()])
+            self._new_runs = {}
+        if self._changed_runs:
+            runs.save(list(self._changed_runs.values()))
+            self._changed_runs = {}
+        if self.checkpoints:
+            runs.save_checkpoints(list(self.checkpoints.values()))
+            self.checkpoints = {}
+        if self.crashes:
+            runs.save_crashes(self.crashes)
+            self.crashes = {}
+
+    def flush(self) -> None:
+        store = self.store
+        self.flush_runs()
+        for session in self.changed.values():
+            session.version += 1
+        if self._touched:
+            store.sessions.save(list(self._touched.values()))
+        if len(self._touched) < len(self.changed):
+            store.sessions.advance([s for s in self.changed.values() if s.key not in self._touched])
+        if self._states:
+            store.sessions.save_states(self._states)
+        if self.batches:
+            store.log.append([batch for batches in self.batches.values() for batch in batches])
+        if self.parts:
+            store.artifacts.add(self.parts)
+        # On a shared store, locking a session makes a row for it, even if nothing comes of that.
+        with_rows = self.sessions if store.shared else self._touched
+        self._removed = [s for s in with_rows.values() if not s.pending and _is_vacant(s)]
+        if self._removed:
+            store.sessions.remove(self._removed)
+            self.erased |= any(s.key in self._touched and not s.job for s in self._removed)
+
+    def committed(self) -> None:
+        """Brings the cache and the workers' totals up to date."""
+        work = (one for of_session in self._work.values() for one in of_session.values())
+        states = self._states_read | self._states
+        self._cache.keep(self.changed, self._cached, states, work, self.runs.values())
+        for session in self._removed:
+            self._cache.forget(session.key)
+        for worker, more in self.more_runs.items():
+            self.policy.open_runs[worker].add(more.count, more.size)
+        for worker, more in self.more_deliveries.items():
+            self.policy.deliveries[worker].add(more.count, more.size)
+
+    def _lock(self, keys: Collection[str]) -> None:
+        missing = []
+        for key in keys:
+            # A store that is not shared has no writer but this one.
+            if not self.store.shared and (cached := self._cache.get(key)):
+                self._cached[key], self.sessions[key] = cached, replace(cached.session)
+            else:
+                missing.append(key)
+        for session in self.store.sessions.lock(missing) if missing else ():
+            self._adopt(session)
+
+    def _adopt(self, session: Session) -> Session:
+        """The one copy of a session that was locked just now."""
+        if (cached := self._cache.get(session.key)) and cached.session == session:
+            self._cached[session.key] = cached
+        return self.sessions.setdefault(session.key, session)
+
+    def _look_up(self, run_ids: Mapping[str, str]) -> None:
+        missing = []
+        for run_id, key in run_ids.items():
+            if (cached := self._cached.get(key)) and (work := cached.work.get(run_id)):
+                self.runs[run_id] = replace(work.run)
+            elif key in self.sessions:  # or it could change before a claim gets the lock
+                missing.append(run_id)
+        for run in self.store.runs.get(missing) if missing else ():
+            self.runs[run.id] = run
+
+    def _next_work_at_hand(self, session: Session) -> Work | None:
+        """Not one that has been tried, which may have a newer checkpoint in the store."""
+        cached = self._cached.get(session.key)
+        for at_hand in (cached.work if cached else {}, self._work[session.key]):
+            for work in at_hand.values():
+                if work.run.seq == session.open_seq:
+                    run = self.runs.get(work.run.id) or self.know(replace(work.run))
+                    is_untried = run.last_id is None and not run.attempts
+                    return Work(run, work.message, work.checkpoint) if is_untried else None
+        return None
+
+
+def _is_vacant(session: Session) -> bool:
+    """Whether nothing is left of it but its row."""
+    return not session.exists and session.sweep_at is None and session.owner is None

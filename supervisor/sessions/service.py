@@ -1,0 +1,244 @@
+"""What can be done to sessions. HTTP, the command line and Python are adapters over this."""
+
+import asyncio
+import math
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+from supervisord_lite.runtime.errors import Violation
+from supervisord_lite.runtime.events import REWIND
+
+from ..core.errors import BadRequest, Error, NotFound, Unavailable, stopping
+from ..core.idempotency import check_idempotency_key
+from ..core.outcomes import refusal_of
+from ..core.records import Batch, Run, key_of, worker_of
+from ..ids import new_id, node_time
+from ..store.read_pool import expired
+from .commit.joining import accept_within
+from .engine import Engine
+from .metrics import BOUNDS, Durations
+from .queries import Queries
+from .rules import commands as do
+from .rules.commands import Message
+from .rules.mailbox import unknown_worker
+from .senders import Asker, Sender, Streamer
+from .streams.feeds import STALLED_AFTER, Feed
+from .streams.reader import Reader
+
+__all__ = ["BOUNDS", "STALLED_AFTER", "Durations", "Message", "Reader", "Sessions"]
+
+_LONGEST_TIMEOUT = 100 * 365 * 86400
+
+
+class Sessions:
+    """`block` is always the seconds for which a message may wait for room in its mailbox."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.limits = engine.policy.limits
+        self.urls = engine.urls
+        self.metrics = engine.metrics
+        self.queries = Queries(engine)
+        self._engine = engine
+        self._codec = self.limits.codec
+
+    @property
+    def workers(self) -> Collection[str]:
+        return self._engine.policy.workers.keys()
+
+    @property
+    def can_write(self) -> bool:
+        """Whether the store takes this node's commits."""
+        return self._engine.lease.held and not self._engine.committer.failure
+
+    @property
+    def clock_skew(self) -> float:
+        return self._engine.lease.skew
+
+    def open_runs(self, worker: str) -> int:
+        return self._engine.policy.open_runs[worker].count
+
+    def deliveries(self, worker: str) -> int:
+        return self._engine.policy.deliveries[worker].count
+
+    def check_worker(self, worker: str) -> None:
+        if worker not in self._engine.policy.workers:
+            raise unknown_worker(worker, self.workers)
+
+    def check_connection(self, connection: object) -> None:
+        """Raises BadRequest unless `send_together` can join that connection's transaction."""
+        self._engine.store.adopt(connection)
+
+    def key(self, worker: str, session: str) -> str:
+        """The key by which the other methods know a session."""
+        self.check_worker(worker)
+        try:
+            self._codec.check_session_name(session)
+        except Violation as error:
+            raise refusal_of(error) from None
+        return key_of(worker, session)
+
+    def encode(self, value: Any) -> bytes:
+        try:
+            return self._codec.json(value, "the message", self._codec.message)
+        except Violation as error:
+            raise refusal_of(error) from None
+
+    def message(
+        self,
+        key: str,
+        body: bytes,
+        idempotency: str | None = None,
+        timeout: float | None = None,
+        deadline: float | None = None,
+    ) -> Message:
+        """`body` comes from `encode` or the codec. `deadline` is in seconds since 1970."""
+        if idempotency is not None:
+            check_idempotency_key(idempotency)
+        if timeout is not None and not 0 <= timeout <= _LONGEST_TIMEOUT:
+            raise BadRequest("bad_parameter", "a timeout is between zero and 100 years")
+        return Message(key, new_id(), body, node_time(), idempotency, timeout, deadline)
+
+    def job(
+        self, worker: str, prefix: str, body: bytes, timeout: float | None, deadline: float | None
+    ) -> Message:
+        """A message to a session that nothing else ever has, and that goes with its events."""
+        self.check_worker(worker)
+        message = self.message(
+            key_of(worker, f"{prefix}-{new_id()}"), body, None, timeout, deadline
+        )
+        message.job = True
+        return message
+
+    async def send(self, message: Message, block: float = 0) -> Run:
+        """Returns once it is on disk."""
+        run: Run = await self._offer(Sender(message), block)
+        return run
+
+    async def ask(
+        self, message: Message, block: float = 0, on_accepted: Callable[[], None] | None = None
+    ) -> Batch:
+        """Sends it, and returns the run's terminal event."""
+        feeds = self._engine.feeds
+        feed = feeds.hold(message.key)
+        try:
+            outcome = await self._offer(Asker(message, feed, on_accepted), block)
+            if type(outcome) is Batch:
+                return outcome
+            return await self._ending(feed, outcome.id if outcome else message.run)
+        finally:
+            feed.forget_ending(message.run)
+            feeds.let_go(feed)
+
+    async def stream(
+        self, reader: Reader, message: Message, block: float = 0, cursor: int | None = None
+    ) -> Run:
+        """Sends it, and points the reader at the run before that can log anything.
+
+        The cursor is for a request that is repeated, and whose run is not new.
+        """
+        run: Run = await self._offer(Streamer(message, reader), block)
+        if reader.run is None:
+            await reader.seek(None if run.id == message.run else cursor, run.id)
+        return run
+
+    async def send_together(self, messages: Sequence[Message], connection: object = None) -> None:
+        """All are accepted or none is. With a connection, that is part of its transaction."""
+        engine = self._engine
+        for message in messages:
+            self._check_accepting(message.key)
+        command = do.Accept(messages, atomic=True)
+        if connection is None:
+            outcomes = await engine.commits.ask(command)
+        else:
+            outcomes = await accept_within(engine.store, engine.policy, connection, command)
+        for outcome in outcomes:
+            if isinstance(outcome, Error):
+                raise outcome
+
+    def reader(self, key: str) -> Reader:
+        engine = self._engine
+        is_paced = engine.policy.worker(worker_of(key)).slow_readers == "pace"
+        return Reader(key, engine.feeds, engine.read, paced=is_paced)
+
+    async def rewinds_ahead(self, reader: Reader) -> list[Batch]:
+        """The rewinds of the reader's run that are logged by now, and that it has yet to reach."""
+        end = reader.feed.head.next_id if reader.feed.head else 0
+        logged = self._engine.read.between(reader.key, reader.cursor, end)
+        return [one async for one in logged if one.name == REWIND and one.run == reader.run]
+
+    async def cancel(self, key: str, run: str | None = None) -> Run | None:
+        """Returns the run once the cancel is on disk, or None if it had ended already."""
+        await (self.queries.session(key) if run is None else self.queries.run(key, run))
+        stopped = await self._engine.commits.ask(do.Stop(key, run, do.CANCELLED, gentle=True))
+        return stopped[0] if stopped else None
+
+    async def delete(self, key: str) -> None:
+        """Cancels the session's runs, waits for them to end, and erases it."""
+        engine = self._engine
+        await self.queries.session(key)
+        with engine.feeds.holding(key) as feed:
+            deletion: do.Deletion = await engine.commits.ask(do.Delete(key, gentle=True))
+            if deletion.stopping:
+                # Not for ever: its owner may be gone, or unable to commit.
+                with suppress(TimeoutError, NotFound):
+                    async with asyncio.timeout(
+                        engine.policy.worker(worker_of(key)).stop.timeout + 1
+                    ):
+                        await self._ending(feed, deletion.stopping)
+            while not deletion.done:
+                deletion = await engine.commits.ask(do.Delete(key))
+        await engine.maintenance.erase(key)
+
+    async def retry_dead_letters(self, worker: str, only: str | None = None) -> list[Run]:
+        """Sends the failed runs' messages again, each from its last checkpoint."""
+        store, read, retries = self._engine.store, self._engine.read, []
+        if only is None:
+            dead = await read(store.dead_letters.runs, worker, self.limits.waiting_messages)
+        else:
+            dead = [run for run in await self.queries.find(only) if worker_of(run.key) == worker]
+        for run in sorted(dead, key=attrgetter("key", "seq")):
+            for body in (await read(store.runs.messages, [run.id])).values():
+                message = Message(run.key, new_id(), body, node_time(), retry_of=run.id)
+                with suppress(NotFound):  # it is not a dead letter, or no longer
+                    retries.append(await self.send(message, math.inf))
+        return retries
+
+    async def purge_dead_letters(self, worker: str) -> None:
+        await self._engine.maintenance.purge(worker)
+
+    async def _offer(self, sender: Sender, block: float) -> Any:
+        self._check_accepting(sender.message.key)
+        self._engine.waiting_room.enter(sender, block)
+        try:
+            return await sender.future
+        finally:
+            self._engine.waiting_room.leave(sender)
+
+    async def _ending(self, feed: Feed, run_id: str) -> Batch:
+        """Listens first and looks second, so that the end can't slip through in between."""
+        engine = self._engine
+        if engine.feeds.closed:
+            raise engine.feeds.closed
+        future: asyncio.Future[Batch | None] = asyncio.get_running_loop().create_future()
+        feed.expect_ending(run_id, future)
+        try:
+            feed.update(await self.queries.session(feed.key))
+            run = await self.queries.run(feed.key, run_id)
+            if run.last_id is None:
+                return await future or await self._ending(feed, run_id)
+            for batch in await engine.read(engine.store.log.at, [(run.key, run.last_id)]):
+                return batch
+            raise expired(run.last_id)
+        finally:
+            future.cancel()
+            feed.forget_ending(run_id)
+
+    def _check_accepting(self, key: str) -> None:
+        engine, worker = self._engine, worker_of(key)
+        if not engine.accepting:
+            raise stopping()
+        failure = worker in engine.schedulers and engine.schedulers[worker].failure
+        if failure and worker not in engine.maintenance.served_elsewhere:
+            raise Unavailable("worker_failed", failure)

@@ -1,0 +1,1 @@
+"""Brings committed events to those who read them."""

@@ -1,0 +1,169 @@
+"""A cursor on one session's log. A live reader and a late one run the same code."""
+
+import asyncio
+import time
+from typing import Self
+
+from supervisord_lite.runtime.events import TERMINAL
+
+from ...core.errors import BadRequest, NotFound, Unavailable
+from ...core.records import Batch, Run, Session, worker_of
+from ...store.read_pool import ReadPool, expired
+from .feeds import Feeds
+
+_STORE_RETRY = 0.25
+
+
+class Reader:
+    """Use it as a context manager. `seek` or `follow_run`, then call `next` until it gives None."""
+
+    def __init__(self, key: str, feeds: Feeds, read: ReadPool, *, paced: bool) -> None:
+        self.key = key
+        self.paced = paced
+        self.cursor = self.floor = 0
+        self.taken_at = time.monotonic()
+        self.run: str | None = None
+        self.feed = feeds.hold(key)
+        self._holders = 1
+        self._feeds = feeds
+        self._read = read
+        self._follow = False
+        self._end: int | None = None  # the id after the run's last
+        self._given = 0  # the id after what `next` last gave
+        self._nudged = False
+        self._sleep: asyncio.Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def keep_open(self) -> Self:
+        """Lets it outlive its `with` block, until one more `close`."""
+        self._holders += 1
+        return self
+
+    def close(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self.feed.readers.discard(self)
+            self._feeds.let_go(self.feed)
+            self._feeds.on_taken(self.key)
+
+    @property
+    def has_company(self) -> bool:
+        return len(self.feed.readers) > 1
+
+    @property
+    def finished(self) -> bool:
+        if self.run is not None:
+            return self._end is not None and self._given >= self._end
+        head = self.feed.head
+        return bool(not self._follow and head and not head.pending and self._given >= head.next_id)
+
+    async def seek(self, cursor: int | None, run_id: str | None, *, follow: bool = False) -> None:
+        """Starts at `cursor`, or else with the oldest event that is kept."""
+        head, run = await self._read(self._look_up, run_id)
+        self.feed.update(head)
+        if not head.exists and not follow:
+            if cursor is not None and cursor < head.first_id:
+                raise expired(cursor)
+            raise unknown_session(self.key)
+        if cursor is not None and cursor > head.next_id:
+            raise BadRequest("bad_cursor", f"the log ends before id {head.next_id}")
+        if run_id is not None:
+            if run is None or not head.has(run):
+                if cursor is not None and cursor < head.first_id:
+                    raise expired(cursor)
+                raise unknown_run(run_id)
+            self.run, self._end = run.id, None if run.last_id is None else run.last_id + 1
+            cursor = max(cursor or 0, head.next_id if run.first_id is None else run.first_id)
+        self._follow = follow
+        self._attach(head.first_id if cursor is None else cursor)
+        if self.cursor < head.first_id and not self.finished:
+            raise expired(self.cursor)
+
+    def follow_run(self, run: Run) -> None:
+        """Starts on a run that has logged nothing yet, at the moment of its acceptance."""
+        assert self.feed.head
+        self.run = run.id
+        self._attach(self.feed.head.next_id)
+
+    async def next(self) -> list[Batch] | None:
+        """The next events, once all that it gave before count as taken. Empty after a nudge."""
+        feed = self.feed
+        while True:
+            if self.cursor < self._given:
+                self.taken(self._given)
+            if self.finished:
+                return None
+            if self.cursor < feed.next_id:
+                if batches := self._select(feed.recent(self.cursor) or await self._read_page()):
+                    return batches
+            elif self._feeds.closed:
+                raise self._feeds.closed
+            elif not self._nudged:
+                self._sleep = feed.changed()
+                self.taken_at = float("inf")  # one that waits has not stalled
+                await self._sleep
+                self.taken_at = time.monotonic()
+            if self._nudged:
+                self._nudged = False
+                return []
+
+    def taken(self, cursor: int) -> None:
+        """Counts the events before `cursor` as taken, ahead of the next call of `next`."""
+        self.cursor, self.floor = cursor, max(self.floor, cursor)
+        self.taken_at = time.monotonic()
+        if self.paced:
+            self._feeds.on_taken(self.key)
+
+    def nudge(self) -> None:
+        self._nudged = True
+        if self._sleep and not self._sleep.done():
+            self._sleep.set_result(None)
+
+    def _attach(self, cursor: int) -> None:
+        assert self.feed.head
+        self.cursor = self._given = cursor
+        self.floor = max(cursor, self.feed.head.next_id)
+        self.taken_at = time.monotonic()
+        self.feed.readers.add(self)
+
+    def _look_up(self, run_id: str | None) -> tuple[Session, Run | None]:
+        # In this order, a run with no first id yet has no event before the session's next id.
+        store = self._read.store
+        [head] = store.sessions.get([self.key]) or [Session(self.key, worker_of(self.key))]
+        return head, next(
+            iter(store.runs.get([run_id] if run_id and run_id.isalnum() else [])), None
+        )
+
+    async def _read_page(self) -> list[Batch]:
+        if self.feed.head and self.cursor < self.feed.head.first_id:
+            raise expired(self.cursor)
+        try:
+            return await self._read.page(self.key, self.cursor)
+        except Unavailable:
+            if self._feeds.closed:
+                raise
+            await asyncio.sleep(_STORE_RETRY)
+            return []
+
+    def _select(self, batches: list[Batch]) -> list[Batch]:
+        if batches:
+            self._given = batches[-1].last_id + 1
+        if self.run is None:
+            return batches
+        batches = [batch for batch in batches if batch.run == self.run]
+        if batches and batches[-1].name in TERMINAL:
+            self._end = batches[-1].last_id + 1
+        return batches
+
+
+def unknown_session(key: str) -> NotFound:
+    return NotFound("unknown_session", f"there is no session {key!r}")
+
+
+def unknown_run(run: str) -> NotFound:
+    return NotFound("unknown_run", f"the session has no run {run!r}, or it has expired")

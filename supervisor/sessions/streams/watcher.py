@@ -1,0 +1,86 @@
+"""Reads what other nodes have committed to the sessions that this node cares about."""
+
+import asyncio
+from collections.abc import Collection, Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Protocol
+
+from ...core.records import Batch, Session
+from ...store.port import Hint
+from ...store.read_pool import ReadPool
+from ..chore import Chore
+from .feeds import Feeds
+
+_POLL = 0.5  # seconds; hints can be lost
+_CATCH_UP_BYTES = 2**23  # for all sessions together, in one read
+_SMALLEST_PAGE = 2**14
+_LARGEST_PAGE = 2**20
+
+
+class Listener(Protocol):
+    """The rest of the node, as the watcher sees it."""
+
+    def claimed_among(self, keys: Collection[str] | None) -> Iterable[str]:
+        """Those of these sessions, or of all, that this node has claimed."""
+
+    def look_for_work(self, workers: Collection[str] | None) -> None:
+        """These workers, or any, may have sessions to claim."""
+
+    def session_changed(self, session: Session, batches: Sequence[Batch]) -> None: ...
+
+
+class Watcher:
+    def __init__(self, read: ReadPool, feeds: Feeds, listener: Listener) -> None:
+        self.chore = Chore(self._refresh)
+        self._read = read
+        self._feeds = feeds
+        self._listener = listener
+        self._stale: set[str] = set()
+        self._poll_at = 0.0
+
+    def hinted(self, hint: Hint) -> None:
+        self._listener.look_for_work(None if hint.keys is None else hint.workers)
+        followed = self._feeds if hint.keys is None else filter(self._feeds.get, hint.keys)
+        self.read_again([*followed, *self._listener.claimed_among(hint.keys)])
+
+    def read_again(self, keys: Collection[str]) -> None:
+        if keys:
+            self._stale.update(keys)
+            self.chore.wake()
+
+    async def _refresh(self) -> float:
+        shared, clock = self._read.store.shared, asyncio.get_running_loop().time
+        if shared and clock() >= self._poll_at:
+            self._poll_at = clock() + _POLL
+            self.hinted(Hint(None, ()))
+        keys, self._stale = self._stale, set()
+        if keys:
+            heads = {feed.key: feed.head for feed in self._feeds.among(keys) if feed.head}
+            cursors = {feed.key: feed.next_id for feed in self._feeds.among(heads)}
+            sessions, batches = await self._read(self._look_up, keys, cursors)
+            logged = {key: list(group) for key, group in groupby(batches, attrgetter("key"))}
+            for session in sessions:
+                heads.pop(session.key, None)
+                self._listener.session_changed(session, logged.get(session.key, ()))
+            for head in heads.values():
+                if head.job and head.pending:
+                    self._listener.session_changed(_expired(head), ())
+        return max(self._poll_at - clock(), 0.001) if shared else 3600
+
+    def _look_up(
+        self, keys: Iterable[str], cursors: dict[str, int]
+    ) -> tuple[list[Session], list[Batch]]:
+        store = self._read.store
+        sessions = store.sessions.get(list(keys))
+        behind = {
+            s.key: cursors[s.key] for s in sessions if cursors.get(s.key, s.next_id) < s.next_id
+        }
+        size = min(max(_CATCH_UP_BYTES // (len(behind) or 1), _SMALLEST_PAGE), _LARGEST_PAGE)
+        return sessions, store.log.read(behind, size)
+
+
+def _expired(job: Session) -> Session:
+    """For a job that ended and was removed before this node saw its last events."""
+    end = job.next_id + 1
+    return Session(job.key, job.worker, job.version + 1, first_id=end, next_id=end)

@@ -1,0 +1,154 @@
+"""Offers callers' messages to the store, and keeps those who wait for room in order."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from itertools import islice
+
+from ..core.errors import Error, MailboxFull
+from ..core.records import Run, worker_of
+from .commit.queue import CommitQueue
+from .rules.commands import Accept
+from .rules.policy import Policy
+from .senders import Sender
+from .streams.feeds import Feed, Feeds
+
+_LOOK_AGAIN = 0.25  # seconds; a worker's own limits ease without any change to this session
+_MORE_ROOM = 0.005  # seconds that a long line waits for more than a little room
+
+
+class WaitingRoom:
+    def __init__(self, commits: CommitQueue, feeds: Feeds, policy: Policy) -> None:
+        self._commits = commits
+        self._feeds = feeds
+        self._policy = policy
+        self._lines: dict[str, _Line] = {}
+
+    def enter(self, sender: Sender, block: float) -> None:
+        """Waits up to `block` seconds for room. Call `leave` afterwards, whatever came of it."""
+        if not block:
+            self._offer_once(sender)
+            return
+        key = sender.message.key
+        if key not in self._lines:
+            feed = self._feeds.hold(key)  # so that it hears of the session's changes
+            self._lines[key] = _Line(feed, self._commits, self._policy, self._close_line)
+        sender.waits_for_room = True
+        if block < math.inf:
+            sender.timer = asyncio.get_running_loop().call_later(block, self._give_up, sender)
+        self._lines[key].join(sender)
+
+    def leave(self, sender: Sender) -> bool:
+        """Takes it out of its line. False if it is not there, or is being committed."""
+        sender.waits_for_room = False
+        if sender.timer:
+            sender.timer.cancel()
+        line = self._lines.get(sender.message.key)
+        return line is not None and line.leave(sender)
+
+    def session_changed(self, key: str) -> None:
+        if line := self._lines.get(key):
+            line.offer_if_room()
+
+    def refuse_all(self, error: Error) -> None:
+        for line in list(self._lines.values()):
+            for sender in list(line.senders):
+                if self.leave(sender):
+                    sender.reply(error)
+
+    def _close_line(self, feed: Feed) -> None:
+        del self._lines[feed.key]
+        self._feeds.let_go(feed)
+
+    def _give_up(self, sender: Sender) -> None:
+        if self.leave(sender):
+            self._offer_once(sender)
+
+    def _offer_once(self, sender: Sender) -> None:
+        self._commits.offer(
+            Accept([sender.message]),
+            lambda outcome: sender.reply(outcome if isinstance(outcome, Error) else outcome[0]),
+        )
+
+
+class _Line:
+    """One session's waiting senders. Only its front is offered, so nobody overtakes."""
+
+    def __init__(
+        self, feed: Feed, commits: CommitQueue, policy: Policy, on_empty: Callable[[Feed], None]
+    ) -> None:
+        self.senders: dict[Sender, None] = {}
+        self._feed = feed
+        self._commits = commits
+        self._policy = policy
+        self._on_empty = on_empty
+        self._offered: list[Sender] = []
+        self._timer: asyncio.Handle | None = None
+        self._gathering = False  # the timer is the short one
+        self._loop = asyncio.get_running_loop()
+
+    def join(self, sender: Sender) -> None:
+        self.senders[sender] = None
+        if not self._offered and not self._timer:
+            self._timer = self._loop.call_soon(self._offer)  # others may join in this step
+
+    def leave(self, sender: Sender) -> bool:
+        found = sender in self.senders
+        self.senders.pop(sender, None)
+        return found
+
+    def offer_if_room(self) -> None:
+        if self._offered or not self.senders or (room := self._room()) <= 0:
+            return
+        if room >= min(len(self.senders), self._mailbox / 2):
+            self._offer()
+        elif not self._gathering:
+            self._offer_after(_MORE_ROOM)
+            self._gathering = True
+
+    @property
+    def _mailbox(self) -> int:
+        return self._policy.worker(worker_of(self._feed.key)).mailbox
+
+    def _room(self) -> int:
+        head = self._feed.head
+        return head.room(self._mailbox) if head else self._mailbox
+
+    def _offer_after(self, seconds: float) -> None:
+        self._clear_timer()
+        self._timer = self._loop.call_later(seconds, self._offer)
+
+    def _clear_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._gathering = None, False
+
+    def _offer(self) -> None:
+        self._clear_timer()
+        if not self.senders:
+            self._on_empty(self._feed)
+            return
+        self._offered = list(islice(self.senders, max(self._room(), 1)))
+        for sender in self._offered:
+            del self.senders[sender]
+        messages = [sender.message for sender in self._offered]
+        self._commits.offer(Accept(messages, note_refusals=False), self._answer)
+
+    def _answer(self, outcomes: list[Run | Error] | Error) -> None:
+        offered, self._offered = self._offered, []
+        if isinstance(outcomes, Error):
+            outcomes = [outcomes] * len(offered)
+        refused: dict[Sender, None] = {}
+        for sender, outcome in zip(offered, outcomes, strict=True):
+            if sender.waits_for_room and isinstance(outcome, MailboxFull):
+                refused[sender] = None
+            else:
+                sender.reply(outcome)
+        if refused:
+            self.senders = refused | self.senders
+        if not self.senders:
+            self._offer()
+            return
+        self._offer_after(_LOOK_AGAIN)
+        if not refused:
+            self.offer_if_room()

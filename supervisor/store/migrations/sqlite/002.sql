@@ -1,0 +1,86 @@
+-- Sessions can be parked, can be jobs, and can have deliveries waiting.
+ALTER TABLE sessions RENAME TO sessions_v2;
+ALTER TABLE sessions_v2 RENAME ready_at TO runnable_at;
+ALTER TABLE sessions_v2 ADD waiting_for TEXT;
+ALTER TABLE sessions_v2 ADD job INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE sessions_v2 ADD has_deliveries INTEGER NOT NULL DEFAULT 0;
+DROP INDEX sessions_claimable;
+CREATE INDEX sessions_claimable ON sessions_v2 (worker, runnable_at)
+    WHERE pending > 0 AND owner IS NULL AND waiting_for IS NULL;
+CREATE INDEX sessions_parked ON sessions_v2 (runnable_at) WHERE waiting_for IS NOT NULL;
+
+-- Retention now removes the rows of deleted sessions, and leaves a tombstone for each.
+UPDATE sessions_v2 SET sweep_at = 0 WHERE next_seq = first_seq;
+CREATE TABLE tombstones (
+    digest BLOB PRIMARY KEY,
+    version INTEGER NOT NULL,
+    next_id INTEGER NOT NULL,
+    next_seq INTEGER NOT NULL,
+    claim INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE crashes (run TEXT PRIMARY KEY, record BLOB NOT NULL) STRICT;
+INSERT INTO crashes
+    SELECT id, CAST('{"total":' || streak || ',"streak":' || streak || '}' AS BLOB)
+    FROM runs WHERE streak > 0 AND last_id IS NULL;
+
+-- The table is made again, as new columns would come after the message.
+ALTER TABLE runs RENAME TO runs_v1;
+CREATE TABLE runs (
+    id TEXT PRIMARY KEY,
+    key TEXT NOT NULL,
+    seq INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    idempotency TEXT,
+    digest BLOB,
+    retry_of TEXT,
+    deadline REAL,
+    accepted REAL,
+    submitted REAL,
+    status TEXT NOT NULL,
+    attempts INTEGER NOT NULL,
+    times_out_at REAL,
+    first_id INTEGER,
+    last_id INTEGER,
+    dead INTEGER NOT NULL,
+    error BLOB,
+    retried_as TEXT,
+    started REAL,
+    finished REAL,
+    claimed REAL,
+    settled REAL,
+    message BLOB NOT NULL  -- last, so that reading the rest skips its overflow pages
+) STRICT;
+INSERT INTO runs (
+    id, key, seq, size, idempotency, digest, deadline, accepted, submitted, status, attempts,
+    first_id, last_id, dead, started, finished, claimed, settled, message, error
+) SELECT
+    id, key, seq, size, idempotency, digest, deadline, accepted, submitted, status, attempts,
+    first_id, last_id, dead, started, finished, claimed, settled, message,
+    CASE WHEN dead THEN
+        (SELECT data FROM batches AS b WHERE b.key = r.key AND b.last_id = r.last_id)
+    END
+FROM runs_v1 AS r;
+DROP TABLE runs_v1;
+CREATE UNIQUE INDEX runs_in_order ON runs (key, seq);
+CREATE INDEX runs_idempotent ON runs (key, idempotency) WHERE idempotency IS NOT NULL;
+CREATE INDEX runs_due ON runs (deadline) WHERE deadline IS NOT NULL AND last_id IS NULL;
+CREATE INDEX runs_timed ON runs (times_out_at) WHERE times_out_at IS NOT NULL AND last_id IS NULL;
+CREATE INDEX runs_failed ON runs (substr(key, 1, instr(key, '/') - 1), settled, seq)
+    WHERE error IS NOT NULL;
+
+ALTER TABLE checkpoints RENAME mark TO tail_from;
+
+CREATE TABLE deliveries (
+    number INTEGER PRIMARY KEY,
+    key TEXT NOT NULL,
+    size INTEGER NOT NULL,
+    accepted REAL,
+    message BLOB NOT NULL
+) STRICT;
+CREATE INDEX deliveries_in_order ON deliveries (key);
+
+ALTER TABLE nodes ADD format INTEGER NOT NULL DEFAULT 1;
+
+CREATE TABLE clock (boot TEXT NOT NULL, epoch REAL NOT NULL) STRICT;
+INSERT INTO clock VALUES ('', 0);

@@ -1,0 +1,26 @@
+"""What the repositories share."""
+
+from ...core.records import Backlog
+from ..database import Database
+from ..schema import SESSIONS
+from ..sql import ByDialect, Parameter, Statement
+
+KEY, WORKER = SESSIONS["key"], SESSIONS["worker"]
+TIME = Parameter("moment", float)
+WORKER_OF_KEY = ByDialect(t"substr(key, 1, instr(key, '/') - 1)", t"split_part(key, '/', 1)")
+
+
+class Repository:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def _each_worker(self, next_worker: Statement) -> list[str]:
+        """Hops through an index, by a statement that gives the first worker after a name."""
+        found = [""]
+        while following := self._db.select(next_worker, found[-1]):
+            found += following[0]
+        return found[1:]
+
+    def _by_worker(self, totals: Statement) -> dict[str, Backlog]:
+        rows = self._db.select(totals)
+        return {worker: Backlog(int(count), int(size)) for worker, count, size in rows}

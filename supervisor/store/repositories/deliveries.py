@@ -1,0 +1,69 @@
+"""Messages from handlers that have yet to enter their mailboxes."""
+
+from collections.abc import Mapping, Sequence
+from itertools import starmap
+
+from ...core.clocks import NodeTime
+from ...core.records import Backlog, Delivery
+from ..schema import DELIVERIES, SESSIONS
+from ..sql import LIMIT, Statement
+from .base import KEY, WORKER, WORKER_OF_KEY, Repository
+
+_NUMBER = DELIVERIES["number"]
+_KEY_AFTER = t"SELECT key FROM {DELIVERIES} WHERE key >"
+
+
+class Deliveries(Repository):
+    _ADD = DELIVERIES.insert("key", "size", "accepted", "message")
+    _REMOVE, _REMOVE_ALL = DELIVERIES.delete("key", "number"), DELIVERIES.delete("key")
+    _FIRST = Statement(
+        t"""SELECT {DELIVERIES.fields} FROM {DELIVERIES} WHERE key = {KEY}
+        ORDER BY number LIMIT {LIMIT}""",
+        KEY,
+        LIMIT,
+    )
+    _MESSAGE = Statement(
+        t"SELECT message FROM {DELIVERIES} WHERE key = {KEY} AND number = {_NUMBER}", KEY, _NUMBER
+    )
+    _TOTAL = Statement(
+        t"SELECT count(*), coalesce(sum(size), 0) FROM {DELIVERIES} WHERE key = {KEY}", KEY
+    )
+    _BACKLOGS = Statement(
+        t"SELECT {WORKER_OF_KEY}, count(*), sum(size) FROM {DELIVERIES} GROUP BY 1"
+    )
+    # It hops from session to session in the index. '0' is the character after '/'.
+    _DELIVERABLE = Statement(
+        t"""WITH RECURSIVE each_key (target) AS (
+            SELECT ({_KEY_AFTER} {WORKER} || '/' ORDER BY key LIMIT 1)
+            UNION ALL SELECT ({_KEY_AFTER} target ORDER BY key LIMIT 1)
+            FROM each_key WHERE target < {WORKER} || '0'
+        ) SELECT target FROM each_key WHERE target < {WORKER} || '0'
+        AND NOT coalesce((SELECT has_deliveries FROM {SESSIONS} WHERE key = target), false)
+        LIMIT {LIMIT}""",
+        WORKER,
+        LIMIT,
+    )
+
+    def add(self, messages: Sequence[tuple[str, bytes, NodeTime | None]]) -> None:
+        self._db.write_each(self._ADD, [(key, len(body), at, body) for key, body, at in messages])
+
+    def first(self, limits: Mapping[str, int]) -> list[Delivery]:
+        return list(starmap(Delivery, self._db.select_each(self._FIRST, limits.items())))
+
+    def take(self, deliveries: Sequence[Delivery]) -> list[bytes]:
+        rows = [(delivery.key, delivery.number) for delivery in deliveries]
+        bodies = [body for (body,) in self._db.select_each(self._MESSAGE, rows)]
+        self._db.write_each(self._REMOVE, rows)
+        return bodies
+
+    def discard(self, key: str) -> Backlog:
+        [(count, size)] = self._db.select(self._TOTAL, key)
+        if count:
+            self._db.write_each(self._REMOVE_ALL, [(key,)])
+        return Backlog(int(count), int(size))
+
+    def deliverable(self, worker: str, limit: int) -> list[str]:
+        return [key for (key,) in self._db.select(self._DELIVERABLE, worker, limit)]
+
+    def backlogs(self) -> dict[str, Backlog]:
+        return self._by_worker(self._BACKLOGS)

@@ -1,0 +1,68 @@
+"""The sessions' events. A row is a batch: consecutive events of one run, with one name."""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import starmap
+
+from msgspec.structs import astuple
+
+from ...core.records import Batch, Extent
+from ..schema import BATCHES, RUNS
+from ..sql import LIMIT, USING_ROWS, Parameter, Statement, looked_up
+from .base import KEY, Repository
+
+_ID, _SIZE = BATCHES["last_id"], Parameter("size", int)
+_ROW_COST = "200"  # bytes that a batch counts for in a page, besides its data
+_NO_END = str(2**63 - 1)
+
+
+class Log(Repository):
+    _APPEND = BATCHES.insert()
+    # The running total is read only as far as the batch that fills the page.
+    _READ = Statement(
+        t"""SELECT {BATCHES.fields} FROM {BATCHES}
+        WHERE key = {KEY} AND last_id BETWEEN {_ID} AND coalesce((
+            SELECT last_id FROM (
+                SELECT last_id, sum(length(data) + {_ROW_COST})
+                    OVER (ORDER BY last_id ROWS UNBOUNDED PRECEDING) AS total
+                FROM {BATCHES} WHERE key = {KEY} AND last_id >= {_ID}
+            ) AS totals WHERE total >= {_SIZE} LIMIT 1
+        ), {_NO_END}) ORDER BY last_id""",
+        KEY,
+        _ID,
+        _SIZE,
+    )
+    _AT = Statement(
+        t"SELECT {BATCHES.fields} FROM {BATCHES} WHERE key = {KEY} AND last_id = {_ID}", KEY, _ID
+    )
+    _OLDEST = Statement(
+        t"""SELECT b.key, b.last_id,
+            length(b.data) + CASE WHEN r.last_id = b.last_id THEN r.size ELSE 0 END,
+            b.run, b.name, r.settled, r.error IS NOT NULL
+        FROM {BATCHES} AS b LEFT JOIN {RUNS} AS r ON r.id = {looked_up("b.run")}
+        WHERE b.key = {KEY} ORDER BY b.last_id LIMIT {LIMIT}""",
+        KEY,
+        LIMIT,
+    )
+    _TRIM = Statement(
+        t"""DELETE FROM {BATCHES} AS t {USING_ROWS}
+        WHERE t.key = {looked_up(KEY)} AND t.last_id <= {_ID}""",
+        KEY,
+        _ID,
+    )
+
+    def append(self, batches: Sequence[Batch]) -> None:
+        self._db.write_each(self._APPEND, list(map(astuple, batches)))
+
+    def read(self, cursors: Mapping[str, int], size: int) -> list[Batch]:
+        rows = [(key, cursor, size) for key, cursor in cursors.items()]
+        return list(starmap(Batch, self._db.select_each(self._READ, rows)))
+
+    def at(self, places: Collection[tuple[str, int]]) -> list[Batch]:
+        return list(starmap(Batch, self._db.select_each(self._AT, places)))
+
+    def oldest(self, keys: Collection[str], limit: int) -> list[Extent]:
+        rows = [(key, limit) for key in keys]
+        return list(starmap(Extent, self._db.select_each(self._OLDEST, rows)))
+
+    def trim(self, through_ids: Mapping[str, int]) -> None:
+        self._db.write_each(self._TRIM, list(through_ids.items()))

@@ -1,0 +1,124 @@
+"""Runs, with their messages, their checkpoints and what they remember of their crashes."""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import starmap
+from operator import attrgetter
+
+from msgspec import json
+from msgspec.structs import astuple
+
+from ...core.clocks import StoreTime
+from ...core.records import Checkpoint, Crashes, Run, Session, Work
+from ..schema import CHECKPOINTS, CRASHES, RUNS
+from ..sql import LIMIT, Statement, looked_up, singles
+from .base import KEY, TIME, Repository
+
+_ID, _SEQ, _IDEMPOTENCY = RUNS["id"], RUNS["seq"], RUNS["idempotency"]
+_SELECT = t"SELECT {RUNS.fields} FROM {RUNS}"
+_IS_OPEN = t"key = {KEY} AND seq >= {_SEQ} AND last_id IS NULL"
+_CHANGING = "id", *Run.__struct_fields__[Run.__struct_fields__.index("status") :]
+_changes_of = attrgetter(*_CHANGING)
+
+
+class Runs(Repository):
+    _ADD = RUNS.insert()
+    _SAVE = RUNS.update(*_CHANGING)
+    _REMOVE = RUNS.delete("id"), CHECKPOINTS.delete("run"), CRASHES.delete("run")
+    _GET = Statement(t"{_SELECT} WHERE id = {_ID}", _ID)
+    _WITH_IDEMPOTENCY = Statement(
+        t"{_SELECT} WHERE key = {KEY} AND idempotency = {_IDEMPOTENCY}", KEY, _IDEMPOTENCY
+    )
+    _OPEN = Statement(t"{_SELECT} WHERE {_IS_OPEN} ORDER BY seq LIMIT {LIMIT}", KEY, _SEQ, LIMIT)
+    _NEXT_WORK = Statement(
+        t"""SELECT {RUNS.fields}, message, record, progress, tail_from, logged FROM {RUNS}
+        LEFT JOIN {CHECKPOINTS} AS c ON c.run = {looked_up("id")}
+        LEFT JOIN {CRASHES} AS x ON x.run = {looked_up("id")}
+        WHERE {_IS_OPEN} ORDER BY seq LIMIT 1""",
+        KEY,
+        _SEQ,
+    )
+    _PAGE = Statement(
+        t"{_SELECT} WHERE key = {KEY} AND seq >= {_SEQ} ORDER BY seq LIMIT {LIMIT}",
+        KEY,
+        _SEQ,
+        LIMIT,
+    )
+    _MESSAGE = Statement(t"SELECT id, message FROM {RUNS} WHERE id = {_ID}", _ID)
+    _CHECKPOINT = Statement(
+        t"SELECT {CHECKPOINTS.fields} FROM {CHECKPOINTS} WHERE run = {_ID}", _ID
+    )
+    _SAVE_CHECKPOINT = CHECKPOINTS.upsert("run")
+    _CRASHES = Statement(t"SELECT record FROM {CRASHES} WHERE run = {_ID}", _ID)
+    _SAVE_CRASHES = CRASHES.upsert("run")
+    _DUE = tuple(
+        Statement(
+            t"""{_SELECT} WHERE {column} <= {TIME} AND last_id IS NULL
+            ORDER BY {column} LIMIT {LIMIT}""",
+            TIME,
+            LIMIT,
+        )
+        for column in ("deadline", "times_out_at")
+    )
+
+    def add(self, runs: Sequence[tuple[Run, bytes]]) -> None:
+        self._db.write_each(self._ADD, [(*astuple(run), message) for run, message in runs])
+
+    def get(self, ids: Collection[str]) -> list[Run]:
+        return list(starmap(Run, self._db.select_each(self._GET, singles(ids))))
+
+    def save(self, runs: Sequence[Run]) -> None:
+        self._db.write_each(self._SAVE, list(map(_changes_of, runs)))
+
+    def with_idempotency(self, keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], Run]:
+        runs = starmap(Run, self._db.select_each(self._WITH_IDEMPOTENCY, keys))
+        return {(r.key, r.idempotency or ""): r for r in sorted(runs, key=attrgetter("seq"))}
+
+    def open(self, sessions: Sequence[Session], limit: int) -> list[Run]:
+        rows = [(session.key, session.open_seq, limit) for session in sessions]
+        return list(starmap(Run, self._db.select_each(self._OPEN, rows)))
+
+    def next_work(self, sessions: Sequence[Session]) -> list[Work]:
+        rows = [(session.key, session.open_seq) for session in sessions]
+        return [
+            Work(
+                Run(*run),
+                message,
+                progress and Checkpoint(run[0], progress, tail_from, logged),
+                _decoded(crashes),
+            )
+            for *run, message, crashes, progress, tail_from, logged in self._db.select_each(
+                self._NEXT_WORK, rows
+            )
+        ]
+
+    def page(self, keys: Collection[str], from_seq: int, limit: int) -> list[Run]:
+        rows = [(key, from_seq, limit) for key in keys]
+        return list(starmap(Run, self._db.select_each(self._PAGE, rows)))
+
+    def messages(self, ids: Collection[str]) -> dict[str, bytes]:
+        return dict(self._db.select_each(self._MESSAGE, singles(ids)))
+
+    def checkpoint(self, run: str) -> Checkpoint | None:
+        return next(starmap(Checkpoint, self._db.select(self._CHECKPOINT, run)), None)
+
+    def save_checkpoints(self, checkpoints: Sequence[Checkpoint]) -> None:
+        self._db.write_each(self._SAVE_CHECKPOINT, list(map(astuple, checkpoints)))
+
+    def crashes(self, run: str) -> Crashes:
+        [(record,)] = self._db.select(self._CRASHES, run) or [(None,)]
+        return _decoded(record)
+
+    def save_crashes(self, crashes: Mapping[str, Crashes]) -> None:
+        rows = [(run, json.encode(record)) for run, record in crashes.items()]
+        self._db.write_each(self._SAVE_CRASHES, rows)
+
+    def due(self, before: StoreTime, limit: int) -> list[Run]:
+        return [Run(*row) for due in self._DUE for row in self._db.select(due, before, limit)]
+
+    def remove(self, ids: Collection[str]) -> None:
+        for statement in self._REMOVE:
+            self._db.write_each(statement, singles(ids))
+
+
+def _decoded(record: bytes | None) -> Crashes:
+    return json.decode(record, type=Crashes) if record else Crashes()

@@ -1,0 +1,57 @@
+"""The tables, with their columns and types. A test holds the migrations to this."""
+
+from importlib.resources import files
+
+from ..core.errors import StartError
+from ..core.records import (
+    Batch,
+    Checkpoint,
+    Delivery,
+    Node,
+    Part,
+    Refusal,
+    Run,
+    Session,
+    Tombstone,
+)
+from .sql import Dialect, Table
+
+FORMAT = 2
+
+# On PostgreSQL the name `sessions` belongs to a view that turns nodes of format 1 away.
+SESSIONS = Table("sessions_v2", Session)
+STATES = Table("states", key=str, data=bytes)
+TOMBSTONES = Table("tombstones", Tombstone)
+RUNS = Table("runs", Run, message=bytes)
+CHECKPOINTS = Table("checkpoints", Checkpoint)
+CRASHES = Table("crashes", run=str, record=bytes)
+BATCHES = Table("batches", Batch)
+PARTS = Table("parts", Part)
+DELIVERIES = Table("deliveries", Delivery, message=bytes)
+REFUSALS = Table("refusals", Refusal, number=int)
+TALLIES = Table("tallies", worker=str, refused=int)  # of refusals, those that were dropped too
+NODES = Table("nodes", Node, format=int)
+SECRET = Table("secret", value=bytes)
+
+# SQLite only.
+PROBES = Table("probes", count=int)
+CLOCK = Table("clock", boot=str, epoch=float)
+
+# PostgreSQL only.
+COMMITS = Table("commits", writer=str, number=int)
+VERSIONS = Table("versions", version=int)
+
+
+def check_format(found: int, where: str) -> None:
+    if found > FORMAT:
+        raise StartError(
+            f"{where} has format {found}, and this supervisord-lite knows up to {FORMAT}. "
+            "It was left untouched; upgrade supervisord-lite."
+        )
+
+
+def migrations_after(dialect: Dialect, found: int, where: str) -> list[tuple[int, str]]:
+    """The scripts that bring a store of that format up to date, each with the format it makes."""
+    check_format(found, where)
+    folder = files(__package__) / "migrations" / dialect
+    return [(n, (folder / f"{n:03}.sql").read_text()) for n in range(found + 1, FORMAT + 1)]

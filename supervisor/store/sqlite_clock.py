@@ -1,0 +1,40 @@
+"""The clock of a SQLite store, by which backoffs, timeouts and deadlines are stored.
+
+It is set from the wall clock when the store opens. From then on it follows the time since the
+machine booted, which includes a suspend and never steps. If the wall clock was stepped between two
+openings in one boot, the stored timers are moved by as much, so each keeps the time it has left.
+After a reboot only the wall clock knows how long the store was closed.
+"""
+
+import sqlite3
+import time
+
+from supervisord_lite.runtime.kernel import boot_id, seconds_since_boot
+
+from ..core.clocks import StoreTime
+from .schema import CLOCK, RUNS, SESSIONS
+
+_SMALLEST_STEP = 0.01  # seconds; less is the error in reading two clocks at once
+_TIMERS = (
+    (SESSIONS, "runnable_at", "waiting_for IS NOT NULL"),
+    (RUNS, "deadline", "deadline IS NOT NULL AND last_id IS NULL"),
+    (RUNS, "times_out_at", "times_out_at IS NOT NULL AND last_id IS NULL"),
+)
+
+
+class Clock:
+    def __init__(self) -> None:
+        self._epoch = time.time() - seconds_since_boot()
+
+    def now(self) -> StoreTime:
+        return StoreTime(self._epoch + seconds_since_boot())
+
+    def take_over(self, transaction: sqlite3.Connection) -> None:
+        """Goes on from the clock that the store had when it was last open."""
+        [(last_boot, last_epoch)] = transaction.execute(f"SELECT boot, epoch FROM {CLOCK.name}")
+        boot, step = boot_id(), self._epoch - last_epoch
+        if boot and boot == last_boot and abs(step) > _SMALLEST_STEP:
+            for table, column, is_pending in _TIMERS:
+                sql = f"UPDATE {table.name} SET {column} = {column} + ? WHERE {is_pending}"
+                transaction.execute(sql, [step])
+        transaction.execute(f"UPDATE {CLOCK.name} SET boot = ?, epoch = ?", [boot, self._epoch])

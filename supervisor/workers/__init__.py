@@ -1,0 +1,1 @@
+"""Worker processes, as children of the supervisor and as the adapter that sessions/ runs on."""

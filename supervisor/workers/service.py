@@ -1,0 +1,95 @@
+"""A worker's processes: spares, restarts with no gap, and what their state means for callers."""
+
+import logging
+
+from supervisord_lite.runtime import wire
+
+from ..config import Config, Worker
+from ..core.errors import Error
+from ..core.exits import Exit
+from ..processes.child import Child
+from ..processes.replica import Replica
+from ..processes.service import Host, Service, identity
+from ..sessions.engine import Engine
+from .child import WorkerChild
+from .forkserver import Forkserver
+
+log = logging.getLogger("supervisord_lite")
+
+_ACCOUNTED_FOR = ("running", "stopping", "stopped")
+
+
+class WorkerService(Service):
+    kind = "worker"
+    launch_keys = ("handler", "options", "env", "concurrency")
+    config: Worker
+
+    def __init__(
+        self, name: str, config: Worker, host: Host, engine: Engine, forkserver: Forkserver
+    ) -> None:
+        self._engine = engine
+        self._forkserver = forkserver
+        super().__init__(name, config, host)
+
+    @property
+    def seats(self) -> list[str]:
+        spares = range(self.config.spares if self.config.processes else 0)
+        return super().seats + [f"spares/{number}" for number in spares]
+
+    def is_failure(self, exit: Exit) -> bool:
+        return True
+
+    def changed(self) -> None:
+        spares = [r for r in self.replicas if _is_spare(r) and r.state == "running"]
+        lost = [r for r in self.replicas if not _is_spare(r) and r.state not in _ACCOUNTED_FOR]
+        for spare, replica in zip(spares, lost, strict=False):
+            log.info("%s takes over as %s", self._label(spare), self._label(replica))
+            replica.seat, spare.seat = spare.seat, replica.seat
+            for moved in (replica, spare):
+                if moved.child:
+                    moved.child.label = self._label(moved)
+        for replica in self.replicas:
+            child = replica.child
+            serving = replica.state == "running" and not _is_spare(replica)
+            if serving and isinstance(child, WorkerChild) and child.process:
+                child.process.open()
+        failure = None
+        if self.state == "failed":
+            failure = f"the processes of {self.name} have failed; `status {self.name}` says why"
+        self._engine.set_failure(self.name, failure)
+        super().changed()
+
+    def _new_child(self, replica: Replica, label: str) -> Child:
+        setup = setup_of(self._host.config, self.config, identity(self.name, replica.seat))
+        lineage, forkserver = self._host.lineage, self._forkserver
+        scheduler = self._engine.schedulers[self.name]
+        return WorkerChild(
+            replica, self.config, label, self._file, lineage, setup, scheduler, forkserver
+        )
+
+    async def _renew(self, replica: Replica, grace: float | None) -> None:
+        child = self.launch(replica)
+        await child.settled.wait()
+        if child.exit:
+            problem = f"the new code of {self.name} did not start, so the old goes on"
+            raise Error("start_failed", f"{problem}: {child.exit.message}")
+        child.label = self._label(replica)  # its seat may have changed while it loaded
+        if replica.state in ("stopping", "stopped"):
+            child.stop(0)
+        elif old := replica.take_over(child):
+            old.stop(grace)
+
+
+def setup_of(config: Config, worker: Worker, env: dict[str, str]) -> wire.Setup:
+    return wire.Setup(
+        worker.handler,
+        worker.options,
+        str(config.directory),
+        env | worker.env,
+        worker.concurrency,
+        config.settings.limits.codec,
+    )
+
+
+def _is_spare(replica: Replica) -> bool:
+    return replica.seat.startswith("spares/")
