@@ -74,6 +74,35 @@ def runs_take_their_turns(history):
                 yield f"{name}: {later.id} logged an event before {earlier.id} had ended"
 
 
+@promise(1)
+def a_run_that_was_stopped_before_it_began_never_executes(history):
+    executed = {pulse.run for pulse in history.pulses}
+    for name, run in _runs(history):
+        if not run.attempts and run.id in executed:
+            yield f"{name}: {run.id} is {run.status} with no attempt, and yet it executed"
+
+
+@promise(3)
+def nothing_executes_twice_without_a_fault(history):
+    """An attempt is followed by another only if its process ended or its node lost the store.
+
+    Faults come many times a second, so that one came meanwhile would excuse nearly anything. The
+    process must also have given no later sign of life.
+    """
+    kinds = {run.id: run.message["kind"] for _, run in _runs(history)}
+    last_sign = {pulse.pid: place for place, pulse in enumerate(history.pulses)}
+    poisons = {p.pid for p in history.pulses if kinds.get(p.run) == "exit" or p.sign == "poisoned"}
+    attempts = defaultdict(dict)  # of each run: the place and the pid of each one's first pulse
+    for place, pulse in enumerate(history.pulses):
+        attempts[pulse.run].setdefault(pulse.attempt, (place, pulse.pid))
+    for run, starts in attempts.items():
+        for (began, pid), (again, _) in pairwise(starts.values()):
+            faults = {f.kind for f in history.faults if f.began <= again and f.ended >= began}
+            has_died = last_sign[pid] < again and (faults or pid in poisons)
+            if not (has_died or kinds.get(run) == "raise" or any(map(_cuts_a_node_off, faults))):
+                yield f"{run} executed again, and nothing had happened to its process {pid}"
+
+
 @promise(2)
 def acknowledged_messages_are_kept(history):
     tags = {run.message["tag"] for _, run in _runs(history)}
@@ -166,6 +195,23 @@ def each_message_is_accepted_once(history):
             yield f"{letter} was committed {forwarded[letter]} times and accepted {count} times"
 
 
+@promise(3)
+def sends_arrive_in_their_senders_order(history):
+    # The place of each message among all that its session has sent.
+    places = {
+        letter: (name, place)
+        for name, session in history.sessions.items()
+        for place, letter in enumerate(one for run in session.runs for one in _forwarded(run))
+    }
+    for name, session in history.sessions.items():
+        latest = {}
+        for run in session.runs:
+            sender, place = places.get((name, run.message["tag"]), (None, 0))
+            if place < latest.get(sender, 0):
+                yield f"{name}: {run.message['tag']} came after a later message of {sender}"
+            latest[sender] = place
+
+
 @promise(4)
 def each_run_ends_once(history):
     for name, run in _runs(history):
@@ -183,7 +229,6 @@ def each_ending_has_a_cause(history):
             "done": kind not in (*POISON, "refuse"),
             "cancelled": run.id in history.cancels_asked,
             "deadline": "timeout" in run.message,
-            "mailbox_full": "forward" in run.message,
             "fail": kind == "refuse",
             "max_restarts": True,  # for the rule below
         }
@@ -217,6 +262,10 @@ def nothing_outlives_its_supervisor(history):
 @promise(None)
 def nothing_unexpected_happens(history):
     yield from history.surprises
+
+
+def _cuts_a_node_off(fault):
+    return "postgres" in fault or fault.startswith("freeze_supervisor_")
 
 
 def _runs(history):
@@ -256,5 +305,7 @@ def _forwarded(run):
     """The session and tag of each message that the run's commits sent."""
     steps = [token[1] for token in _output(run)] if run.message["kind"] == "pages" else []
     if target := run.message.get("forward"):
-        for step in steps + ["end"] * (run.status == "done"):
+        if run.status == "done":
+            steps += [*(f"burst-{n}" for n in range(run.message.get("burst", 0))), "end"]
+        for step in steps:
             yield target, f"{run.message['tag']}:{step}"

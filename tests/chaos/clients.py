@@ -127,9 +127,10 @@ class Client(threading.Thread):
             status, body = self._submit(self._compose(session, kind="count", steps=0), (202, 429))
         if status == 202 and self._chance(0.3):
             self._cancel(session, body["run"])
-        status, body = self._calls.json("GET", session, (200, 404))
-        if status == 200:
-            self._history.depths.append((session, body["mailbox_len"]))
+        for name in session, self._session("tally"):
+            status, body = self._calls.json("GET", name, (200, 404))
+            if status == 200:
+                self._history.depths.append((name, body["mailbox_len"]))
 
     def _follow(self, session):
         """Reads a session on from where this client left it, for a few connections."""
@@ -174,6 +175,8 @@ class Client(threading.Thread):
         message |= fields or next(self._extras)
         if self._chance(0.2):
             message["forward"] = self._session("tally")
+            if self._chance(0.2):
+                message["burst"] = 2 * MAILBOX  # so that deliveries have to wait for room
         if self._chance(0.05):
             message["timeout"] = f"{self._random.randint(10, 400)}ms"
         self._history.sends.append(send := Send(session, message, time.monotonic()))

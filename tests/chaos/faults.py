@@ -49,6 +49,8 @@ class Faults:
         self._seed = seed
         self._random = Random(seed)
         self._frozen = {}  # the timer that will wake each pid
+        self._under_way = None  # a kind, and the count of pulses as it began
+        self._thawed = []  # the same, of freezes that have ended
 
     def deal(self, weights, count):
         """Yields after each. Every kind comes at least once, if the count allows."""
@@ -60,7 +62,10 @@ class Faults:
         gap = 0.1 if self._stage.postgres else 0.03
         for kind in kinds:
             time.sleep(schedule.uniform(0, gap))
+            self._under_way = kind, self._stage.pulses.count()
             wait_for(lambda kind=kind: self._try(kind), timeout=60, what=f"a chance to {kind}")
+            self._stage.pulses.note_fault(*self._under_way)
+            self._note_thaws()
             self.landed[kind] += 1
             yield kind
         self.wait_for_thaw()
@@ -68,6 +73,7 @@ class Faults:
     def wait_for_thaw(self):
         while self._frozen:
             self._frozen.popitem()[1].join()
+        self._note_thaws()
 
     def kill_worker(self):
         if worker := self._busy_worker():
@@ -165,6 +171,10 @@ class Faults:
     def freeze_postgres_past_lease(self):
         return self._busy_worker() and self._freeze(self._postgres_processes(), self._past_lease())
 
+    def _note_thaws(self):
+        while self._thawed:
+            self._stage.pulses.note_fault(*self._thawed.pop())
+
     def _try(self, kind):
         for node in self._stage.nodes:
             assert node.process.poll() is None, f"a supervisor ended by itself:\n{node.log[-3000:]}"
@@ -203,9 +213,10 @@ class Faults:
         return node
 
     def _freeze(self, processes, seconds, on_waking=lambda: None):
-        def wake():
+        def wake(fault=self._under_way):
             _signal_all(processes, signal.SIGCONT)
             on_waking()
+            self._thawed.append(fault)
 
         if self._is_frozen(leader := processes[0].pid):
             return False

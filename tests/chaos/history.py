@@ -47,6 +47,14 @@ class Pulse(NamedTuple):
     sign: str  # "step", "end", or "poisoned" if another run is about to end the process
 
 
+class Fault(NamedTuple):
+    """Its span is the number of pulses before it began, and before it was over."""
+
+    kind: str
+    began: int
+    ended: int
+
+
 @dataclass(slots=True)
 class Run:
     id: str
@@ -73,6 +81,7 @@ class History:
     cancels_acknowledged: set[str] = field(default_factory=set)
     depths: list[tuple[str, int]] = field(default_factory=list)  # of mailboxes
     pulses: list[Pulse] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
     survivors: list[str] = field(default_factory=list)  # of a supervisor's end
     surprises: list[str] = field(default_factory=list)  # answers and exits that nothing explains
     sessions: dict[str, Session] = field(default_factory=dict)

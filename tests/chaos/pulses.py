@@ -1,6 +1,6 @@
 """Follows the file in which handlers leave their signs of life."""
 
-from .history import Pulse
+from .history import Fault, Pulse
 
 
 class Pulses:
@@ -24,6 +24,13 @@ class Pulses:
                 self._history.pulses.append(pulse)
             if sign == "step":
                 self._latest[session] = pulse
+
+    def count(self):
+        self.catch_up()
+        return len(self._history.pulses)
+
+    def note_fault(self, kind, began):
+        self._history.faults.append(Fault(kind, began, self.count()))
 
     def attempts(self):
         """The pid of each session that was inside a handler when last heard of."""

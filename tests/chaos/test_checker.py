@@ -3,7 +3,18 @@
 import pytest
 
 from chaos.checker import check
-from chaos.history import MAILBOX, MAX_RESTARTS, Event, History, Pulse, Reading, Run, Send, Session
+from chaos.history import (
+    MAILBOX,
+    MAX_RESTARTS,
+    Event,
+    Fault,
+    History,
+    Pulse,
+    Reading,
+    Run,
+    Send,
+    Session,
+)
 from chaos.inside.actors import fold
 
 NAME = "solo/s"
@@ -34,6 +45,7 @@ def history():
         cancels_acknowledged={"b"},
         depths=[(NAME, MAILBOX)],
         pulses=[Pulse(NAME, "a", "a1", 10, "step"), Pulse(NAME, "a", "a2", 11, "end")],
+        faults=[Fault("kill_worker", 1, 1)],
         sessions={
             NAME: Session(runs, log, fold(result, ["b", 0, 5])),
             "tally/t": Session([tally], [tallied], tallied.data),
@@ -60,7 +72,33 @@ def test_a_whole_history_passes(history):
 
 def test_an_attempt_that_goes_on_after_the_next_began_is_an_overlap(history):
     history.pulses.append(Pulse(NAME, "a", "a1", 10, "step"))
-    assert broken(history) == {"attempts_never_overlap"}
+    assert broken(history) == {"attempts_never_overlap", "nothing_executes_twice_without_a_fault"}
+
+
+def test_a_second_attempt_needs_a_fault_and_a_process_that_died_of_it(history):
+    history.pulses.append(Pulse("solo/other", "x", "x1", 10, "step"))
+    assert broken(history) == {"nothing_executes_twice_without_a_fault"}
+    history.faults.append(Fault("crash_postgres", 0, 1))
+    assert broken(history) == set()
+    history.pulses.pop()
+    history.faults = [Fault("kill_worker", 2, 2)]
+    assert broken(history) == {"nothing_executes_twice_without_a_fault"}
+
+
+def test_a_run_that_was_cancelled_with_no_attempt_must_not_have_executed(history):
+    history.sessions[NAME].runs[1].attempts = 0
+    assert broken(history) == set()
+    history.pulses.append(Pulse(NAME, "b", "b1", 11, "step"))
+    assert broken(history) == {"a_run_that_was_stopped_before_it_began_never_executes"}
+
+
+def test_a_send_must_not_overtake_an_earlier_one_of_its_sender(history):
+    history.sessions[NAME].runs[0].message["forward"] = "tally/t"
+    tally = history.sessions["tally/t"]
+    tally.runs.append(Run("d", {"tag": "a:end", "kind": "tally"}, "done"))
+    assert "sends_arrive_in_their_senders_order" in broken(history)
+    tally.runs.reverse()
+    assert "sends_arrive_in_their_senders_order" not in broken(history)
 
 
 def test_attempts_of_different_sessions_may_interleave(history):

@@ -84,6 +84,11 @@ def test_resuming_one_event_off_is_caught(trial):
     assert broken(report) == {"each_step_is_logged_once", "state_changes_apply_once"}
 
 
+def test_executing_a_run_again_for_no_reason_is_caught(trial):
+    report = trial(30, weights={"freeze_worker": 1}, bug="forget_a_result")
+    assert broken(report) == {"nothing_executes_twice_without_a_fault"}
+
+
 def test_a_daemon_that_outlives_its_supervisor_is_caught(trial):
     report = trial(2, weights={"kill_worker": 1}, bug="spare_daemons")
     assert broken(report) == {"nothing_outlives_its_supervisor"}

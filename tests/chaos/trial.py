@@ -40,6 +40,7 @@ class Report:
         runs = [run for session in history.sessions.values() for run in session.runs]
         endings = Counter(map(reason_of, runs))
         padded = sum(not PADDED.isdisjoint(run.message) for run in runs)
+        bursts = sum("burst" in run.message and run.status == "done" for run in runs)
         lines = [
             f"{total:,} faults in {self.seconds:.0f} s ({total / self.seconds:.1f} a second)",
             *(f"  {n:>7,}  {kind.replace('_', ' ')}" for kind, n in self.faults.most_common()),
@@ -47,6 +48,8 @@ class Report:
             f"{sum(run.attempts > 1 for run in runs):,} runs took more than one attempt",
             f"{sum(len(run.events) for run in runs):,} events logged, "
             f"{sum(len(reading.events) for reading in history.readings):,} read during the faults",
+            f"{bursts:,} runs sent more to one mailbox than it holds",
+            f"{sum(not run.attempts for run in runs):,} runs were stopped before they began",
             f"{padded:,} runs had a large event, message or state",
             f"before and after the last {self.measured:,} faults, with no supervisor restarted:",
             *(

@@ -110,7 +110,7 @@ def test_a_node_neither_fails_nor_sweeps_the_runs_of_a_worker_that_only_others_h
 ):
     keeper = join("keeper", "count", processes=0, extra='keep_events = "30d"', lease=1)
     keeper.post("count/old", timeout=0)
-    for table, column in ("runs", "settled"), ("sessions", "sweep_at"):
+    for table, column in ("runs", "settled"), ("sessions_v2", "sweep_at"):
         postgres.execute(f"UPDATE {cluster['schema']}.{table} SET {column} = {column} - 8 * 86400")
     stranger = join("stranger", "chat", processes=0, lease=1)
     assert stranger.post("count/s").status_code == 404

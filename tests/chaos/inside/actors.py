@@ -137,6 +137,8 @@ def _pad_state(ctx, message):
 
 def _conclude(ctx, message, shown):
     ctx.state.pop("padding", None)
+    for number in range(message.get("burst", 0)):
+        _forward(ctx, message, f"burst-{number}")
     _forward(ctx, message, "end")
     return _apply(ctx, [message["tag"], *shown])
 

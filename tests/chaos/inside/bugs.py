@@ -87,6 +87,18 @@ def leave_a_hole_in_a_feed():
             drop_recent(feed)
 
 
+@_in_the_supervisor
+def forget_a_result():
+    """Now and then a run that has finished is given back, as if it had not."""
+    import random
+
+    @_replace("supervisor.sessions.dispatch.claimed_run:ClaimedRun.handle")
+    def _(handle, run, event, detail=None):
+        if event == "finished" and run.state == "running" and random.random() < 0.2:
+            handle(run, "claim_lost")
+        handle(run, event, detail)
+
+
 def resume_one_off():
     """ctx.resume() forgets the last event."""
 
