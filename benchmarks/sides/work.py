@@ -42,6 +42,11 @@ def large_state(ctx, size):
     return count(ctx, None)
 
 
+def scatter(ctx, count):
+    for number in range(count):
+        ctx.send("sink", f"{ctx.run}-{number}", None)
+
+
 def attach(ctx, path):
     ctx.attach(path, "large.bin")
 

@@ -21,6 +21,7 @@ from interfaces import INTERFACES
 from payloads import maker
 from suites.streams import SYNC, median_delay
 
+from harness import wait_for
 from harness.node import TOKEN
 from supervisord_lite.supervisor import AsyncClient, Client
 
@@ -186,6 +187,21 @@ def waiting_runs(launch, factor):
             took, values = timed(send, node, "count/last", 0)
             assert (list(values), node.rows()["/count"]["handled"]) == ([1], runs + 1)
             yield f"a run behind 10,000 that wait, {interface}", starting + took
+
+
+@scaled
+def wide_sends(launch, factor):
+    count = 9000 * factor
+    config = SYNC + stage.worker("w", "scatter") + stage.worker("sink", "count", "autostart = false")
+    with launch(config) as node:
+
+        def scatter(so_far):
+            node.ask("w/s", count)
+            last = f'supervisord_lite_mailbox_depth{{worker="sink"}} {so_far + count}.0'
+            wait_for(lambda: last in node.http.get("/metrics").text, 300, longest_pause=0.5)
+
+        yield "delivering 9,000 sends to as many sessions", timed(scatter, 0)[0]
+        yield f"9,000 sends, {WORST}", worst_delay(node, lambda: scatter(count))
 
 
 @scaled
