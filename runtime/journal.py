@@ -122,7 +122,7 @@ class Journal:
         if self._resumption is None:
             self._resumption = Resumption(self._tail.rest() if self._tail else [], self._codec)
             self._tail = None
-        return self._resumption.said(name)
+        return self._resumption.logged_values(name)
 
     def rewind(self, run: str) -> None:
         resumption = self._resumption

@@ -192,7 +192,9 @@ def waiting_runs(launch, factor):
 @scaled
 def wide_sends(launch, factor):
     count = 9000 * factor
-    config = SYNC + stage.worker("w", "scatter") + stage.worker("sink", "count", "autostart = false")
+    config = (
+        SYNC + stage.worker("w", "scatter") + stage.worker("sink", "count", "autostart = false")
+    )
     with launch(config) as node:
 
         def scatter(so_far):

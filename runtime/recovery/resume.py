@@ -1,6 +1,6 @@
 """The rules for a handler that has called `resume`.
 
-Its next attempt will skip the code between the logged events, and all that this changed.
+A retry skips the code between the logged events, so what that code changed or sent would be lost.
 """
 
 from typing import Any
@@ -14,13 +14,13 @@ from .state_watch import StateWatch
 class Resumption:
     def __init__(self, skipped: list[Logged], codec: Codec) -> None:
         self.skipped = skipped
-        self.streaming = False  # there has been a yield since `said` was called
+        self.streaming = False  # there has been a yield since `logged_values` was called
         self._codec = codec
         self._asked: set[str] = set()
         self._watch: StateWatch | None = None
         self._early_sends = 0
 
-    def said(self, name: str) -> list[Any]:
+    def logged_values(self, name: str) -> list[Any]:
         if self.streaming:
             if name in self._asked:
                 raise Violation(

@@ -18,7 +18,7 @@ def voided_ids(batches: Iterable[Logged]) -> list[range]:
 
 
 def standing_lines(batch: Logged, voided: Sequence[range]) -> bytes:
-    """The events of the batch that are not void. These are always its first ones, or none."""
+    """The start of the batch that is not void. A rewind only ever voids a batch's end."""
     first_id, _, lines = batch
     cuts = [ids.start - first_id for ids in voided if first_id < ids.stop]
     return b"\n".join(lines.split(b"\n")[: max(min(cuts), 0)]) if cuts else lines

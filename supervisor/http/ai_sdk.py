@@ -12,9 +12,9 @@ from ..core.records import Batch
 from ..sessions.service import Reader
 from .access import Access
 from .answers import END, Answer, each_line, status_and_headers, voided_by
+from .event_stream import EventStream
 from .formats import lines_of
 from .requests import read_fields
-from .responses import EventStream
 from .sessions import SessionRoutes
 
 type _Endpoint = Callable[[Request], Awaitable[Response]]

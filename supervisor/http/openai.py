@@ -15,8 +15,9 @@ from ..core.records import Batch
 from ..sessions.service import Reader
 from .access import Access
 from .answers import END, Answer, each_line, status_and_headers, voided_by
+from .event_stream import EventStream
 from .requests import read_fields, time_limits
-from .responses import EventStream, answer, while_connected
+from .responses import answer, while_connected
 from .sessions import SessionRoutes
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}

@@ -1,4 +1,4 @@
-"""JSON answers, errors, and streams that end when their client hangs up."""
+"""JSON answers, errors, and work that ends when its client hangs up."""
 
 import asyncio
 from collections.abc import Awaitable, Mapping
@@ -8,16 +8,11 @@ from msgspec import json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive
 
 from ..core import errors
-from ..core.records import Batch
-from ..sessions.service import Reader
-from .formats import Format, error_body
-from .outgoing import Renderings, write
+from .formats import error_body
 
-_KEEP_ALIVE = 15.0
-_WITH_THE_END = 2**16  # last bytes that go in one write with the end of the response
 _STATUS_OF_REASON = {"fail": 422, "request_timeout": 408}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -73,75 +68,3 @@ async def while_connected[T](receive: Receive, work: Awaitable[T]) -> T:
             raise
         finally:
             watcher.cancel()
-
-
-class EventStream(Response):
-    """Takes over a reader that is open and in position, and closes it."""
-
-    def __init__(
-        self,
-        reader: Reader,
-        format: Format,
-        renderings: Renderings | None = None,
-        headers: Mapping[str, str] | None = None,
-        opening: bytes = b"",
-    ) -> None:
-        self.status_code = 200
-        self.background = None
-        self.init_headers(
-            {
-                "Content-Type": format.content_type,
-                "Cache-Control": "no-store, no-transform",
-                "X-Accel-Buffering": "no",
-                "X-Content-Type-Options": "nosniff",
-                **(headers or {}),
-            }
-        )
-        self._reader = reader
-        self._format = format
-        self._renderings = renderings
-        self._opening = opening
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE, self._tick)
-        try:
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            last = (
-                b""
-                if scope["method"] == "HEAD"
-                else await while_connected(receive, self._pump(send))
-            )
-            await send({"type": "http.response.body", "body": last})
-        except ClientDisconnect, OSError:  # the latter is also a reader being dropped
-            pass
-        finally:
-            self._timer.cancel()
-            self._reader.close()
-
-    async def _pump(self, send: Send) -> bytes:
-        """Returns the last bytes of the stream."""
-        reader, format = self._reader, self._format
-        body = self._opening
-        try:
-            while True:
-                if body:
-                    await write(send, body, reader.paced)
-                del body  # it may be large, and the wait long
-                if (batches := await reader.next()) is None:
-                    return b""
-                body = self._render(batches) if batches else format.keep_alive
-                del batches
-                if reader.finished and len(body) <= _WITH_THE_END:
-                    return body
-        except errors.Error as error:
-            return format.cut_short(error)
-
-    def _render(self, batches: list[Batch]) -> bytes:
-        render, shared = self._format.render, self._renderings
-        if shared and self._reader.has_company:
-            return b"".join([shared.of(batch, render) for batch in batches])
-        return b"".join(map(render, batches))
-
-    def _tick(self) -> None:
-        self._reader.nudge()
-        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE, self._tick)

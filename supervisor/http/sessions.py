@@ -18,10 +18,10 @@ from ..core.records import key_of
 from ..core.urls import session_path
 from ..sessions.service import Message, Sessions
 from . import requests
+from .event_stream import EventStream, Renderings
 from .formats import FORMATS, Format
-from .outgoing import Renderings
 from .requests import Bodies, flag, parameter, whole_number
-from .responses import EventStream, answer, refusal, while_connected
+from .responses import answer, refusal, while_connected
 
 #: Says whether a request may use a worker's session. It may be async, and may raise.
 type Authorize = Callable[[Request, str, str], bool | Awaitable[bool]]

@@ -135,8 +135,7 @@ class Engine:
             is_safe = lapses == self._lapses and self.lease.held
             for grant in commit.grants:
                 self.schedulers[grant.session.worker].take(grant, is_safe=is_safe)
-        for key, session in commit.sessions.items():
-            self.session_changed(session, commit.batches.get(key, ()))
+        self.sessions_changed(commit.sessions.values(), commit.batches)
         self.maintenance.note(commit)
         self.metrics.note(commit)
 
@@ -149,14 +148,14 @@ class Engine:
     def look_for_work(self, workers: Collection[str] | None) -> None:
         self.commits.look_for_work(self.schedulers if workers is None else workers)
 
-    def session_changed(self, session: Session, batches: Sequence[Batch]) -> None:
-        if feed := self.feeds.get(session.key):
-            feed.update(session, batches)
-            if feed.behind:
-                self._watcher.read_again([session.key])
+    def sessions_changed(
+        self, sessions: Collection[Session], batches: Mapping[str, Sequence[Batch]]
+    ) -> None:
+        self._watcher.read_again(self.feeds.publish(sessions, batches))
+        for session in sessions:
             self.waiting_room.session_changed(session.key)
-        if scheduler := self.schedulers.get(session.worker):
-            scheduler.observe(session)
+            if scheduler := self.schedulers.get(session.worker):
+                scheduler.observe(session)
 
     # For the lease.
 

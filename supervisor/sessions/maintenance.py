@@ -1,7 +1,7 @@
 """What no request sets off: timers, deliveries, lost owners, removed workers and retention.
 
-Each chore only reads the store to find what is due, and asks for a command. The command's rule
-checks again under the session's lock, so several nodes may do the same chore at once.
+Each chore reads the store to find what is due, and asks for a command. The command's rule checks
+again under the session's lock, so several nodes may do the same chore at once.
 """
 
 import asyncio
@@ -52,7 +52,9 @@ class Maintenance:
         self._committer = committer
         self._asked: set[tuple[type, str]] = set()  # commands not yet answered, by kind and subject
         self._unknown_since: dict[str, float] = {}  # by worker
-        self._erasures = 1  # commits whose removed rows may still be in the files; a kill hides one
+        # Commits that erased a session since the files were last scrubbed. It starts at 1, as the
+        # last node may have been killed in between.
+        self._erasures = 1
         self._timers = Chore(self._fire_timers)
         self._deliveries = Chore(self._deliver)
         self._workers = Chore(self._fail_orphans)
@@ -105,7 +107,9 @@ class Maintenance:
             *((session.runnable_at, session.key, do.Wake(session.key)) for session in parked),
         ]
         waits = [(at - now, subject, command) for at, subject, command in timers if at is not None]
-        if await self._see_to({subject: command for wait, subject, command in waits if wait <= 0}):
+        if await self._submit_once(
+            {subject: command for wait, subject, command in waits if wait <= 0}
+        ):
             return 0
         return min([_HORIZON, *(wait if wait > 0 else _HELD_UP for wait, _, _ in waits)])
 
@@ -116,7 +120,7 @@ class Maintenance:
             if policy.deliveries[worker].count <= 0:
                 continue
             keys = await self._read(self._store.deliveries.deliverable, worker, _DELIVERIES_AT_ONCE)
-            moved = await _gently(self._see_to({key: do.Deliver(key) for key in keys}))
+            moved = await _throttled(self._submit_once({key: do.Deliver(key) for key in keys}))
             if keys:  # if none moved, the worker is at its limits
                 delay = min(delay, 0 if any(moved) else _HELD_UP / 5)
         return delay
@@ -130,7 +134,7 @@ class Maintenance:
             return {s.key: _release(s, first_runs.get(s.key)) for s in sessions}
 
         releases = await self._read(abandoned)
-        if await self._see_to(releases):
+        if await self._submit_once(releases):
             return 0
         return _HELD_UP if self._store.shared or releases else _NEVER
 
@@ -154,7 +158,7 @@ class Maintenance:
                 commands[key] = do.Deliver(key, orphaned=True)
             for session in await self._read(store.sessions.busy, worker, _AT_ONCE):
                 commands[session.key] = do.Stop(session.key, None, ending, _AT_ONCE)
-        return 0 if await self._see_to(commands) else min(self._lease.length / 5, 2)
+        return 0 if await self._submit_once(commands) else min(self._lease.length / 5, 2)
 
     def _long_unknown(self, workers: set[str]) -> set[str]:
         """A node that gains a worker in a reload says so only when it next renews its lease."""
@@ -165,10 +169,10 @@ class Maintenance:
 
     async def _sweep(self) -> float:
         steps = await self._read(self._expired)
-        swept = [await _gently(self._see_to(step)) for step in steps]
+        swept = [await _throttled(self._submit_once(step)) for step in steps]
         # It keeps up with the sweep, as SQLite searches all its free pages for each it gives back.
         for _ in range(_COMPACTIONS):
-            if not (compacting := await _gently(self._compact())):
+            if not (compacting := await _throttled(self._compact())):
                 break
         if any(swept) or compacting:
             return 0
@@ -211,7 +215,7 @@ class Maintenance:
         now, nodes = self._store.now(), self._store.nodes.all()
         return now, [node for node in nodes if node.id != self._lease.node]
 
-    async def _see_to(self, commands: Mapping[str, do.Command]) -> list[Any]:
+    async def _submit_once(self, commands: Mapping[str, do.Command]) -> list[Any]:
         """Asks for each, by its subject, unless that is still unanswered from an earlier time.
 
         Returns an outcome for each that it asked for. An application can keep a session locked for
@@ -235,7 +239,7 @@ class Maintenance:
         return answer
 
 
-async def _gently[T](write: Awaitable[T]) -> T:
+async def _throttled[T](write: Awaitable[T]) -> T:
     """Rests as long as it took, which leaves the writer half of its time at least."""
     began = time.monotonic()
     outcome = await write

@@ -33,7 +33,7 @@ class Sender:
     def _accepted(self, run: Run) -> None:
         self.future.set_result(run)
 
-    def _is_news(self, run: Run, feed: Feed) -> bool:
+    def _feed_will_see_all_of(self, run: Run, feed: Feed) -> bool:
         """Whether the feed has yet to see all of the run.
 
         Not so for a repeated request, or if another node's later commit was heard of first.
@@ -57,7 +57,7 @@ class Asker(Sender):
         self.message.body = b""  # the store has it now, and the wait may be long
         if self.on_accepted:
             self.on_accepted()
-        if self._is_news(run, self.feed):
+        if self._feed_will_see_all_of(run, self.feed):
             self.feed.expect_ending(run.id, self.future)
         else:
             self.future.set_result(run)
@@ -73,6 +73,6 @@ class Streamer(Sender):
         self.reader = reader
 
     def _accepted(self, run: Run) -> None:
-        if self._is_news(run, self.reader.feed):
+        if self._feed_will_see_all_of(run, self.reader.feed):
             self.reader.follow_run(run)
         self.future.set_result(run)

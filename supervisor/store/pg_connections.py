@@ -57,7 +57,7 @@ class Connection:
 
     @property
     def hung_up(self) -> bool:
-        """The last thing that a server says to an idle connection is goodbye."""
+        """An idle connection is readable only if the server has closed it."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(0))

@@ -158,7 +158,7 @@ class Deliveries(Protocol):
         """Some sessions that have any, and whose mailbox is not known to be full."""
 
     def backlogs(self) -> dict[str, Backlog]:
-        """Each worker's."""
+        """How many wait for each worker."""
 
 
 class DeadLetters(Protocol):

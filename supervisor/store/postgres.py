@@ -179,7 +179,7 @@ class PostgresStore(Database, Repositories):
         return False
 
     def scrub(self) -> bool:
-        """So is that."""
+        """The server's files are its own to clear."""
         return True
 
     def use_reserve(self) -> None:

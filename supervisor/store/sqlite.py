@@ -24,8 +24,8 @@ _APPLICATION_ID = 0x53564C54
 _PAGE = 4096
 _MOST_PAGES = 2**32 - 2
 _LONGEST_WAL = 2**24
-_RATION_LASTS = 0.25  # seconds
-_WAIT_FOR_READERS = 20  # milliseconds that a checkpoint waits for readers, and commits for it
+_LIMIT_LASTS = 0.25  # seconds
+_WAIT_FOR_READERS = 20  # milliseconds that emptying the WAL waits for readers, blocking commits
 _PAGES_FOR_A_CANCEL = 16
 _SPARE_PAGES = 64  # free pages that are not worth giving back
 # A WAL that is left behind would be replayed into the restored file, and corrupt it.
@@ -39,7 +39,7 @@ _ADVICE = {
 
 
 class _Nodes(Nodes):
-    """Here a COMMIT happened if it returned, so its number stays in memory and spares it a page."""
+    """Here a COMMIT happened if it returned, so numbers stay in memory, which saves a write."""
 
     _PROBE = Statement(t"UPDATE {PROBES} SET count = count + 1")
 
@@ -79,7 +79,7 @@ class SqliteStore(Database, Repositories):
         self.nodes = _Nodes(self)
         self._path = path.resolve()  # the WAL lies beside a link's target
         self._wal = Path(f"{self._path}-wal")
-        self._rationed_until = 0.0
+        self._limited_until = 0.0
         self._writing = threading.Lock()
         self._readers: list[sqlite3.Connection] = []
         self._clock = Clock()
@@ -196,8 +196,8 @@ class SqliteStore(Database, Repositories):
     def _write_access(self) -> Iterator[None]:
         with self._writing:
             try:
-                if not self._reserve.held or self._rationed_until < time.monotonic():
-                    self._ration()
+                if not self._reserve.held or self._limited_until < time.monotonic():
+                    self._limit_growth()
                 yield
             except (sqlite3.Error, StoreError, OSError) as error:
                 self._reserve.release()  # it is taken again at once, unless the disk is full
@@ -205,7 +205,7 @@ class SqliteStore(Database, Repositories):
                     raise
                 raise _failure(error) from error
 
-    def _ration(self) -> None:
+    def _limit_growth(self) -> None:
         """Lets the database grow only so far that the WAL can always be emptied into it.
 
         Without its reserve it grows only as `use_reserve` allows, which leaves the WAL its room.
@@ -221,7 +221,7 @@ class SqliteStore(Database, Repositories):
             pages = max(self._pages_from_reserve, 1)
         self._pragma(f"max_page_count = {min(pages, _MOST_PAGES)}")  # never below its size
         self._pragma(f"wal_autocheckpoint = {reserve.size // _PAGE // 2 if roomy else 0}")
-        self._rationed_until = time.monotonic() + _RATION_LASTS
+        self._limited_until = time.monotonic() + _LIMIT_LASTS
 
     @property
     def _size(self) -> int:

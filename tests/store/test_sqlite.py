@@ -50,7 +50,7 @@ def test_a_wal_that_a_reader_let_grow_is_emptied_once_it_has_gone(store, tmp_pat
         assert wal.stat().st_size > 20 * 2**20
         assert store._writer.execute("PRAGMA busy_timeout").fetchone()[0] <= 100
 
-    store._rationed_until = 0  # it looks four times a second
+    store._limited_until = 0  # it looks four times a second
     store.log.append([batch("w/a", next(ids))])
     assert wal.stat().st_size < 2**20
 

@@ -81,7 +81,7 @@ class Committer:
 
     async def _commit_what_waits(self, tasks: asyncio.TaskGroup) -> None:
         queue, writer = self._queue, self._writer
-        if self.failure and (freeing := queue.take_for_a_full_store()):
+        if self.failure and (freeing := queue.take_freeing()):
             await self._commit(writer, freeing, freeing=True)
         # While the store is failing, large commands are committed with the rest. Otherwise a small
         # success would clear the failure.
@@ -158,7 +158,7 @@ class Committer:
                 await asyncio.sleep(_AFTER_FAILURE)
         again = []
         for entry in entries:
-            # One that can free space may have failed only for its company, so it gets a try alone.
+            # Another command may have failed the batch, so one that can free space is tried apart.
             if not entry.may_fail or (entry.reply and not freeing and _can_free_space(entry)):
                 again.append(entry)
             else:
@@ -187,4 +187,4 @@ class Committer:
 
 
 def _can_free_space(entry: Entry) -> bool:
-    return entry.command.for_a_full_store() is not None
+    return entry.command.when_store_is_failing() is not None

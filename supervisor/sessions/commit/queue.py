@@ -113,12 +113,14 @@ class CommitQueue:
         self._batch = entries
         return entries, large
 
-    def take_for_a_full_store(self) -> list[Entry]:
-        """Those that can make room on a full disk, where the rest would take them down too."""
+    def take_freeing(self) -> list[Entry]:
+        """Takes the commands that can free space, so that they can commit without the rest."""
         self._batch = [
             replace(entry, command=command)
-            for entry in self._take_if(lambda entry: entry.command.for_a_full_store() is not None)
-            if (command := entry.command.for_a_full_store())
+            for entry in self._take_if(
+                lambda entry: entry.command.when_store_is_failing() is not None
+            )
+            if (command := entry.command.when_store_is_failing())
         ]
         return self._batch
 

@@ -45,7 +45,7 @@ class Attempt(Struct):
         return self.credit is not None and self.recorder.position >= self.credit
 
 
-class Line(Protocol):
+class RunQueue(Protocol):
     """The scheduler, as its runs see it."""
 
     @property
@@ -60,7 +60,7 @@ class ClaimedRun:
     attempt: Attempt  # once it is assigned
 
     def __init__(
-        self, grant: Grant, tail: TailCopy | None, line: Line, commits: CommitQueue
+        self, grant: Grant, tail: TailCopy | None, queue: RunQueue, commits: CommitQueue
     ) -> None:
         self.state: State = "loading"
         self.session = grant.session  # as it was last committed
@@ -71,7 +71,7 @@ class ClaimedRun:
         self.claim = do.Claim(grant.session.key, grant.session.claim)
         self.claimed_at = time.monotonic()
         self.has_started = False
-        self._line = line
+        self._queue = queue
         self._commits = commits
         self._waiting: asyncio.Task[None] | asyncio.TimerHandle | None = None
 
@@ -85,7 +85,7 @@ class ClaimedRun:
                 self._waiting.cancel()
             if self.tail:
                 self.tail.discard()
-            self._line.forget(self)
+            self._queue.forget(self)
 
     def load(self) -> None:
         if self.tail:
@@ -114,7 +114,7 @@ class ClaimedRun:
         self.handle(event)
 
     def _enqueue(self, _: None) -> None:
-        self._line.enqueue(self)
+        self._queue.enqueue(self)
 
     def _start(self, attempt: Attempt) -> None:
         self.attempt, self.has_started, work = attempt, True, self.work
@@ -134,7 +134,7 @@ class ClaimedRun:
 
     def _interrupt(self, _: object) -> None:
         self.attempt.channel.control(wire.Cancel(self.attempt.slot))
-        grace = self._line.config.stop.timeout
+        grace = self._queue.config.stop.timeout
         why = f"run {self.id} ignored a cancel for {show_duration(grace)}"
         self._waiting = asyncio.get_running_loop().call_later(grace, self.handle, "grace_over", why)
 
@@ -168,8 +168,8 @@ class ClaimedRun:
 
     def _retry(self, crash: do.Crash) -> None:
         self.attempt.recorder.announce()
-        progressed = self.attempt.recorder.progress.progressed
-        command = do.Retry(self.claim, self.id, crash, self.work.crashes, progressed, node_time())
+        got_further = self.attempt.recorder.got_further
+        command = do.Retry(self.claim, self.id, crash, self.work.crashes, got_further, node_time())
         self._commits.submit(command, self._log_if_failed)
 
     def _log_if_failed(self, ending: do.Ending | None) -> None:

@@ -37,7 +37,7 @@ Event = Literal[
     "limit_broken",  # by what the attempt reported
     "grace_over",  # `stop.timeout` has passed since the attempt was told to stop
     "finished",  # the handler returned, or raised Fail
-    "crashed",  # it raised something else, stopped when told to, or died with its process
+    "broke_off",  # it raised something else, obeyed an interrupt, or died with its process
 ]
 
 Action = Literal[
@@ -75,7 +75,7 @@ _ROWS: dict[State, Row] = {
     },
     "running": {
         "finished": ("released", ("settle",)),
-        "crashed": ("released", ("retry",)),
+        "broke_off": ("released", ("retry",)),
         "cancel": ("cancelling", ("interrupt",)),
         "claim_lost": ("revoked", ("mute", "interrupt")),
         "lease_lost": ("revoked", ("mute", "kill")),
@@ -84,7 +84,7 @@ _ROWS: dict[State, Row] = {
     },
     "cancelling": {
         "finished": ("released", ("settle_cancelled",)),
-        "crashed": ("released", ("settle_cancelled",)),
+        "broke_off": ("released", ("settle_cancelled",)),
         "grace_over": ("cancelling", ("kill",)),
         "claim_lost": ("revoked", ("mute",)),
         "lease_lost": ("revoked", ("mute", "kill")),
@@ -94,7 +94,7 @@ _ROWS: dict[State, Row] = {
     },
     "revoked": {
         "finished": ("released", ("release",)),
-        "crashed": ("released", ("release",)),
+        "broke_off": ("released", ("release",)),
         "grace_over": ("revoked", ("kill",)),
         "lease_lost": ("revoked", ("kill",)),
         "cancel": ("revoked", ()),

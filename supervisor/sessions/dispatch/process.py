@@ -170,7 +170,7 @@ class Process:
             self.channel.kill("watchdog", f"it was silent for {show_duration(watchdog)}")
 
     def died(self, exit: Exit) -> bool:
-        """Ends its runs' attempts. Returns True if the death is not the process's to answer for."""
+        """Ends its runs' attempts. Returns True if the process's restart policy does not apply."""
         self.close()
         self._pool.remove(self)
         blameless = exit.cause in _BLAMELESS or not self._pool.may_run
@@ -180,25 +180,25 @@ class Process:
         crashes = {run: Crash(cohort=cohort) for run, cohort in zip(suspects, cohorts, strict=True)}
         exit.run = self._culprit
         if len(suspects) == 1:
-            exit.run, charge = suspects[0].id, f"its process ended: {exit.message}"
+            exit.run, blame = suspects[0].id, f"its process ended: {exit.message}"
             traceback = exit.traceback or exit.output or None
-            crashes[suspects[0]] = Crash(charge, exit.message, traceback, cohort=cohorts[0])
+            crashes[suspects[0]] = Crash(blame, exit.message, traceback, cohort=cohorts[0])
         for run in runs:
             self._vacate(run)
-            run.handle("crashed", crashes.get(run) or Crash())
+            run.handle("broke_off", crashes.get(run) or Crash())
         return blameless or bool(runs)
 
     def _end(self, run: ClaimedRun, frame: wire.Ending) -> None:
         self._vacate(run)
         self._pool.note_duration(self._heard_at - run.attempt.started_at)
         if type(frame) is wire.Raised:
-            run.handle("crashed", self._raised(run, frame) if run.state == "running" else Crash())
+            run.handle("broke_off", self._raised(run, frame) if run.state == "running" else Crash())
             return
         self._count_run()
         if type(frame) is wire.Done:
             self._keep_state(frame.state or run.session_state)
         if type(frame) is wire.Stopped:
-            run.handle("crashed", Crash())
+            run.handle("broke_off", Crash())
         else:
             run.handle("finished", frame)
 
@@ -233,5 +233,5 @@ class Process:
         else:
             exit = Exit(cause="exception", message=summary, run=run.id, traceback=traceback)
             self.channel.note_exception(exit)
-        # Clients see the charge, so it has the exception's type and not its text.
+        # Clients see the blame, so it has the exception's type and not its text.
         return Crash(f"it raised {summary.partition(':')[0]}", summary, traceback, raised=True)

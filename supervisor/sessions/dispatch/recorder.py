@@ -5,14 +5,14 @@ import hashlib
 from msgspec import json
 
 from supervisord_lite.runtime import wire
-from supervisord_lite.runtime.events import ARTIFACT
+from supervisord_lite.runtime.events import ARTIFACT, REWIND
 
 from ...core.records import Checkpoint, Part
 from ...core.urls import UrlSigner
 from ...ids import node_time
 from ..rules import commands as do
 from .channel import Backpressure
-from .progress import ProgressWatch
+from .checkpoints import moved_on
 
 
 class _Upload:
@@ -47,20 +47,28 @@ class Recorder:
     ) -> None:
         self.started = node_time()
         self.position = 0  # events passed on
-        self.progress = ProgressWatch(checkpoint.progress if checkpoint else None)
         self.muted = False
         self._claim = claim
         self._run = run
         self._out = out
         self._urls = urls
         self._most_bytes = most_bytes
-        self._logged = (checkpoint.logged if checkpoint else 0) + tail_bytes
+        self._log_bytes = (checkpoint.logged if checkpoint else 0) + tail_bytes
         self._announced = False
         self._name = ""
         self._lines: list[bytes] = []
         self._checkpoint: wire.Checkpoint | None = None  # it comes after the lines
+        self._first_value = self._last_value = checkpoint.progress if checkpoint else None
+        self._value_changes = 0
+        self._has_rewound = self._has_new_events = self._events_stand = False
         self._artifacts = 0
         self._upload: _Upload | None = None
+
+    @property
+    def got_further(self) -> bool:
+        """Whether the next attempt would start further on, which ends a streak of crashes."""
+        values = self._first_value, self._last_value
+        return self._events_stand or moved_on(*values, self._value_changes)
 
     def announce(self) -> None:
         """Tells the store that the attempt has started, unless some report has done so by now."""
@@ -75,7 +83,6 @@ class Recorder:
             self._pass_on()
         self._name = name
         self._lines += lines
-        self.progress.logged(name)
 
     def take(self, frame: wire.Report) -> do.Ending | None:
         if self.muted:
@@ -94,7 +101,7 @@ class Recorder:
             return None
         if self._lines or self._checkpoint:
             self._pass_on()
-        if self._logged > self._most_bytes:
+        if self._log_bytes > self._most_bytes:
             message = f"the run's events are past the limit of {self._most_bytes:,} bytes"
             return do.Ending("failed", "too_large", message)
         return None
@@ -107,11 +114,11 @@ class Recorder:
         if frame.event is not None:
             self._name = frame.name
             self._lines.append(frame.event)
-            self.progress.logged(frame.name)
         if frame.state is None and self._checkpoint:
             frame.state = self._checkpoint.state
         self._checkpoint = frame
-        self.progress.checkpointed(frame.progress)
+        self._value_changes += frame.progress != self._last_value
+        self._last_value = frame.progress
         if frame.sends:
             self._pass_on()
 
@@ -119,7 +126,7 @@ class Recorder:
         lines, checkpoint = self._lines, self._checkpoint
         self._lines, self._checkpoint = [], None
         data = b"\n".join(lines)
-        self._logged += len(data)
+        self._log_bytes += len(data)
         self._out.submit(
             do.Progress(
                 self._claim,
@@ -132,11 +139,16 @@ class Recorder:
                 None if self.position else self.started,
                 checkpoint,
                 do.Sends(checkpoint.sends) if checkpoint and checkpoint.sends else None,
-                self._logged,
+                self._log_bytes,
             )
         )
         self.position += len(lines)
         self._announced = True
+        if lines:
+            self._has_rewound |= self._name == REWIND
+            self._has_new_events = self._name != REWIND
+        # A handler that has rewound will do so again, so its events stand only behind a checkpoint.
+        self._events_stand |= self._has_new_events and (not self._has_rewound or bool(checkpoint))
 
     def _begun_upload(self) -> _Upload:
         if self._upload is None:

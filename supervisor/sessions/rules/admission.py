@@ -58,7 +58,7 @@ class Admission:
         new_keys: ByKey = {}
         for message in messages:
             session, size = unit.sessions[message.key], len(message.body)
-            outcome = self._precedent(session, message, new_keys)
+            outcome = self._duplicate_or_conflict(session, message, new_keys)
             if not (outcome := outcome or mailbox.refusal(unit, session, size)):
                 outcome = Run(message.run, message.key, session.next_seq, size)
                 admitted.append((message, outcome))
@@ -71,7 +71,7 @@ class Admission:
             unit.count(unit.sessions[run.key], -1, -run.size)
         return outcomes, admitted
 
-    def _precedent(
+    def _duplicate_or_conflict(
         self, session: Session, message: Message, new_keys: Mapping[tuple[str, str], Run]
     ) -> Run | Error | None:
         """What earlier requests make of this one."""

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ...core.clocks import StoreTime
 from ...core.lifecycles import RUN, step
 from ...core.records import Run, Session, Work
-from .runs import end_run, overruling
+from .runs import end_run, forced_ending
 from .unit_of_work import UnitOfWork
 
 
@@ -57,7 +57,7 @@ def claim(
     for work in unit.next_work(chosen):
         session = unit.sessions[work.run.key]
         session.open_seq = work.run.seq
-        if ending := overruling(unit, session, work.run):
+        if ending := forced_ending(unit, session, work.run):
             end_run(unit, session, work.run, ending)
             unclaimed.add(session.worker)
         else:

@@ -1,4 +1,4 @@
-"""The changes that can be asked of the store. Each docstring ends with the command's outcome."""
+"""The changes that can be asked of the store. A command's outcome is what it "gives"."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -57,9 +57,9 @@ DELETED = Ending("cancelled", "deleted", "the session was deleted")
 
 
 class Crash(Struct, frozen=True, gc=False):
-    """How an attempt broke off. With no `charge` the run is not to blame, and spends no budget."""
+    """How an attempt broke off. With no `blame`, the run spends none of its budget."""
 
-    charge: str | None = None  # what the run did, in words that its clients may see
+    blame: str | None = None  # what the run did, in words that its clients may see
     summary: str | None = None  # this and the traceback are for operators
     traceback: str | None = None
     raised: bool = False
@@ -85,7 +85,7 @@ class Command(Struct, gc=False):
     def size(self) -> int:
         return 0
 
-    def for_a_full_store(self) -> Self | None:
+    def when_store_is_failing(self) -> Self | None:
         """If it can free space, or stop what fills it: how it goes ahead of commands that fail."""
         return None
 
@@ -131,7 +131,7 @@ class Stop(RunCommand):
     count: int = 1
     gentle: bool = False
 
-    def for_a_full_store(self) -> Self:
+    def when_store_is_failing(self) -> Self:
         return replace(self, gentle=False)
 
 
@@ -140,7 +140,7 @@ class Delete(SessionCommand):
 
     gentle: bool = False
 
-    def for_a_full_store(self) -> Self:
+    def when_store_is_failing(self) -> Self:
         return replace(self, gentle=False)
 
 
@@ -152,7 +152,7 @@ class Deletion(NamedTuple):
 class Expire(RunCommand):
     """Fails the run if it is past its deadline or its `run_timeout`."""
 
-    def for_a_full_store(self) -> Self:
+    def when_store_is_failing(self) -> Self:
         return self
 
 
@@ -171,14 +171,14 @@ class Sweep(SessionCommand):
 
     before: StoreTime
 
-    def for_a_full_store(self) -> Self:
+    def when_store_is_failing(self) -> Self:
         return self
 
 
 class Discard(RunCommand):
     """Stops keeping a failed run for longer than its events."""
 
-    def for_a_full_store(self) -> Self:
+    def when_store_is_failing(self) -> Self:
         return self
 
 
@@ -206,7 +206,7 @@ class Progress(OwnerCommand):
     started: NodeTime | None = None  # given until the attempt has logged an event
     checkpoint: wire.Checkpoint | None = None
     sends: Sends | None = None  # the checkpoint's
-    logged: int = 0  # bytes of the run's events, with these
+    log_bytes: int = 0  # of the run's events, with these
 
     def keys(self) -> Sequence[str]:
         return (self.claim.key, *self.sends.keys) if self.sends else (self.claim.key,)
@@ -245,7 +245,7 @@ class Settle(OwnerCommand):
         sent = self.sends.size if self.sends else 0
         return len(self.ending.result) + len(self.state or b"") + sent
 
-    def for_a_full_store(self) -> Self | None:
+    def when_store_is_failing(self) -> Self | None:
         return self if self.ending.status == "cancelled" else None
 
 
@@ -254,7 +254,7 @@ class Retry(OwnerCommand):
 
     crash: Crash
     earlier: Crashes  # as they were when it was claimed
-    progressed: bool
+    got_further: bool
     at: NodeTime
 
 

@@ -135,7 +135,7 @@ class Deliveries:
         return max(worker.mailbox - session.waiting, 0) if worker else 0
 
     def _worker_has_room(self, key: str) -> bool:
-        """Whatever the message's size, or one past `waiting_bytes` would wait for ever."""
+        """The message's size is ignored. Otherwise one larger than the limit would never fit."""
         return not mailbox.worker_refusal(self._unit, worker_of(key), 0)
 
     def _mark(self, session: Session, has_deliveries: bool) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ...core.errors import Error, MailboxFull, NotFound
 from ...core.records import Run, Session, Work
-from .runs import end_run, overruling
+from .runs import end_run, forced_ending
 from .unit_of_work import UnitOfWork
 
 
@@ -39,7 +39,7 @@ def enqueue(unit: UnitOfWork, session: Session, work: Work) -> Run:
     unit.add_run(session, work)
     if run.deadline is not None:
         unit.set_timer(run.deadline)
-        if ending := overruling(unit, session, run):
+        if ending := forced_ending(unit, session, run):
             end_run(unit, session, run, ending)
     return run
 

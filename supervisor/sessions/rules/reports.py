@@ -11,7 +11,7 @@ from ...core.records import Checkpoint, Run, Session
 from . import commands as do
 from .deliveries import Deliveries
 from .retries import after_crash
-from .runs import append_events, end_run, overruling, release, revoke
+from .runs import end_run, forced_ending, release, revoke
 from .unit_of_work import UnitOfWork
 
 
@@ -43,23 +43,25 @@ class Reports:
             # A repeat, or something went missing. A new attempt sorts that out against the log.
             return revoke(unit, session)
         if command.runs():
-            if not (run := self._reported_on(session, command.run, command.started)):
+            if not (run := self._open_run_or_revoke(session, command.run, command.started)):
                 return None
             if refusal := self._refusal_of(command.sends):
-                end_run(unit, session, run, overruling(unit, session, run) or refusal, command.at)
+                end_run(
+                    unit, session, run, forced_ending(unit, session, run) or refusal, command.at
+                )
                 return revoke(unit, session)
             if command.count and run.first_id is None:
                 run.first_id = session.next_id
                 unit.touch(session, run)
         if command.count:
             session.position += command.count
-            append_events(
-                unit, session, command.run, command.name, command.count, command.data, command.at
+            unit.append_events(
+                session, command.run, command.name, command.count, command.data, command.at
             )
         if saved := command.checkpoint:
             tail_from = saved.tail_from(session.next_id)
             unit.checkpoints[command.run] = Checkpoint(
-                command.run, saved.progress, tail_from, command.logged
+                command.run, saved.progress, tail_from, command.log_bytes
             )
             self._keep(session, saved.state, command.sends, command.at)
         return None
@@ -67,9 +69,9 @@ class Reports:
     def _settle(self, session: Session, command: do.Settle) -> None:
         unit = self._unit
         if not session.revoked and (
-            run := self._reported_on(session, command.run, command.started)
+            run := self._open_run_or_revoke(session, command.run, command.started)
         ):
-            ending = overruling(unit, session, run) or self._refusal_of(command.sends)
+            ending = forced_ending(unit, session, run) or self._refusal_of(command.sends)
             ending = ending or command.ending
             if ending.status == "done":
                 self._keep(session, command.state, command.sends, command.at)
@@ -100,7 +102,9 @@ class Reports:
         self._unit.touch(session, run)
         return run
 
-    def _reported_on(self, session: Session, run_id: str, started: NodeTime | None) -> Run | None:
+    def _open_run_or_revoke(
+        self, session: Session, run_id: str, started: NodeTime | None
+    ) -> Run | None:
         """The run, unless something else has ended it."""
         if not (run := self._unit.open_run(run_id)):
             revoke(self._unit, session)

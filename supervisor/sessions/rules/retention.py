@@ -69,7 +69,7 @@ def sweep(unit: UnitOfWork, cutoffs: Mapping[str, StoreTime]) -> None:
             break
         swept.append(session := unit.sessions[key])
         session.sweep_at = AGAIN if len(oldest[key]) == rows else None
-        expired = _expire(unit, session, oldest[key], cutoff, room)
+        expired = _hide_expired(unit, session, oldest[key], cutoff, room)
         if session.sweep_at is None and key in unit.batches:
             session.sweep_at = unit.now  # this very commit adds to the log
         unit.touch(session)
@@ -79,7 +79,7 @@ def sweep(unit: UnitOfWork, cutoffs: Mapping[str, StoreTime]) -> None:
     _remove_rest(unit, [s for s in swept if s.sweep_at != AGAIN and (s.job or s.first_seq)], rows)
 
 
-def _expire(
+def _hide_expired(
     unit: UnitOfWork, session: Session, oldest: Sequence[Extent], cutoff: StoreTime, room: int
 ) -> list[Extent]:
     """Hides those that can go now. `sweep_at` becomes the end of the run that must expire next."""
@@ -100,7 +100,7 @@ def _expire(
 
 
 def _remove_events(unit: UnitOfWork, doomed: Sequence[Extent]) -> None:
-    """A session's rows stay for as long as its artifacts do, since they are what leads to them."""
+    """Log rows stay until their runs' artifacts are gone, as sweeps find those through them."""
     store = unit.store
     ends = {extent.run: extent for extent in doomed if extent.name in TERMINAL}
     held = {ends[run].key for run in store.artifacts.remove_some(ends, _PARTS)}

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ...core.records import Crashes, Run, Session
 from ...core.restarts import Budget, WorkerRestart
 from . import commands as do
-from .runs import end_run, overruling, park
+from .runs import end_run, forced_ending, park
 from .unit_of_work import UnitOfWork
 
 
@@ -23,7 +23,7 @@ def after_crash(
     crashes, delay = _charge(command, policy, float(unit.now))
     if crashes != command.earlier:
         unit.crashes[run.id] = crashes
-    ending = overruling(unit, session, run)
+    ending = forced_ending(unit, session, run)
     if ending is None and delay is None:
         ending = _given_up(run, command, crashes, policy)
     if ending:
@@ -39,9 +39,9 @@ def after_crash(
 def _charge(command: do.Retry, policy: WorkerRestart, now: float) -> tuple[Crashes, float | None]:
     """The run's new record, and the seconds until its next attempt, or None if there is none."""
     crash, record = command.crash, command.earlier
-    budget = Budget(0 if command.progressed else record.streak, record.recent)
+    budget = Budget(0 if command.got_further else record.streak, record.recent)
     delay: float | None = 0
-    if crash.charge:
+    if crash.blame:
         delay = budget.charge(policy, now, random.random())
         total = record.total + 1
         record = replace(record, total=total, summary=crash.summary, traceback=crash.traceback)
@@ -60,4 +60,4 @@ def _given_up(run: Run, command: do.Retry, crashes: Crashes, policy: WorkerResta
     attempts = f"{run.attempts} attempt{'s' * (run.attempts > 1)}"
     if crashes.total >= policy.most_attempts:
         attempts += ", the limit of restart.max_attempts"
-    return do.Ending("failed", "max_restarts", f"gave up after {attempts}: {command.crash.charge}")
+    return do.Ending("failed", "max_restarts", f"gave up after {attempts}: {command.crash.blame}")

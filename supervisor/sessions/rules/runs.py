@@ -1,45 +1,19 @@
-"""What can happen to a stored run, whoever asks: it logs events, is parked or woken, and ends.
+"""What can happen to a stored run, whoever asks: it is parked or woken, and it ends.
 
-Cancels and timeouts are decided here. `stop` records a cancel, and `overruling` says that a
+Cancels and timeouts are decided here. `stop` records a cancel, and `forced_ending` says that a
 cancelled or overdue run ends so, whatever its attempt reports.
 """
 
 from msgspec import json
 
-from supervisord_lite.runtime.events import TERMINAL
-
 from ...core.clocks import NodeTime
 from ...core.lifecycles import RUN, step
-from ...core.records import Batch, Run, Session
+from ...core.records import Run, Session
 from . import commands as do
 from .unit_of_work import UnitOfWork
 
-_ROW = 2**16  # bytes up to which a run's consecutive events share a row
 _PAST_DEADLINE = do.Ending("failed", "deadline", "the run's deadline has passed")
 _TIMED_OUT = do.Ending("failed", "deadline", "the run took longer than its worker's run_timeout")
-
-
-def append_events(
-    unit: UnitOfWork,
-    session: Session,
-    run_id: str,
-    name: str,
-    count: int,
-    data: bytes,
-    at: NodeTime | None,
-) -> None:
-    """The one place where events get their ids."""
-    first, session.next_id = session.next_id, session.next_id + count
-    batches = unit.batches[session.key]
-    last = batches[-1] if batches and name not in TERMINAL else None
-    if last and last.run == run_id and last.name == name and len(last.data) + len(data) < _ROW:
-        last.data += b"\n" + data
-        last.last_id += count
-    else:
-        batches.append(
-            Batch(session.key, first, first + count - 1, run_id, name, at, unit.now, data)
-        )
-    unit.changed[session.key] = session
 
 
 def end_run(
@@ -55,7 +29,7 @@ def end_run(
         run.first_id = run.last_id
     if ending.status == "failed":
         run.dead, run.error = True, data
-    append_events(unit, session, run.id, ending.status, 1, data, at)
+    unit.append_events(session, run.id, ending.status, 1, data, at)
     unit.count(session, -1, -run.size)
     session.handled += 1
     if session.open_seq == run.seq:
@@ -73,7 +47,7 @@ def end_run(
     unit.touch(session, run)
 
 
-def overruling(unit: UnitOfWork, session: Session, run: Run) -> do.Ending | None:
+def forced_ending(unit: UnitOfWork, session: Session, run: Run) -> do.Ending | None:
     """How the run must end, whatever its attempt says."""
     if session.cancelling == run.id:
         return do.CANCELLED
@@ -95,12 +69,12 @@ def stop(unit: UnitOfWork, session: Session, command: do.Stop) -> list[Run]:
             session.cancelling = run.id  # its owner sees this, and interrupts the attempt
             unit.touch(session)
         else:
-            _end_at_once(unit, session, run, overruling(unit, session, run) or command.ending)
+            _end_at_once(unit, session, run, forced_ending(unit, session, run) or command.ending)
     return runs
 
 
 def expire(unit: UnitOfWork, session: Session, command: do.Expire) -> None:
-    if (run := unit.open_run(command.run)) and (ending := overruling(unit, session, run)):
+    if (run := unit.open_run(command.run)) and (ending := forced_ending(unit, session, run)):
         _end_at_once(unit, session, run, ending)
 
 

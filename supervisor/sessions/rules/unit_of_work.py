@@ -7,13 +7,16 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
+from supervisord_lite.runtime.events import TERMINAL
 from supervisord_lite.runtime.values import EMPTY_STATE
 
-from ...core.clocks import StoreTime
+from ...core.clocks import NodeTime, StoreTime
 from ...core.records import Backlog, Batch, Checkpoint, Crashes, Part, Run, Session, Work
 from ...store.port import Store
 from .cache import Cache, Cached
 from .policy import Policy
+
+_ROW = 2**16  # bytes up to which a run's consecutive events share a row
 
 
 class UnitOfWork:
@@ -47,7 +50,7 @@ class UnitOfWork:
         self._work: dict[str, dict[str, Work]] = defaultdict(dict)  # added or read, by session
         self._states: dict[str, bytes] = {}
         self._states_read: dict[str, bytes] = {}
-        self._touched: dict[str, Session] = {}  # changed by more than events
+        self._need_full_save: dict[str, Session] = {}  # changed by more than events
         self._new_runs: dict[str, Work] = {}
         self._changed_runs: dict[str, Run] = {}
         self._removed: list[Session] = []
@@ -60,7 +63,7 @@ class UnitOfWork:
 
     def touch(self, session: Session, run: Run | None = None) -> None:
         """Notes that they have changed."""
-        self.changed[session.key] = self._touched[session.key] = session
+        self.changed[session.key] = self._need_full_save[session.key] = session
         if run is not None and run.id not in self._new_runs:
             self._changed_runs[run.id] = run
 
@@ -93,9 +96,25 @@ class UnitOfWork:
             self.checkpoints[run.id] = work.checkpoint
         self.touch(session)
 
+    def append_events(
+        self, session: Session, run_id: str, name: str, count: int, data: bytes, at: NodeTime | None
+    ) -> None:
+        """The one place where events get their ids."""
+        first, session.next_id = session.next_id, session.next_id + count
+        batches = self.batches[session.key]
+        last = batches[-1] if batches and name not in TERMINAL else None
+        if last and last.run == run_id and last.name == name and len(last.data) + len(data) < _ROW:
+            last.data += b"\n" + data
+            last.last_id += count
+        else:
+            batches.append(
+                Batch(session.key, first, first + count - 1, run_id, name, at, self.now, data)
+            )
+        self.changed[session.key] = session
+
     def set_state(self, session: Session, state: bytes | None) -> None:
         if state is not None:
-            # It starts anywhere, so that no cache mistakes it for a removed session's of this name.
+            # It starts at random, so a session that is made again never matches an old cache entry.
             session.state_version = (session.state_version or random.getrandbits(46)) + 1
             self._states[session.key] = state
             self.touch(session)
@@ -157,10 +176,12 @@ class UnitOfWork:
         self.flush_runs()
         for session in self.changed.values():
             session.version += 1
-        if self._touched:
-            store.sessions.save(list(self._touched.values()))
-        if len(self._touched) < len(self.changed):
-            store.sessions.advance([s for s in self.changed.values() if s.key not in self._touched])
+        if self._need_full_save:
+            store.sessions.save(list(self._need_full_save.values()))
+        if len(self._need_full_save) < len(self.changed):
+            store.sessions.advance(
+                [s for s in self.changed.values() if s.key not in self._need_full_save]
+            )
         if self._states:
             store.sessions.save_states(self._states)
         if self.batches:
@@ -168,11 +189,11 @@ class UnitOfWork:
         if self.parts:
             store.artifacts.add(self.parts)
         # On a shared store, locking a session makes a row for it, even if nothing comes of that.
-        with_rows = self.sessions if store.shared else self._touched
+        with_rows = self.sessions if store.shared else self._need_full_save
         self._removed = [s for s in with_rows.values() if not s.pending and _is_vacant(s)]
         if self._removed:
             store.sessions.remove(self._removed)
-            self.erased |= any(s.key in self._touched and not s.job for s in self._removed)
+            self.erased |= any(s.key in self._need_full_save and not s.job for s in self._removed)
 
     def committed(self) -> None:
         """Brings the cache and the workers' totals up to date."""
@@ -214,7 +235,7 @@ class UnitOfWork:
             self.runs[run.id] = run
 
     def _next_work_at_hand(self, session: Session) -> Work | None:
-        """Not one that has been tried, which may have a newer checkpoint in the store."""
+        """From memory. None if it has been attempted, as the store may have a newer checkpoint."""
         cached = self._cached.get(session.key)
         for at_hand in (cached.work if cached else {}, self._work[session.key]):
             for work in at_hand.values():

@@ -8,7 +8,7 @@ fallen behind it reads the same events from the store.
 import asyncio
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Protocol
@@ -32,7 +32,7 @@ class Position(Protocol):
     """How far a reader has got."""
 
     cursor: int  # the next id it will take
-    floor: int  # the same, but no older than the reader itself
+    floor: int  # the cursor, or the log's end when the reader attached if that is later
     taken_at: float
 
 
@@ -41,7 +41,7 @@ class Feed:
         self.key = key
         self.head: Session | None = None
         self.next_id = 0  # it has seen every event from when it began up to here
-        self.ahead = False  # it knew of something later than its last update
+        self.ahead = False  # its last update was older than what it already had
         self.readers: set[Position] = set()
         self.holders = 0
         self._feeds = feeds
@@ -75,7 +75,7 @@ class Feed:
                 else:
                     self.drop_recent()
         if self.next_id < self.head.first_id:
-            self.dismiss(None)
+            self.wake_ending_waiters(None)
             self.next_id = self.head.first_id
             self.drop_recent()
         self.wake()
@@ -120,7 +120,7 @@ class Feed:
         floors = (reader.floor for reader in self.readers if reader.taken_at > stalled)
         return max(next_id - min(floors, default=next_id), 0)
 
-    def dismiss(self, error: Error | None) -> None:
+    def wake_ending_waiters(self, error: Error | None) -> None:
         endings, self._endings = self._endings, {}
         for futures in endings.values():
             for future in futures:
@@ -179,11 +179,23 @@ class Feeds:
         feed = self._feeds.get(session.key)
         return feed.backlog(session.next_id) if feed else 0
 
+    def publish(
+        self, sessions: Iterable[Session], batches: Mapping[str, Sequence[Batch]]
+    ) -> list[str]:
+        """Takes in what was committed. Returns the sessions that have logged more than that."""
+        behind = []
+        for session in sessions:
+            if feed := self._feeds.get(session.key):
+                feed.update(session, batches.get(session.key, ()))
+                if feed.behind:
+                    behind.append(session.key)
+        return behind
+
     def among(self, keys: Iterable[str]) -> list[Feed]:
         return [self._feeds[key] for key in keys if key in self._feeds]
 
     def close(self, error: Error) -> None:
         self.closed = error
         for feed in self._feeds.values():
-            feed.dismiss(error)
+            feed.wake_ending_waiters(error)
             feed.wake()

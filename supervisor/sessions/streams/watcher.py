@@ -1,7 +1,7 @@
 """Reads what other nodes have committed to the sessions that this node cares about."""
 
 import asyncio
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import Protocol
@@ -27,7 +27,9 @@ class Listener(Protocol):
     def look_for_work(self, workers: Collection[str] | None) -> None:
         """These workers, or any, may have sessions to claim."""
 
-    def session_changed(self, session: Session, batches: Sequence[Batch]) -> None: ...
+    def sessions_changed(
+        self, sessions: Collection[Session], batches: Mapping[str, Sequence[Batch]]
+    ) -> None: ...
 
 
 class Watcher:
@@ -60,12 +62,11 @@ class Watcher:
             cursors = {feed.key: feed.next_id for feed in self._feeds.among(heads)}
             sessions, batches = await self._read(self._look_up, keys, cursors)
             logged = {key: list(group) for key, group in groupby(batches, attrgetter("key"))}
-            for session in sessions:
-                heads.pop(session.key, None)
-                self._listener.session_changed(session, logged.get(session.key, ()))
-            for head in heads.values():
-                if head.job and head.pending:
-                    self._listener.session_changed(_expired(head), ())
+            gone = heads.keys() - {session.key for session in sessions}
+            sessions += [
+                _expired(heads[key]) for key in gone if heads[key].job and heads[key].pending
+            ]
+            self._listener.sessions_changed(sessions, logged)
         return max(self._poll_at - clock(), 0.001) if shared else 3600
 
     def _look_up(

@@ -1,20 +1,99 @@
-"""Bounds the memory held for readers that are slow to take what has been written for them."""
+"""Writes a reader's events to its socket, and bounds the memory that slow readers hold."""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
-from starlette.types import Send
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
+from ..core.errors import Error
 from ..core.records import Batch
-from ..sessions.service import STALLED_AFTER
+from ..sessions.service import STALLED_AFTER, Reader
+from .formats import Format
+from .responses import while_connected
 
+_KEEP_ALIVE = 15.0
+_WITH_THE_END = 2**16  # last bytes that go in one write with the end of the response
 _SLICE = 2**16
 _SHARED_BYTES = 2**21
 _SHARED_FOR = 1.0  # seconds
 _HELD_BYTES = 2**27  # past this, readers that have stalled are dropped; they can resume
 _STALLED = 2.0  # seconds
+
+
+class EventStream(Response):
+    """Takes over a reader that is open and in position, and closes it."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        format: Format,
+        renderings: Renderings | None = None,
+        headers: Mapping[str, str] | None = None,
+        opening: bytes = b"",
+    ) -> None:
+        self.status_code = 200
+        self.background = None
+        self.init_headers(
+            {
+                "Content-Type": format.content_type,
+                "Cache-Control": "no-store, no-transform",
+                "X-Accel-Buffering": "no",
+                "X-Content-Type-Options": "nosniff",
+                **(headers or {}),
+            }
+        )
+        self._reader = reader
+        self._format = format
+        self._renderings = renderings
+        self._opening = opening
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE, self._tick)
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            last = (
+                b""
+                if scope["method"] == "HEAD"
+                else await while_connected(receive, self._pump(send))
+            )
+            await send({"type": "http.response.body", "body": last})
+        except ClientDisconnect, OSError:  # the latter is also a reader being dropped
+            pass
+        finally:
+            self._timer.cancel()
+            self._reader.close()
+
+    async def _pump(self, send: Send) -> bytes:
+        """Returns the last bytes of the stream."""
+        reader, format = self._reader, self._format
+        body = self._opening
+        try:
+            while True:
+                if body:
+                    await _write(send, body, reader.paced)
+                del body  # it may be large, and the wait long
+                if (batches := await reader.next()) is None:
+                    return b""
+                body = self._render(batches) if batches else format.keep_alive
+                del batches
+                if reader.finished and len(body) <= _WITH_THE_END:
+                    return body
+        except Error as error:
+            return format.cut_short(error)
+
+    def _render(self, batches: list[Batch]) -> bytes:
+        render, shared = self._format.render, self._renderings
+        if shared and self._reader.has_company:
+            return b"".join([shared.of(batch, render) for batch in batches])
+        return b"".join(map(render, batches))
+
+    def _tick(self) -> None:
+        self._reader.nudge()
+        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE, self._tick)
 
 
 class Renderings:
@@ -88,7 +167,7 @@ class _Writes:
 _writes = _Writes()
 
 
-def write(send: Send, body: bytes, paced: bool) -> Awaitable[None]:
+def _write(send: Send, body: bytes, paced: bool) -> Awaitable[None]:
     return _writes.write(send, body, paced) if paced or len(body) > _SLICE else send(_message(body))
 
 
