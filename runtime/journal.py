@@ -49,7 +49,7 @@ class Journal:
         self._state: dict[Any, Any] | None = None  # decoded on first use
         self._progress = progress
         self._sends: list[wire.Send] = []
-        self._send_bytes = 0
+        self._send_count = self._send_bytes = 0
         self._tail = (Tail(tail) or None) if tail else None
         self._resumption: Resumption | None = None
         self._logged_at_checkpoint = -1 if self._tail else 0  # -1: earlier attempts logged more
@@ -101,7 +101,7 @@ class Journal:
         self.logged += 1
 
     def checkpoint(self, progress: Any) -> None:
-        before = self._progress
+        before, sent = self._progress, (self._send_count, self._send_bytes)
         frame = self._save(progress)
         says_where = progress is not True and frame.progress != before
         if (
@@ -112,8 +112,8 @@ class Journal:
         ):
             # The retry after a crash would repeat the events before this checkpoint. So it is held
             # until the run goes on or is cancelled, and dropped if the exception ends the attempt.
-            self._send()
-            self._held = frame
+            self._hold(frame)
+            self._send_count, self._send_bytes = sent  # the next may join it in one commit
         else:
             self._send(frame)
             self._logged_at_checkpoint = self.logged
@@ -142,8 +142,9 @@ class Journal:
             raise Violation("unknown_worker", f"{worker!r} is not a worker's name")
         self._codec.check_session_name(session)
         body = self._codec.json(message, "message", self._codec.message)
-        self._codec.check_sends(len(self._sends) + 1, self._send_bytes + len(body))
+        self._codec.check_sends(self._send_count + 1, self._send_bytes + len(body))
         self._sends.append((worker, session, body))
+        self._send_count += 1
         self._send_bytes += len(body)
         self._check_open()
 
@@ -196,6 +197,13 @@ class Journal:
             if frame is not None:
                 self._link.send(frame)
 
+    def _hold(self, frame: wire.Checkpoint) -> None:
+        """It replaces one that is held already, and takes on what that one was to commit."""
+        with self._sending:
+            if earlier := self._held:
+                frame.state, frame.sends = frame.state or earlier.state, earlier.sends + frame.sends
+            self._held = frame
+
     def _check_open(self) -> None:
         if not self._open:
             raise RuntimeError("this ctx is of a run that has ended, so nothing more can commit")
@@ -219,7 +227,8 @@ class Journal:
             packed = self._codec.pack(self._state, "ctx.state")
             if packed != self.saved_state:
                 self.saved_state = changed = packed
-        sends, self._sends, self._send_bytes = self._sends, [], 0
+        sends, self._sends = self._sends, []
+        self._send_count = self._send_bytes = 0
         return changed, sends
 
 

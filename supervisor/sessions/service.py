@@ -179,7 +179,9 @@ class Sessions:
         engine = self._engine
         await self.queries.session(key)
         with engine.feeds.holding(key) as feed:
-            deletion: do.Deletion = await engine.commits.ask(do.Delete(key, gentle=True))
+            deletion = do.Deletion(done=False)
+            while not (deletion.done or deletion.stopping):
+                deletion = await engine.commits.ask(do.Delete(key, gentle=True))
             if deletion.stopping:
                 # Not for ever: its owner may be gone, or unable to commit.
                 with suppress(TimeoutError, NotFound):

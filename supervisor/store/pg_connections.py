@@ -15,7 +15,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
 from ..core.errors import StartError
-from .port import StoreError
+from .port import StoreError, StoreFull
 from .sql import POSTGRES_NOW
 
 # Only such a backend may be ended. One that awaits a standby would commit without it.
@@ -31,7 +31,8 @@ def failures() -> Iterator[None]:
         yield
     except psycopg.Error as error:
         summary = str(error).partition("\n")[0]  # the rest can quote stored values
-        raise StoreError(f"PostgreSQL: {summary}") from None
+        kind = StoreFull if isinstance(error, psycopg.errors.DiskFull) else StoreError
+        raise kind(f"PostgreSQL: {summary}") from None
 
 
 def check_url(url: str) -> None:

@@ -33,6 +33,10 @@ class StoreError(Exception):
     """The database failed. If that was during a commit, the commit may yet have happened."""
 
 
+class StoreFull(StoreError):
+    """The database's disk has no room, or may have none."""
+
+
 class Hint(NamedTuple):
     """Where another node should look. Hints can be lost."""
 
@@ -148,11 +152,9 @@ class Deliveries(Protocol):
     def first(self, limits: Mapping[str, int]) -> list[Delivery]:
         """Up to that many of each session, in the order added."""
 
-    def take(self, deliveries: Sequence[Delivery]) -> list[bytes]:
-        """Removes them, and returns their bodies."""
+    def messages(self, deliveries: Sequence[Delivery]) -> list[bytes]: ...
 
-    def discard(self, key: str) -> Backlog:
-        """Removes all of a session's, and returns how many there were."""
+    def remove(self, deliveries: Sequence[Delivery]) -> None: ...
 
     def deliverable(self, worker: str, limit: int) -> list[str]:
         """Some sessions that have any, and whose mailbox is not known to be full."""

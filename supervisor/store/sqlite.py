@@ -12,7 +12,7 @@ from typing import Any
 from ..core.clocks import StoreTime
 from ..core.errors import BadRequest, StartError
 from .database import Database, Values
-from .port import Hint, StoreError
+from .port import Hint, StoreError, StoreFull
 from .repositories import Repositories
 from .repositories.nodes import Nodes
 from .reserve import Reserve
@@ -314,13 +314,19 @@ def _still_open(writer: sqlite3.Connection) -> sqlite3.Connection:
     return writer
 
 
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_IOERR) & 0xFF
+
+
 def _advice(error: Exception) -> str | None:
-    return _ADVICE.get(getattr(error, "sqlite_errorcode", 0) & 0xFF)
+    return _ADVICE.get(_code(error))
 
 
 def _failure(error: Exception) -> StoreError:
     advice = _advice(error)
-    return StoreError(f"SQLite: {error} ({advice})" if advice else f"SQLite: {error}")
+    # SQLite reports a quota, or no room for the WAL's index, as an I/O error.
+    kind = StoreFull if _code(error) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR) else StoreError
+    return kind(f"SQLite: {error} ({advice})" if advice else f"SQLite: {error}")
 
 
 @cache

@@ -139,6 +139,13 @@ def saves_on_the_way_out(ctx, message):
         ctx.checkpoint()
 
 
+def saves_twice_on_the_way_out(ctx, message):
+    try:
+        yield from saves_on_the_way_out(ctx, message)
+    finally:
+        ctx.checkpoint()
+
+
 def exits_with_a_thread(ctx, message):
     if ctx.attempt == 1:
         threading.Thread(target=threading.Event().wait, daemon=False).start()

@@ -39,6 +39,12 @@ def raises(ctx, text):
     return "mended"
 
 
+def raises_but_once(ctx, attempt):
+    if ctx.attempt == attempt:
+        wait_at("attempt")
+    raise ValueError
+
+
 def edits_its_history(ctx, message):
     if message == "fill":
         ctx.state["history"] = [{"text": str(n), "meta": {"read": False}} for n in range(200)]

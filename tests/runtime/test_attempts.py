@@ -411,6 +411,25 @@ def test_a_checkpoint_in_finally_counts_on_a_cancel_and_at_the_end():
     assert run(saves_on_the_way_out).state == {"history": [TOKENS]}
 
 
+def cleans_up_twice(ctx, message):
+    try:
+        try:
+            yield from TOKENS
+        finally:
+            ctx.state["ends"] = ctx.state.get("ends", 0) + 1
+            ctx.send("w", "s", "inner")
+            ctx.checkpoint()
+    finally:
+        ctx.send("w", "s", "outer")
+        ctx.checkpoint()
+
+
+def test_checkpoints_in_nested_finally_blocks_count_together_on_a_cancel():
+    outcome = run(cleans_up_twice, cancel_after=1)
+    assert outcome.state == {"ends": 1}
+    assert [sent[-1] for sent in outcome.sends] == ["inner", "outer"]
+
+
 def test_a_checkpoint_while_an_exception_is_handled_stays_ahead_of_later_events():
     def handler(ctx, message):
         if ctx.progress is None:

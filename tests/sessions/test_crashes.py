@@ -220,8 +220,9 @@ def test_progress_that_goes_in_circles_does_not_end_a_streak(launch):
     assert node.post("w/s", wait=1).json()["error"]["reason"] == "max_restarts"
 
 
-def test_a_checkpoint_in_finally_does_not_make_a_retry_repeat_itself(launch):
-    node = launch('[worker.w]\nhandler = "flows:saves_on_the_way_out"\n' + QUICK)
+@pytest.mark.parametrize("handler", ["saves_on_the_way_out", "saves_twice_on_the_way_out"])
+def test_a_checkpoint_in_finally_does_not_make_a_retry_repeat_itself(launch, handler):
+    node = launch(f'[worker.w]\nhandler = "flows:{handler}"\n' + QUICK)
     assert [event.data for event in node.stream("w/s")] == [0, 1, 2, 3, None]
     assert node.get("w/s/state") == {"history": [[0, 1, 2, 3]]}
 

@@ -108,7 +108,7 @@ def test_a_run_with_too_much_to_send_fails_alone_and_sends_nothing(
 
 def test_deleting_a_session_drops_the_deliveries_that_wait_for_it(launch, either_store):
     node = launch(SENDER + COLLECTOR + "mailbox = 2\nautostart = false", settings=either_store)
-    node.ask("w/s", {"count": 10, "to": "all"})
+    node.ask("w/s", {"count": 2500, "to": "all"})
     assert node.http.delete("/sessions/collector/all").status_code == 204
     node.cli("start", "collector")
     assert (stored(node, DELIVERIES), collected(node)) == ([], {})

@@ -129,14 +129,13 @@ def test_a_backoff_is_not_cut_short_by_a_restart(launch, either_store, number):
 
 @pytest.mark.parametrize("window", ["", 'restart.within = "1h"'], ids=["streak", "window"])
 def test_a_budget_is_not_refilled_by_a_restart(launch, either_store, window):
-    keys = f'restart.max_restarts = 2\nrestart.backoff.initial = "2s"\n{window}'
-    node = launch(worker("troubled:raises", keys), settings=either_store | LEASE)
-    run = node.send("w/s")
-    wait_for(lambda: node.get(f"w/s/runs/{run}")["attempts"] >= 2)
-    wait_for(lambda: node.get(f"w/s/runs/{run}")["status"] != "running")
+    keys = f"restart.max_restarts = 2\n{QUICK}{window}"
+    node = launch(worker("troubled:raises_but_once", keys), settings=either_store | LEASE)
+    run = node.send("w/s", 3)
+    node.wait_file("at-attempt")
     node.kill()
     assert [event.event for event in node.start().events("w/s")] == ["failed"]
-    assert node.get(f"w/s/runs/{run}")["attempts"] == 3
+    assert node.get(f"w/s/runs/{run}")["attempts"] == 4  # the killed one costs nothing
 
 
 @pytest.mark.parametrize("step", [-7200, 7200])

@@ -168,9 +168,10 @@ def test_deliveries_keep_their_order_and_are_found_unless_their_mailbox_is_full(
 
     assert deliveries.deliverable("w", 9) == ["w/a", AWKWARD]
     assert deliveries.backlogs() == {"w": Backlog(5, 5), "w-2": Backlog(1, 1), "wa": Backlog(1, 1)}
-    assert deliveries.take(deliveries.first({"w/a": 2, AWKWARD: 2})) == [b"0", b"3", b"2"]
-    assert [deliveries.discard("w/a") for _ in range(2)] == [Backlog(1, 1), Backlog()]
-    assert deliveries.deliverable("w", 9) == []
+    first = deliveries.first({"w/a": 2, AWKWARD: 2})
+    assert deliveries.messages(first) == [b"0", b"3", b"2"]
+    deliveries.remove(first)
+    assert deliveries.messages(deliveries.first({"w/a": 9, AWKWARD: 9})) == [b"5"]
 
 
 def test_a_removed_session_leaves_its_counters_unless_it_was_a_job(tables):

@@ -5,6 +5,8 @@ import contextlib
 import shutil
 from collections import Counter
 
+import pytest
+
 from harness import Node
 from supervisord_lite.supervisor import Supervisor, Unavailable
 from supervisord_lite.supervisor.sessions.commit import committer
@@ -15,6 +17,8 @@ from supervisord_lite.supervisor.store.port import StoreError
 REPOSITORIES = "sessions", "runs", "log", "artifacts", "deliveries", "dead_letters", "nodes"
 CONFIG = '[worker.w]\nhandler = "steps:steps"\n[worker.count]\nhandler = "basics:count"'
 HANDLER = """
+import asyncio
+
 from supervisord_lite.runtime import Event
 
 def steps(ctx, message):
@@ -23,6 +27,14 @@ def steps(ctx, message):
         ctx.send("count", ctx.session, None)
         yield Event(step, checkpoint=step + 1)
     return ctx.state["n"]
+
+async def until_cancelled(ctx, message):
+    try:
+        yield "begun"
+        await asyncio.Event().wait()
+    finally:
+        ctx.state["saved"] = True
+        ctx.checkpoint()
 """
 
 
@@ -91,11 +103,17 @@ async def scenario(node, name):
     ]
 
 
-def test_no_fault_loses_or_repeats_anything(make_node, either_store, monkeypatch):
+@pytest.fixture
+def stores(monkeypatch):
+    """Those that have been opened."""
     stores, init = [], Database.__init__
     monkeypatch.setattr(Database, "__init__", lambda store: stores.append(store) or init(store))
     monkeypatch.setattr(committer, "_AFTER_FAILURE", 0.001)
     monkeypatch.setattr(reader, "_STORE_RETRY", 0.001)
+    return stores
+
+
+def test_no_fault_loses_or_repeats_anything(make_node, either_store, stores):
     settings = either_store | {"listen": "off", "sync": "os"}
     folder = make_node(CONFIG, settings=settings, files={"steps.py": HANDLER}).folder
     shutil.copy(f"{Node.handlers}/basics.py", folder)
@@ -113,5 +131,23 @@ def test_no_fault_loses_or_repeats_anything(make_node, either_store, monkeypatch
                     saboteur.aim_at(moment, number)
                     name = f"{moment} {number}"
                     assert await asyncio.wait_for(scenario(node, name), 30) == expected, name
+
+    asyncio.run(main())
+
+
+def test_a_failed_commit_does_not_lose_what_a_cancelled_run_saves(make_node, either_store, stores):
+    config, settings = '[worker.w]\nhandler = "steps:until_cancelled"', {"listen": "off"}
+    folder = make_node(config, settings=either_store | settings, files={"steps.py": HANDLER}).folder
+
+    async def main():
+        async with Supervisor.from_file(folder / "supervisord-lite.toml") as node:
+            saboteur, session = Saboteur(*stores), node.session("w", "s")
+            events = aiter(session.stream(None))
+            assert (await anext(events)).data == "begun"
+            saboteur.aim_at("before log.append", 1)
+            await session.cancel()
+            assert [event.name async for event in events] == ["cancelled"]
+            assert saboteur.passed["before log.append"] > 1
+            assert await session.state() == {"saved": True}
 
     asyncio.run(main())

@@ -145,3 +145,8 @@ def test_only_the_last_checkpoint_of_a_batch_is_written(store, owner, monkeypatc
     commit(store, *(owner.says(n, b"0", saved=[checkpoint(None, b"%d" % n)]) for n in range(3)))
     assert [saved.progress for saved in written] == [b"2"]
     assert store.runs.checkpoint(owner.run).tail_from == 3
+
+
+def test_a_cancel_ends_the_run_though_its_owner_only_lets_go(store, owner, apply):
+    apply(do.Stop(KEY, owner.run, do.CANCELLED, gentle=True), do.Release(owner.claim, owner.run))
+    assert [name for name, _ in logged(store, KEY)] == ["cancelled"]

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from ...core.errors import Unavailable
-from ...store.port import SECOND_WRITER, Store, StoreError
+from ...store.port import SECOND_WRITER, Store, StoreError, StoreFull
 from ..rules.cache import Cache
 from ..rules.policy import Policy
 from ..rules.transaction import DEFERRED, Transaction
@@ -50,6 +50,7 @@ class Committer:
         self, store: Store, node: str, policy: Policy, queue: CommitQueue, audience: Audience
     ) -> None:
         self.failure: str | None = None  # why the store is not taking commits
+        self._is_full = False  # that is why
         self._store = store
         self._node = node
         self._policy = policy
@@ -81,7 +82,7 @@ class Committer:
 
     async def _commit_what_waits(self, tasks: asyncio.TaskGroup) -> None:
         queue, writer = self._queue, self._writer
-        if self.failure and (freeing := queue.take_freeing()):
+        if self.failure and self._is_full and (freeing := queue.take_freeing()):
             await self._commit(writer, freeing, freeing=True)
         # While the store is failing, large commands are committed with the rest. Otherwise a small
         # success would clear the failure.
@@ -141,7 +142,7 @@ class Committer:
         """The transaction, if it did commit. If not, `entries` keeps what is to be tried again."""
         if not self.failure:
             log.error("the store is failing; new messages are refused until it works: %s", error)
-        self.failure = str(error)
+        self.failure, self._is_full = str(error), isinstance(error, StoreFull)
         self._cache.clear()
         self._queue.woken.set()
         refusal = Unavailable("store_unavailable", f"{error}; nothing was changed")
@@ -159,7 +160,8 @@ class Committer:
         again = []
         for entry in entries:
             # Another command may have failed the batch, so one that can free space is tried apart.
-            if not entry.may_fail or (entry.reply and not freeing and _can_free_space(entry)):
+            apart = self._is_full and not freeing and entry.command.when_store_is_full()
+            if not entry.may_fail or (entry.reply and apart):
                 again.append(entry)
             else:
                 turn_away([entry], refusal)
@@ -184,7 +186,3 @@ class Committer:
         if search and any(map(self._audience.wants().get, search)):
             self._queue.woken.set()
         return deferred
-
-
-def _can_free_space(entry: Entry) -> bool:
-    return entry.command.when_store_is_failing() is not None

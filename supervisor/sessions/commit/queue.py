@@ -117,10 +117,8 @@ class CommitQueue:
         """Takes the commands that can free space, so that they can commit without the rest."""
         self._batch = [
             replace(entry, command=command)
-            for entry in self._take_if(
-                lambda entry: entry.command.when_store_is_failing() is not None
-            )
-            if (command := entry.command.when_store_is_failing())
+            for entry in self._take_if(lambda entry: entry.command.when_store_is_full() is not None)
+            if (command := entry.command.when_store_is_full())
         ]
         return self._batch
 

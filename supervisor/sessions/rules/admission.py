@@ -1,7 +1,7 @@
 """Accepts or refuses callers' messages: idempotency keys, room, and retries of dead letters."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Sequence
 
 from ...core.errors import Conflict, Error, MailboxFull, NotFound
 from ...core.records import Checkpoint, Refusal, Run, Session, Work
@@ -13,7 +13,7 @@ type ByKey = dict[tuple[str, str], Run]  # by session and idempotency key
 
 
 class Admission:
-    def __init__(self, unit: UnitOfWork, messages: Iterable[Message]) -> None:
+    def __init__(self, unit: UnitOfWork, messages: Sequence[Message]) -> None:
         """`messages` are all that this transaction will be offered."""
         self._unit = unit
         self._refusals: list[Refusal] = []
@@ -22,6 +22,8 @@ class Admission:
             for message in messages
             if message.idempotency is not None and message.key in unit.sessions
         }
+        retried = (unit.runs.get(message.retry_of) for message in messages if message.retry_of)
+        keys.update((run.key, run.idempotency) for run in retried if run and run.idempotency)
         stored = unit.store.runs.with_idempotency(keys) if keys else {}
         self._by_key: ByKey = {key: unit.know(run) for key, run in stored.items()}
 
@@ -56,12 +58,14 @@ class Admission:
         outcomes: list[Run | Error] = []
         admitted: list[tuple[Message, Run]] = []
         new_keys: ByKey = {}
+        retried: set[str | None] = set()
         for message in messages:
             session, size = unit.sessions[message.key], len(message.body)
-            outcome = self._duplicate_or_conflict(session, message, new_keys)
+            outcome = self._duplicate_or_conflict(session, message, new_keys, retried)
             if not (outcome := outcome or mailbox.refusal(unit, session, size)):
                 outcome = Run(message.run, message.key, session.next_seq, size)
                 admitted.append((message, outcome))
+                retried.add(message.retry_of)
                 unit.count(session, 1, size)  # so that the next one finds less room
                 if message.idempotency is not None:
                     outcome.idempotency, outcome.digest = message.idempotency, _digest(message)
@@ -72,12 +76,12 @@ class Admission:
         return outcomes, admitted
 
     def _duplicate_or_conflict(
-        self, session: Session, message: Message, new_keys: Mapping[tuple[str, str], Run]
+        self, session: Session, message: Message, new_keys: ByKey, retried: Collection[str | None]
     ) -> Run | Error | None:
         """What earlier requests make of this one."""
         if message.retry_of:
             dead = self._unit.runs.get(message.retry_of)
-            if dead and dead.dead and session.has(dead):
+            if dead and dead.dead and session.has(dead) and dead.id not in retried:
                 return None
             return NotFound("unknown_run", f"run {message.retry_of} is not a dead letter")
         if session.job and session.exists:
@@ -110,9 +114,10 @@ class Admission:
         mailbox.enqueue(unit, session, work)
 
     def _take_over(self, session: Session, dead: Run, retry: Run) -> Checkpoint | None:
-        """The retry gets the dead letter's idempotency key. Returns where it starts from."""
+        """The retry gets the idempotency key, unless that was reused. Returns where it starts."""
         dead.dead, dead.retried_as, retry.retry_of = False, retry.id, dead.id
-        retry.idempotency, retry.digest = dead.idempotency, dead.digest
+        if dead.idempotency and self._by_key[dead.key, dead.idempotency].id == dead.id:
+            retry.idempotency, retry.digest = dead.idempotency, dead.digest
         self._unit.touch(session, dead)
         saved = self._unit.store.runs.checkpoint(dead.id)
         return Checkpoint(retry.id, saved.progress, 0, 0) if saved else None

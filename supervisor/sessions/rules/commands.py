@@ -85,7 +85,7 @@ class Command(Struct, gc=False):
     def size(self) -> int:
         return 0
 
-    def when_store_is_failing(self) -> Self | None:
+    def when_store_is_full(self) -> Self | None:
         """If it can free space, or stop what fills it: how it goes ahead of commands that fail."""
         return None
 
@@ -131,7 +131,7 @@ class Stop(RunCommand):
     count: int = 1
     gentle: bool = False
 
-    def when_store_is_failing(self) -> Self:
+    def when_store_is_full(self) -> Self:
         return replace(self, gentle=False)
 
 
@@ -140,7 +140,7 @@ class Delete(SessionCommand):
 
     gentle: bool = False
 
-    def when_store_is_failing(self) -> Self:
+    def when_store_is_full(self) -> Self:
         return replace(self, gentle=False)
 
 
@@ -152,7 +152,7 @@ class Deletion(NamedTuple):
 class Expire(RunCommand):
     """Fails the run if it is past its deadline or its `run_timeout`."""
 
-    def when_store_is_failing(self) -> Self:
+    def when_store_is_full(self) -> Self:
         return self
 
 
@@ -171,14 +171,14 @@ class Sweep(SessionCommand):
 
     before: StoreTime
 
-    def when_store_is_failing(self) -> Self:
+    def when_store_is_full(self) -> Self:
         return self
 
 
 class Discard(RunCommand):
     """Stops keeping a failed run for longer than its events."""
 
-    def when_store_is_failing(self) -> Self:
+    def when_store_is_full(self) -> Self:
         return self
 
 
@@ -245,7 +245,7 @@ class Settle(OwnerCommand):
         sent = self.sends.size if self.sends else 0
         return len(self.ending.result) + len(self.state or b"") + sent
 
-    def when_store_is_failing(self) -> Self | None:
+    def when_store_is_full(self) -> Self | None:
         return self if self.ending.status == "cancelled" else None
 
 

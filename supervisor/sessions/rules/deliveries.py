@@ -25,7 +25,7 @@ from .unit_of_work import UnitOfWork
 # One round of moving is small enough that the streams that share its commit don't notice.
 _AT_ONCE = 1000
 _LEAST_FOR_EACH = 16
-_BYTES_READ = 2**21
+_BYTES_AT_ONCE = 2**21
 
 
 class Deliveries:
@@ -55,14 +55,22 @@ class Deliveries:
         for worker, sent in sends.totals.items():
             self._unit.more_deliveries[worker].add(sent.count, sent.size)
 
-    def discard(self, session: Session) -> None:
-        """Drops those that are stored for it."""
-        dropped = self._unit.store.deliveries.discard(session.key)
-        self._unit.more_deliveries[session.worker].add(-dropped.count, -dropped.size)
-        self._mark(session, False)
+    def discard_some(self, session: Session) -> bool:
+        """Drops one round of those that are stored for it. Returns True if more are left."""
+        stored = self._unit.store.deliveries.first({session.key: _AT_ONCE + 1})
+        dropped, size = [], 0
+        for delivery in stored[:_AT_ONCE]:
+            if size < _BYTES_AT_ONCE:
+                dropped.append(delivery)
+                size += delivery.size
+        self._unit.store.deliveries.remove(dropped)
+        self._unit.more_deliveries[session.worker].add(-len(dropped), -size)
+        are_left = len(dropped) < len(stored)
+        self._mark(session, are_left and session.has_deliveries)
+        return are_left
 
-    def move(self, sessions: Collection[Session], orphaned: Collection[str] = ()) -> bool:
-        """Fills these mailboxes. Returns True if any are left waiting without a mark."""
+    def move(self, sessions: Collection[Session], orphaned: Collection[str] = ()) -> None:
+        """Fills these mailboxes."""
         unit, share = self._unit, max(_AT_ONCE // len(sessions), _LEAST_FOR_EACH)
         quotas = {
             s.key: share if s.key in orphaned else min(self._room(s), share) for s in sessions
@@ -71,15 +79,13 @@ class Deliveries:
         for delivery in unit.store.deliveries.first({key: n + 1 for key, n in quotas.items()}):
             stored[delivery.key].append(delivery)
         self._move_stored(stored, quotas)
-        unmarked = False
         for session in sessions:
             if not stored[session.key]:
                 self._move_new(session, quotas[session.key])
             are_left = bool(stored[session.key] or self._new.get(session.key))
             is_full = session.worker in unit.policy.workers and self._room(session) == 0
             self._mark(session, are_left and is_full)
-            unmarked |= are_left and not is_full
-        return unmarked
+            self.need_maintenance |= are_left and not is_full
 
     def finish(self) -> None:
         """Moves all that the transaction has made possible so far, and stores the rest."""
@@ -91,7 +97,7 @@ class Deliveries:
                 due[session.key] = session
         self._endings_seen = len(unit.ended)
         if due:
-            self.need_maintenance |= self.move(due.values())
+            self.move(due.values())
         rest = [(key, body, at) for key, new in self._new.items() for body, at in new]
         if rest:
             unit.store.deliveries.add(rest)
@@ -102,15 +108,16 @@ class Deliveries:
         moved: list[tuple[Delivery, Work]] = []
         size = 0
         for key, waiting in stored.items():
-            while waiting and quotas[key] and size < _BYTES_READ and self._worker_has_room(key):
+            while waiting and quotas[key] and size < _BYTES_AT_ONCE and self._worker_has_room(key):
                 delivery = waiting.pop(0)
                 moved.append((delivery, self._enqueue(key, delivery.size, delivery.accepted)))
                 quotas[key] -= 1
                 size += delivery.size
         if moved:
-            bodies = self._unit.store.deliveries.take([delivery for delivery, _ in moved])
-            for (_, work), body in zip(moved, bodies, strict=True):
+            table, rows = self._unit.store.deliveries, [delivery for delivery, _ in moved]
+            for (_, work), body in zip(moved, table.messages(rows), strict=True):
                 work.message = body
+            table.remove(rows)
 
     def _move_new(self, session: Session, quota: int) -> None:
         new, count = self._new.get(session.key, []), 0

@@ -34,7 +34,7 @@ class Reports:
             case do.Retry():
                 return self._retry(session, command)
             case do.Release():
-                self._give_back(session, command.run, started=command.started)
+                self._release(session, command)
         return None
 
     def _progress(self, session: Session, command: do.Progress) -> None:
@@ -90,6 +90,11 @@ class Reports:
         if run and not ending and session.claimable:
             self.retrying.add(session.key)
         return ending
+
+    def _release(self, session: Session, command: do.Release) -> None:
+        run = self._give_back(session, command.run, started=command.started)
+        if run and (ending := forced_ending(self._unit, session, run)):
+            end_run(self._unit, session, run, ending)
 
     def _give_back(self, session: Session, run_id: str, *, started: bool) -> Run | None:
         """Ends the claim. Returns the run that it was for, unless that has ended."""

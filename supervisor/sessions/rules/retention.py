@@ -31,7 +31,8 @@ AGAIN = StoreTime(0)  # as `sweep_at`: there is more to remove now
 def delete(
     unit: UnitOfWork, deliveries: Deliveries, session: Session, command: do.Delete
 ) -> do.Deletion:
-    deliveries.discard(session)
+    if deliveries.discard_some(session):
+        return do.Deletion(False)
     if session.pending:
         stop(unit, session, do.Stop(session.key, None, do.DELETED, _STOPS, command.gentle))
     if session.pending:

@@ -15,7 +15,7 @@ _KEY_AFTER = t"SELECT key FROM {DELIVERIES} WHERE key >"
 
 class Deliveries(Repository):
     _ADD = DELIVERIES.insert("key", "size", "accepted", "message")
-    _REMOVE, _REMOVE_ALL = DELIVERIES.delete("key", "number"), DELIVERIES.delete("key")
+    _REMOVE = DELIVERIES.delete("key", "number")
     _FIRST = Statement(
         t"""SELECT {DELIVERIES.fields} FROM {DELIVERIES} WHERE key = {KEY}
         ORDER BY number LIMIT {LIMIT}""",
@@ -24,9 +24,6 @@ class Deliveries(Repository):
     )
     _MESSAGE = Statement(
         t"SELECT message FROM {DELIVERIES} WHERE key = {KEY} AND number = {_NUMBER}", KEY, _NUMBER
-    )
-    _TOTAL = Statement(
-        t"SELECT count(*), coalesce(sum(size), 0) FROM {DELIVERIES} WHERE key = {KEY}", KEY
     )
     _BACKLOGS = Statement(
         t"SELECT {WORKER_OF_KEY}, count(*), sum(size) FROM {DELIVERIES} GROUP BY 1"
@@ -50,20 +47,18 @@ class Deliveries(Repository):
     def first(self, limits: Mapping[str, int]) -> list[Delivery]:
         return list(starmap(Delivery, self._db.select_each(self._FIRST, limits.items())))
 
-    def take(self, deliveries: Sequence[Delivery]) -> list[bytes]:
-        rows = [(delivery.key, delivery.number) for delivery in deliveries]
-        bodies = [body for (body,) in self._db.select_each(self._MESSAGE, rows)]
-        self._db.write_each(self._REMOVE, rows)
-        return bodies
+    def messages(self, deliveries: Sequence[Delivery]) -> list[bytes]:
+        return [body for (body,) in self._db.select_each(self._MESSAGE, _rows(deliveries))]
 
-    def discard(self, key: str) -> Backlog:
-        [(count, size)] = self._db.select(self._TOTAL, key)
-        if count:
-            self._db.write_each(self._REMOVE_ALL, [(key,)])
-        return Backlog(int(count), int(size))
+    def remove(self, deliveries: Sequence[Delivery]) -> None:
+        self._db.write_each(self._REMOVE, _rows(deliveries))
 
     def deliverable(self, worker: str, limit: int) -> list[str]:
         return [key for (key,) in self._db.select(self._DELIVERABLE, worker, limit)]
 
     def backlogs(self) -> dict[str, Backlog]:
         return self._by_worker(self._BACKLOGS)
+
+
+def _rows(deliveries: Sequence[Delivery]) -> list[tuple[str, int]]:
+    return [(delivery.key, delivery.number) for delivery in deliveries]
