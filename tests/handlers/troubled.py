@@ -41,7 +41,8 @@ def raises(ctx, text):
 
 def raises_but_once(ctx, attempt):
     if ctx.attempt == attempt:
-        wait_at("attempt")
+        note("stuck", "")
+        wait_at("never")
     raise ValueError
 
 

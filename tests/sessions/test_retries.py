@@ -132,7 +132,7 @@ def test_a_budget_is_not_refilled_by_a_restart(launch, either_store, window):
     keys = f"restart.max_restarts = 2\n{QUICK}{window}"
     node = launch(worker("troubled:raises_but_once", keys), settings=either_store | LEASE)
     run = node.send("w/s", 3)
-    node.wait_file("at-attempt")
+    node.wait_file("stuck")
     node.kill()
     assert [event.event for event in node.start().events("w/s")] == ["failed"]
     assert node.get(f"w/s/runs/{run}")["attempts"] == 4  # the killed one costs nothing
