@@ -40,8 +40,8 @@ class Model:
     def greedy(self, ids):
         cache = None
         while True:
-            output = self.model(torch.tensor([ids]), past_key_values=cache, use_cache=True)
-            token, cache = int(output.logits[0, -1].argmax()), output.past_key_values
+            output = self.model(torch.tensor([ids]), cache=cache, use_cache=True)
+            token, cache = int(output.logits[0, -1].argmax()), output.cache
             if token == self.tokenizer.eos_token_id:
                 return
             yield token
