@@ -22,6 +22,12 @@ def _budget(value: object) -> float:
     return int(str(value))
 
 
+def _attempts(value: object) -> float:
+    if not (count := _budget(value)):
+        raise ValueError('a run needs 1 attempt at least; for no limit, write "unlimited"')
+    return count
+
+
 def _last_resort(value: object) -> str | float:
     if value in ("fail", "exit"):
         return str(value)
@@ -59,7 +65,7 @@ class Restart(Struct, frozen=True):
 
 
 class WorkerRestart(Restart, frozen=True):
-    max_attempts: Annotated[float | None, _budget] = None
+    max_attempts: Annotated[float | None, _attempts] = None
 
     @property
     def most_attempts(self) -> float:

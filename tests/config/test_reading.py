@@ -130,6 +130,7 @@ MISTAKES = [
     (WORKER + 'max_memory = "1G"', "worker.w.max_memory", '"2GiB"'),
     (WORKER + 'restart = "always"', "worker.w.restart", "when, max_restarts"),
     (WORKER + 'restart.when = "on_failure"', "worker.w.restart.when", "'on-failure'"),
+    (WORKER + "restart.max_attempts = 0", "worker.w.restart.max_attempts", '"unlimited"'),
     (WORKER + "restart.max_restarts = -1", "worker.w.restart.max_restarts", '"unlimited"'),
     (WORKER + 'env.A = "${NOT_SET}"', "worker.w.env.A", "${NOT_SET:-default}"),
     (WORKER + 'env.A = "${oops"', "worker.w.env.A", "$${"),
