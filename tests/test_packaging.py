@@ -89,3 +89,17 @@ def test_it_installs_whole_and_runs_beside_supervisord(source, tmp_path, package
     assert Path(reply.split('"')[1]).is_relative_to(packages)
     assert node.returncode == 0
     assert run(home / "bin" / "supervisord", "--version").startswith("4.")
+
+
+@pytest.mark.timeout(180)
+def test_the_launchers_replace_a_virtualenv_of_an_older_python(tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "pyvenv.cfg").write_text("version = 3.11.2")
+    for program in (tmp_path / "bin" / "python", tmp_path / "bin" / "pip"):
+        program.write_text("#!/bin/sh\nexit 1")  # as an older Python answers the launchers' check
+        program.chmod(0o755)
+
+    script = ["sh", "-ec", '. bin/_venv.sh; make_venv "$0"', tmp_path]
+    subprocess.run(script, cwd=ROOT, env=os.environ | {"PYTHON": sys.executable}, check=True)
+    version = subprocess.check_output([tmp_path / "bin" / "python", "-VV"], text=True)
+    assert version == f"Python {sys.version}\n"

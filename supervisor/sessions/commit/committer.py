@@ -5,7 +5,8 @@ soon as it comes. Nothing is acknowledged or shown before its commit has returne
 
 When a commit fails, callers are told so. Reports from handlers are kept, and tried again until the
 store works. If the answer to COMMIT itself was lost, the committer first asks the store whether
-the commit happened.
+the commit happened. On a full disk, and only then, commands that can free space go ahead of the
+rest, though a cancelled run may lose its last reports by that.
 """
 
 import asyncio
