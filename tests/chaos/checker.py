@@ -90,17 +90,19 @@ def nothing_executes_twice_without_a_fault(history):
     process must also have given no later sign of life.
     """
     kinds = {run.id: run.message["kind"] for _, run in _runs(history)}
-    last_sign = {pulse.pid: place for place, pulse in enumerate(history.pulses)}
-    poisons = {p.pid for p in history.pulses if kinds.get(p.run) == "exit" or p.sign == "poisoned"}
-    attempts = defaultdict(dict)  # of each run: the place and the pid of each one's first pulse
+    last_sign = {pulse.process: place for place, pulse in enumerate(history.pulses)}
+    poisons = {
+        p.process for p in history.pulses if kinds.get(p.run) == "exit" or p.sign == "poisoned"
+    }
+    attempts = defaultdict(dict)  # of each run: the place and the process of each one's first pulse
     for place, pulse in enumerate(history.pulses):
-        attempts[pulse.run].setdefault(pulse.attempt, (place, pulse.pid))
+        attempts[pulse.run].setdefault(pulse.attempt, (place, pulse.process))
     for run, starts in attempts.items():
-        for (began, pid), (again, _) in pairwise(starts.values()):
+        for (began, process), (again, _) in pairwise(starts.values()):
             faults = {f.kind for f in history.faults if f.began <= again and f.ended >= began}
-            has_died = last_sign[pid] < again and (faults or pid in poisons)
+            has_died = last_sign[process] < again and (faults or process in poisons)
             if not (has_died or kinds.get(run) == "raise" or any(map(_cuts_a_node_off, faults))):
-                yield f"{run} executed again, and nothing had happened to its process {pid}"
+                yield f"{run} executed again, and nothing had happened to its process {process[0]}"
 
 
 @promise(2)

@@ -45,6 +45,11 @@ class Pulse(NamedTuple):
     attempt: str  # unique, whatever the supervisor counts
     pid: int
     sign: str  # "step", "end", or "poisoned" if another run is about to end the process
+    birth: int = 0  # tells processes apart in a run so long that pids are used again
+
+    @property
+    def process(self):
+        return self.pid, self.birth
 
 
 class Fault(NamedTuple):

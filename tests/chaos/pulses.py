@@ -18,8 +18,8 @@ class Pulses:
         text = text[: text.rfind(b"\n") + 1]
         self._offset += len(text)
         for line in text.decode().splitlines():
-            session, run, attempt, pid, sign = line.split()
-            pulse = Pulse(session, run, attempt, int(pid), sign)
+            session, run, attempt, pid, birth, sign = line.split()
+            pulse = Pulse(session, run, attempt, int(pid), sign, int(birth))
             if pulse != self._latest.pop(session, None):
                 self._history.pulses.append(pulse)
             if sign == "step":

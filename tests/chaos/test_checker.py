@@ -85,6 +85,11 @@ def test_a_second_attempt_needs_a_fault_and_a_process_that_died_of_it(history):
     assert broken(history) == {"nothing_executes_twice_without_a_fault"}
 
 
+def test_a_later_process_with_the_same_pid_is_another_process(history):
+    history.pulses.append(Pulse("solo/other", "x", "x1", 10, "step", birth=1))
+    assert broken(history) == set()
+
+
 def test_a_run_that_was_cancelled_with_no_attempt_must_not_have_executed(history):
     history.sessions[NAME].runs[1].attempts = 0
     assert broken(history) == set()

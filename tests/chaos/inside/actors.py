@@ -15,6 +15,7 @@ from random import Random
 
 from supervisord_lite.runtime import Event, Fail
 
+_BIRTH = time.monotonic_ns()
 STEP = 0.02  # seconds
 LARGE_STEPS = 2, 6  # those whose events a message can make large
 LINGER = "linger"  # while a node's folder has this file, no run ends there
@@ -161,7 +162,7 @@ def _noise():
 def _attempt(ctx):
     """Appends signs of life to a file that all nodes share, which orders them with no clock."""
     session = f"{os.environ['SUPERVISORD_LITE_NAME']}/{ctx.session}"
-    who = f"{session} {ctx.run} {os.urandom(8).hex()} {os.getpid()}"
+    who = f"{session} {ctx.run} {os.urandom(8).hex()} {os.getpid()} {_BIRTH}"
 
     def pulse(sign):
         os.write(_pulses(), f"{who} {sign}\n".encode())
