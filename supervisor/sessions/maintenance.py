@@ -23,6 +23,7 @@ from .lease import Lease
 from .rules import commands as do
 from .rules import retention
 from .rules.policy import Policy
+from .rules.portions import portion
 
 _AT_ONCE = 500
 _DELIVERIES_AT_ONCE = 200  # sessions
@@ -195,12 +196,8 @@ class Maintenance:
 
     def _discards(self, worker: str, before: StoreTime) -> dict[str, do.Discard]:
         """For one step's worth of the runs that failed by then. It blocks."""
-        discards, size = {}, 0
-        for run in self._store.dead_letters.failed_by(worker, before, retention.SESSIONS_AT_ONCE):
-            if size < retention.BYTES_AT_ONCE:
-                discards[run.id] = do.Discard(run.key, run.id)
-                size += run.size
-        return discards
+        failed = self._store.dead_letters.failed_by(worker, before, retention.SESSIONS_AT_ONCE)
+        return {run.id: do.Discard(run.key, run.id) for run in portion(failed)}
 
     async def _compact(self) -> bool:
         """Gives a little free space back. Returns True if there is more."""

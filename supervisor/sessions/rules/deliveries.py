@@ -20,12 +20,12 @@ from ...core.records import Delivery, Run, Session, Work, worker_of
 from ...ids import new_id
 from . import mailbox
 from .commands import Sends
+from .portions import BYTES_AT_ONCE, portion
 from .unit_of_work import UnitOfWork
 
 # One round of moving is small enough that the streams that share its commit don't notice.
 _AT_ONCE = 1000
 _LEAST_FOR_EACH = 16
-_BYTES_AT_ONCE = 2**21
 
 
 class Deliveries:
@@ -58,11 +58,8 @@ class Deliveries:
     def discard_some(self, session: Session) -> bool:
         """Drops one round of those that are stored for it. Returns True if more are left."""
         stored = self._unit.store.deliveries.first({session.key: _AT_ONCE + 1})
-        dropped, size = [], 0
-        for delivery in stored[:_AT_ONCE]:
-            if size < _BYTES_AT_ONCE:
-                dropped.append(delivery)
-                size += delivery.size
+        dropped = portion(stored[:_AT_ONCE])
+        size = sum(delivery.size for delivery in dropped)
         self._unit.store.deliveries.remove(dropped)
         self._unit.more_deliveries[session.worker].add(-len(dropped), -size)
         are_left = len(dropped) < len(stored)
@@ -108,7 +105,7 @@ class Deliveries:
         moved: list[tuple[Delivery, Work]] = []
         size = 0
         for key, waiting in stored.items():
-            while waiting and quotas[key] and size < _BYTES_AT_ONCE and self._worker_has_room(key):
+            while waiting and quotas[key] and size < BYTES_AT_ONCE and self._worker_has_room(key):
                 delivery = waiting.pop(0)
                 moved.append((delivery, self._enqueue(key, delivery.size, delivery.accepted)))
                 quotas[key] -= 1

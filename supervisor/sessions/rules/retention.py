@@ -16,12 +16,12 @@ from ...core.clocks import StoreTime
 from ...core.records import Extent, Session
 from . import commands as do
 from .deliveries import Deliveries
+from .portions import BYTES_AT_ONCE, portion
 from .runs import stop
 from .unit_of_work import UnitOfWork
 
 # One step, over all its sessions, is small enough that the streams sharing its commit don't notice.
 SESSIONS_AT_ONCE = 100
-BYTES_AT_ONCE = 2**21
 _ROWS = 400
 _PARTS = 8
 _STOPS = 1000
@@ -116,14 +116,10 @@ def _remove_rest(unit: UnitOfWork, sessions: Sequence[Session], rows: int) -> No
     if not sessions:
         return
     left = unit.store.runs.page([session.key for session in sessions], 0, rows)
-    deleted, size = [], 0
-    for run in left:
-        if not (session := unit.sessions[run.key]).has(run):
-            session.sweep_at = AGAIN
-            if size < BYTES_AT_ONCE:
-                deleted.append(run)
-                size += run.size
-    unit.store.runs.remove([run.id for run in deleted])
+    deleted = [run for run in left if not unit.sessions[run.key].has(run)]
+    for run in deleted:
+        unit.sessions[run.key].sweep_at = AGAIN
+    unit.store.runs.remove([run.id for run in portion(deleted)])
     unit.erased |= bool(deleted)
     with_runs = {run.key for run in left}
     for session in sessions:
