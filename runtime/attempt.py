@@ -42,6 +42,7 @@ class Attempt:
     ) -> None:
         self.slot, self.lane = start.slot, start.lane
         self.state = state  # as it was given, or as `done` left it
+        self.holds_up_the_line = False  # it was cut short, and runs may be lined up behind it
         self._start = start
         self._link = link
         self._bells = bells
@@ -204,6 +205,7 @@ class Attempt:
         return wire.Failed(self.slot, reason, text_of(failure)[:LONGEST_MESSAGE])
 
     def _end(self, ending: wire.Ending) -> None:
+        self.holds_up_the_line = self._start.has_line and isinstance(ending, wire.CutShort)
         if self._span:
             self._span.end(ending)
         self._serving.is_over = True

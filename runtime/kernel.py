@@ -208,6 +208,11 @@ def widen_pipe(fd: int, size: int) -> None:
             fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, size)
 
 
+def pipe_size(fd: int) -> int:
+    """0 if this system does not say."""
+    return fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ) if hasattr(fcntl, "F_GETPIPE_SZ") else 0
+
+
 @contextlib.contextmanager
 def socket_address(path: Path) -> Iterator[str]:
     """A name for `path` that is short enough for a Unix socket's address."""

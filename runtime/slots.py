@@ -1,6 +1,7 @@
 """The attempts in a worker process, each in a numbered slot."""
 
 import threading
+from _thread import allocate_lock  # by name, since gevent replaces the module's
 
 from . import wire
 from .attempt import Attempt, Handler
@@ -27,9 +28,13 @@ class Slots:
         self._early: dict[int, list[wire.Order]] = {}
         self._slot = 0
         self._latest: Attempt | None = None
+        self._held_up = allocate_lock()  # it is released for each Proceed
+        self._held_up.acquire()
 
     def take(self) -> Attempt | None:
         """Waits for the next. None means that the process is to quit."""
+        if self._latest and self._latest.holds_up_the_line:
+            self._held_up.acquire()
         start = wire.decode(self.work.get())
         if not isinstance(start, wire.Start):
             return None
@@ -53,6 +58,9 @@ class Slots:
         with or_exit():
             await attempt.run_async(handler)
             self._vacate(attempt)
+
+    def proceed(self) -> None:
+        self._held_up.release()
 
     def pass_on(self, frame: wire.Order) -> None:
         with self._lock:

@@ -104,6 +104,12 @@ class Start(Struct):
     has_earlier_steps: bool = False  # there may be more than those in `steps`
     lane: int = 0  # see serving.py
     traceparent: str | None = None
+    # More runs may be lined up behind it. If it is cut short, the process waits for a Proceed.
+    has_line: bool = False
+
+
+class Proceed(Struct):
+    """The runs that were lined up have been taken back, so the queue may be read again."""
 
 
 class Quit(Struct):
@@ -162,6 +168,7 @@ class HasLogged(Struct):
 
 class Ready(Struct):
     concurrency: int
+    takes_turns: bool = False  # it reads the next run from its queue only when it has no other
 
 
 class LoadFailed(Struct):
@@ -300,10 +307,11 @@ class Postponed(Struct):
 
 
 Ending = Done | Failed | Raised | Stopped | Parked | Postponed
+CutShort = Raised | Stopped  # endings after which the process may not be fit for another run
 StepReport = Recall | Record | Wait | Idle
 Report = Checkpoint | Part | Artifact | Void | Heartbeat | HasLogged | StepReport | Ending
 Order = Cancel | Credit | Reply | Park  # for one attempt
-Control = Order | Ping | Look
+Control = Order | Ping | Look | Proceed
 Frame = Start | Quit | Control | Ready | LoadFailed | Terminated | Use | Report | LogPiece
 
 _KINDS: tuple[Any, ...] = Frame.__args__

@@ -3,22 +3,35 @@
 It has one writer and one reader, so it does without named semaphores. A kill at the wrong instant
 would leave those behind in /dev/shm.
 
-multiprocessing has no public way to do that, to wait for a queue on an event loop, or to hand one
-to a process that it did not start. So this module, and no other, uses its private names. They are
-listed in `WorkQueue`, and tests/runtime/test_work_queue.py says which one a new Python has changed.
+Small frames skip the queue's feeder thread and go straight into its pipe, many in one write. The
+writer can take back those that the reader has not begun to read. It empties the pipe with one read,
+which the kernel keeps apart from the reader's, and writes again the part that it does not want.
+
+multiprocessing has no public way to do any of that, to wait for a queue on an event loop, or to
+hand one to a process that it did not start. So this module, and no other, uses its private names.
+They are listed in `WorkQueue`, and tests/runtime/test_work_queue.py says which one a new Python has
+changed.
 """
 
 import contextlib
 import os
 import pickle
+import select
 import threading
+from collections import deque
+from collections.abc import Iterable, Sequence
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.queues import Queue
 from types import SimpleNamespace
 from typing import Self
 
-_SMALL = 4000  # bytes; a pipe holds a page at least
+from .kernel import pipe_size
+
+_PAGE = 4096  # an empty pipe takes this much at least
+_HEADER = 4  # bytes that give a frame's length
+_FED = 2**30  # the size that a frame counts for if it was left to the feeder thread
 
 
 class _Places:
@@ -27,18 +40,25 @@ class _Places:
     def __init__(self, capacity: int) -> None:
         self.returns, self.returning = Pipe(duplex=False)
         os.set_blocking(self.returns.fileno(), False)
-        self._capacity = capacity
-        self._taken = 0
+        self.capacity = capacity
+        self.sizes: deque[int] = deque()  # of the frames that may be unread, oldest first
+        self.size = 0
 
-    def taken(self) -> int:
+    def collect(self) -> None:
+        """Frees the places that the reader has given back."""
         with contextlib.suppress(BlockingIOError):
-            self._taken -= len(os.read(self.returns.fileno(), self._capacity))
-        return self._taken
+            for _ in os.read(self.returns.fileno(), self.capacity):
+                self.size -= self.sizes.popleft()
+
+    def take(self, size: int) -> None:
+        self.sizes.append(size)
+        self.size += size
 
     def acquire(self, *_: object) -> bool:
-        free = self._taken < self._capacity or self.taken() < self._capacity
-        self._taken += free
-        return free
+        self.collect()
+        if is_free := len(self.sizes) < self.capacity:
+            self.take(_FED)
+        return is_free
 
     def release(self) -> None:
         os.write(self.returning.fileno(), b".")
@@ -64,15 +84,54 @@ class WorkQueue(Queue[bytes]):
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity, ctx=SimpleNamespace(Lock=_NoLock, BoundedSemaphore=_Places))
         self._ignore_epipe = True
+        os.set_blocking(self._reader.fileno(), False)
+        self._reader._recv = partial(self._reader._recv, read=_read)  # type: ignore[attr-defined]
+        # A pipe is a ring of pages, which small writes may leave half empty.
+        self._room = pipe_size(self._writer.fileno()) // 2 - _PAGE
 
-    def hand_over(self, frame: bytes) -> None:
-        """Never waits. An empty pipe takes a small frame at once, without the feeder thread."""
-        if self._sem.taken() or len(frame) > _SMALL:
-            return self.put_nowait(frame)
-        self._sem.acquire()
-        with contextlib.suppress(BrokenPipeError):
-            self._writer.send_bytes(pickle.dumps(frame))
-        return None
+    def hand_over(self, frames: Sequence[bytes]) -> None:
+        """Never waits. What the pipe does not take at once is left to the feeder thread."""
+        for frame in frames[self.write_now(frames) :]:
+            self.put_nowait(frame)
+
+    def write_now(self, frames: Iterable[bytes]) -> int:
+        """Writes the first frames, as many as are sure to fit. Returns their number."""
+        places, written = self._sem, []
+        for frame in frames:
+            if len(frame) > max(self._room, _PAGE):
+                break
+            data = pickle.dumps(frame)
+            if not self._has_room_for(size := _HEADER + len(data)):
+                places.collect()
+                if not self._has_room_for(size):
+                    break
+            places.take(size)
+            written.append(len(data).to_bytes(_HEADER) + data)
+        if written:
+            os.write(self._writer.fileno(), b"".join(written))
+        return len(written)
+
+    def take_back(self, most: int) -> int:
+        """Takes back unread frames from the end, and returns their number.
+
+        The last `most` must all have been written by `write_now`.
+        """
+        try:
+            unread = os.read(self.fileno(), self._sem.size)
+        except BlockingIOError:
+            return 0
+        places, left, count = self._sem, len(unread), 0
+        while count < most and left and places.sizes[-1] <= left:
+            size = places.sizes.pop()
+            places.size, left, count = places.size - size, left - size, count + 1
+        os.write(self._writer.fileno(), unread[:left])
+        return count
+
+    def _has_room_for(self, size: int) -> bool:
+        places = self._sem
+        if not places.sizes:
+            return size <= max(self._room, _PAGE)
+        return places.size + size <= self._room and len(places.sizes) < places.capacity
 
     def fileno(self) -> int:
         return self._reader.fileno()
@@ -93,14 +152,23 @@ class WorkQueue(Queue[bytes]):
         return queue
 
     def leave_to_the_child(self) -> None:
-        """With no reader left, a write to a dead process fails and frees the feeder thread."""
-        self._reader.close()
+        """The reading end stays open here too, for `take_back`."""
         self._sem.returning.close()
         self.cancel_join_thread()
 
     def close(self) -> None:
         self._sem.returns.close()
+        self._reader.close()  # with no reader left, a write fails and frees the feeder thread
         # A feeder may be writing. It closes its end when done, or on EPIPE leaves it to be freed.
         if self._thread is None:
             self._writer.close()
         super().close()
+
+
+def _read(fd: int, size: int) -> bytes:
+    """Unlike a blocking read, `select` lets signal handlers and gevent's other greenlets run."""
+    while True:
+        try:
+            return os.read(fd, size)
+        except BlockingIOError:
+            select.select([fd], [], [])

@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import faulthandler
 import os
-import select
 import signal
 import sys
 from _thread import start_new_thread  # by name, since gevent replaces the module's
@@ -57,7 +56,7 @@ def main(
             with contextlib.ExitStack() as stack:
                 with _loading(link):
                     stack.enter_context(loading.entered_by_blocking(handler))
-                _become_ready(slots, link, concurrency)
+                _become_ready(slots, link, wire.Ready(concurrency, takes_turns=concurrency == 1))
                 _serve_threads(slots, handler, concurrency)
 
 
@@ -80,7 +79,7 @@ async def _live_as_a_task(slots: Slots, link: Uplink, handler: Handler, tasks: i
     async with contextlib.AsyncExitStack() as stack:
         with _loading(link):
             await stack.enter_async_context(loading.entered(handler))
-        _become_ready(slots, link, tasks)
+        _become_ready(slots, link, wire.Ready(tasks))
         await _serve_tasks(slots, handler)
 
 
@@ -93,10 +92,10 @@ def _loading(link: Uplink) -> Iterator[None]:
         sys.exit(1)
 
 
-def _become_ready(slots: Slots, link: Uplink, concurrency: int) -> None:
+def _become_ready(slots: Slots, link: Uplink, ready: wire.Ready) -> None:
     slots.baseline = Baseline()
     _drain_on_term(link)
-    link.send(wire.Ready(concurrency))
+    link.send(ready)
 
 
 def _attach(tag: int, output: int, lifeline: int) -> None:
@@ -145,6 +144,8 @@ def _obey(control: int, slots: Slots, link: Uplink, stacks: Stacks) -> None:
             for frame in decoder.feed(data):
                 if isinstance(frame, wire.Order):
                     slots.pass_on(frame)
+                elif isinstance(frame, wire.Proceed):
+                    slots.proceed()
                 elif isinstance(frame, wire.Look):
                     stacks.answer()
                 else:
@@ -154,8 +155,7 @@ def _obey(control: int, slots: Slots, link: Uplink, stacks: Stacks) -> None:
 
 def _serve_threads(slots: Slots, handler: Handler, concurrency: int) -> None:
     with ThreadPoolExecutor(concurrency, "handler") as threads, or_exit():
-        # Unlike a read, `select` lets signal handlers run, and under gevent other greenlets.
-        while select.select([slots.work], [], []) and (attempt := slots.take()):
+        while attempt := slots.take():
             run = in_lane(Slots.run, attempt.lane)
             if concurrency == 1:
                 run(slots, attempt, handler)  # many libraries work on the main thread only
@@ -179,6 +179,5 @@ async def _serve_tasks(slots: Slots, handler: Handler) -> None:
                 told_to_quit.set()
 
         loop.add_reader(slots.work.fileno(), take)
-        os.set_blocking(slots.work.fileno(), True)  # uvloop undid this, and a frame comes in pieces
         with or_exit():  # INT cancels this task, and the group would wait for its runs
             await told_to_quit.wait()

@@ -7,6 +7,8 @@ tells them what each commit has done, whether this node made it or another.
 import asyncio
 import contextlib
 from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +68,6 @@ class Engine:
         )
         self._watcher = Watcher(self.read, self.feeds, self)
         self._spool = spool
-        self._commit_seconds = 0.0  # lately
         self._lapses = 0  # of the lease, as of the last claim
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -125,19 +126,15 @@ class Engine:
 
     def wants(self) -> dict[str, int]:
         schedulers = self.schedulers.items() if self.lease.held else ()
-        return {name: one.wanted(self._commit_seconds) for name, one in schedulers if one.is_open}
-
-    def needs_the_loop(self) -> bool:
-        return any(scheduler.is_hurried for scheduler in self.schedulers.values())
+        return {name: one.wanted() for name, one in schedulers if one.is_open}
 
     def publish(self, commit: Commit) -> None:
-        self._commit_seconds += (commit.seconds - self._commit_seconds) / 8
         if commit.grants:
             # A claim that was made across a lapse of the lease may be freed by others at any time.
             lapses, self._lapses = self._lapses, self.lease.lapses
             is_safe = lapses == self._lapses and self.lease.held
-            for grant in commit.grants:
-                self.schedulers[grant.session.worker].take(grant, is_safe=is_safe)
+            for worker, grants in groupby(commit.grants, attrgetter("session.worker")):
+                self.schedulers[worker].take(list(grants), is_safe=is_safe)
         self.sessions_changed(commit.sessions.values(), commit.batches)
         for worker in commit.unclaimed & self.schedulers.keys():
             self.schedulers[worker].make_room()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+from collections.abc import Iterable, Sequence
 from multiprocessing import Pipe
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..processes.lineage import Lineage
 from ..processes.output import LogFile
 from ..sessions.dispatch import stacks
 from ..sessions.dispatch.process import Process
-from ..sessions.dispatch.scheduler import Scheduler
+from ..sessions.dispatch.scheduler import MOST_AHEAD, Scheduler
 from .downlink import Downlink
 from .forkserver import Forkserver
 from .stacks import Lanes, StackReader
@@ -49,7 +50,7 @@ class WorkerChild(Child):
         self._setup = setup
         self._scheduler = scheduler
         self._forkserver = forkserver
-        self._capacity = (config.concurrency or worker.DEFAULT_TASKS) + 1
+        self._capacity = (config.concurrency or worker.DEFAULT_TASKS) + MOST_AHEAD + 1
         self._work: WorkQueue | None = None
         self._connected = False
         self._while_open = contextlib.ExitStack()
@@ -126,9 +127,15 @@ class WorkerChild(Child):
         else:
             super().kill(cause, message, traceback)
 
-    def submit(self, frame: wire.Start | wire.Quit) -> None:
+    def submit(self, frames: Sequence[wire.Start | wire.Quit]) -> None:
         if self._work:
-            self._work.hand_over(wire.encode(frame))
+            self._work.hand_over(list(map(wire.encode, frames)))
+
+    def line_up(self, frames: Iterable[wire.Start]) -> int:
+        return self._work.write_now(map(wire.encode, frames)) if self._work else 0
+
+    def take_back(self, most: int) -> int:
+        return self._work.take_back(most) if self._work else 0
 
     def control(self, frame: wire.Control) -> None:
         if self._connected:
@@ -185,6 +192,7 @@ class WorkerChild(Child):
             ends = their_reports, their_control, their_replies, their_lifeline
             fds = [theirs.enter_context(end).fileno() for end in (*ends, their_logs, their_answers)]
             self._work = WorkQueue(self._capacity)
+            self._while_open.enter_context(withheld(self._work.fileno()))
             theirs.callback(self._work.leave_to_the_child)
             self._forked = await self._forkserver.fork([output, *fds, *self._work.readers_ends])
         self._lineage.enter(self.tag, self._forked.pid, output)
@@ -215,6 +223,8 @@ class WorkerChild(Child):
             self._replies.close()
             del self._control, self._replies
         self._connected = False
+        if self.process:
+            self.process.close()  # which needs the queue, to tell the runs that had begun
         self._while_open.close()
         if self._work:
             self._work.close()
@@ -252,7 +262,7 @@ class WorkerChild(Child):
                 self._kill_after(_QUITTING, "start_failed", "")
             elif isinstance(frame, wire.Ready) and self._alive:
                 self._strays = Strays(self._lineage, self.tag)
-                self.process = self._scheduler.add(self, frame.concurrency)
+                self.process = self._scheduler.add(self, frame)
                 self._become_ready()
             elif isinstance(frame, wire.Terminated):
                 self.terminated()
@@ -281,5 +291,5 @@ class WorkerChild(Child):
     def _quit(self, cause: Cause, message: str, traceback: str | None = None) -> None:
         """It ends as a script does, so its `atexit` hooks run."""
         self._sentence(cause, message, traceback)
-        self.submit(wire.Quit())
+        self.submit([wire.Quit()])
         self._kill_after(_QUITTING, cause, "")

@@ -47,9 +47,6 @@ class Audience(Sufferers, Protocol):
     def wants(self) -> Mapping[str, int]:
         """For each worker that takes work here, how many more sessions it has room for."""
 
-    def needs_the_loop(self) -> bool:
-        """Whether a commit on the event loop would keep processes waiting for their next run."""
-
     def publish(self, commit: Commit) -> None:
         """Called in the same step of the event loop as the commands' replies, just before them."""
 
@@ -146,7 +143,7 @@ class Committer:
 
         began, probing = time.monotonic(), bool(self.failure)  # only a write shows that it works
         is_small = sum(map(attrgetter("size"), entries)) < _QUICK_BYTES
-        on_the_loop = is_small and writer.is_quick and not self._audience.needs_the_loop()
+        on_the_loop = is_small and writer.is_quick
         try:
             if on_the_loop:
                 transaction = writer.write(apply, probing)
@@ -170,6 +167,7 @@ class Committer:
         if selection.chosen:
             quarantine.claims.worked()
         seconds = time.monotonic() - began
+        queue.commit_seconds += (seconds - queue.commit_seconds) / 8
         if on_the_loop and _has_several_streams(entries):
             queue.gather_events(min(seconds * _GATHERING_RATIO, _LONGEST_GATHERING))
         queue.committed(entries, self._announce(entries, transaction, seconds))

@@ -38,6 +38,7 @@ class CommitQueue:
     def __init__(self) -> None:
         self.woken = asyncio.Event()
         self.search: set[str] = set()  # workers that may have sessions to claim
+        self.commit_seconds = 0.0  # that commits have lately taken
         self._loop = asyncio.get_running_loop()
         self._queue: deque[Entry] = deque()
         self._held: list[Entry] = []

@@ -1,6 +1,7 @@
 """The way to one worker process, and the backpressure on what it reports."""
 
 import asyncio
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from supervisord_lite.runtime import wire
@@ -19,7 +20,13 @@ class Channel(Protocol):
     @property
     def pid(self) -> int: ...
 
-    def submit(self, frame: wire.Start) -> None: ...
+    def submit(self, frames: Sequence[wire.Start]) -> None: ...
+
+    def line_up(self, frames: Iterable[wire.Start]) -> int:
+        """Submits the first of them, as many as it could take back. Returns their number."""
+
+    def take_back(self, most: int) -> int:
+        """Of those that were lined up last, the number that the process will now never see."""
 
     def control(self, frame: wire.Control) -> None: ...
 

@@ -41,8 +41,8 @@ class Attempt(Struct):
     out: Backpressure
     recorder: Recorder
     steps: StepRecorder
-    needs_state: bool  # False: the process still has the session's, from its last run
-    started_at: float
+    sent_at: float  # it may have begun at any time since
+    began_at: float
     heard_at: float
     credit: int | None = None  # with `pace`, the events that it may log in all
 
@@ -58,6 +58,8 @@ class RunQueue(Protocol):
     def config(self) -> Worker: ...
 
     def enqueue(self, run: ClaimedRun) -> None: ...
+
+    def dispatch(self) -> None: ...
 
     def forget(self, run: ClaimedRun) -> None: ...
 
@@ -78,13 +80,21 @@ class ClaimedRun:
         self.claim = do.Claim(grant.session.key, grant.session.claim)
         self.claimed_at = time.monotonic()
         self.has_started = False
+        self.leave_line: Callable[[], None] | None = None  # while it is lined up; see line.py
         self._queue = queue
         self._commits = commits
         self._waiting: asyncio.Task[None] | None = None
         self._looking: asyncio.Future[list[wire.Stack]] | None = None
 
+    @property
+    def is_fresh(self) -> bool:
+        """Whether this is its first pass, so that nothing is known against it."""
+        return self.work.run.attempts == 1 and not (self.tail or self.work.crashes.cohort)
+
     def handle(self, event: Event, detail: Any = None) -> None:
         """The only way that its state changes. `detail` is passed on to the actions."""
+        if self.leave_line:
+            self.leave_line()
         self.state, actions = step(self.state, event)
         for action in actions:
             _ACTIONS[action](self, detail)
@@ -100,6 +110,33 @@ class ClaimedRun:
             self._waiting = asyncio.create_task(self._load(self.tail))
         else:
             self.handle("tail_loaded")
+
+    def start_frame(
+        self, slot: int, lane: int, *, with_state: bool, has_line: bool, credit: int | None = None
+    ) -> wire.Start:
+        """What a process needs to attempt it."""
+        work = self.work
+        start = wire.Start(
+            slot,
+            self.session.name,
+            self.id,
+            work.run.attempts,
+            work.message,
+            self.session_state if with_state else None,
+            None,
+            credit,
+            next_id=self.session.next_id,
+            lane=lane,
+            traceparent=work.run.traceparent,
+            has_line=has_line,
+        )
+        if saved := work.checkpoint:
+            start.progress, start.tail_from = saved.progress, saved.tail_from
+            start.next_step, start.has_earlier_steps = saved.steps_from, saved.steps_from > 0
+        if tail := self.tail:
+            start.log, start.steps = tail.log.source, tail.steps.source
+            start.next_step = tail.next_step
+        return start
 
     def observe(self, session: Session) -> None:
         """Turns what the store now says of the session into an event."""
@@ -126,32 +163,13 @@ class ClaimedRun:
             event = "tail_unreadable"
         self._waiting = None
         self.handle(event)
+        self._queue.dispatch()
 
     def _enqueue(self, _: None) -> None:
         self._queue.enqueue(self)
 
     def _start(self, attempt: Attempt) -> None:
-        self.attempt, self.has_started, work = attempt, True, self.work
-        start = wire.Start(
-            attempt.slot,
-            self.session.name,
-            self.id,
-            work.run.attempts,
-            work.message,
-            self.session_state if attempt.needs_state else None,
-            None,
-            attempt.credit,
-            next_id=self.session.next_id,
-            lane=attempt.lane,
-            traceparent=work.run.traceparent,
-        )
-        if saved := work.checkpoint:
-            start.progress, start.tail_from = saved.progress, saved.tail_from
-            start.next_step, start.has_earlier_steps = saved.steps_from, saved.steps_from > 0
-        if tail := self.tail:
-            start.log, start.steps = tail.log.source, tail.steps.source
-            start.next_step = tail.next_step
-        attempt.channel.submit(start)
+        self.attempt, self.has_started = attempt, True
 
     def _look(self, _: object) -> None:
         if self.work.run.deadline is not None or self.work.run.times_out_at is not None:

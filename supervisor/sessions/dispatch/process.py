@@ -7,7 +7,8 @@ suspects, and are retried in ever smaller cohorts (core/suspicion.py) until one 
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import Protocol
 
 from supervisord_lite.runtime import wire
@@ -21,6 +22,7 @@ from ..commit.queue import CommitQueue
 from ..rules.commands import Crash
 from .channel import Backpressure, Channel
 from .claimed_run import Attempt, ClaimedRun
+from .line import Line, Place
 from .logs import LogRecorder
 from .recorder import Recorder
 from .steps import StepRecorder
@@ -46,9 +48,11 @@ class Pool(Protocol):
 
     def dispatch(self) -> None: ...
 
+    def give_back(self, runs: Sequence[ClaimedRun]) -> None: ...
+
     def make_room(self) -> None: ...
 
-    def note_duration(self, seconds: float) -> None: ...
+    def note_durations(self, seconds: float, runs: int) -> None: ...
 
     def remove(self, process: Process) -> None: ...
 
@@ -57,15 +61,19 @@ class Process:
     def __init__(
         self,
         channel: Channel,
-        concurrency: int,
+        ready: wire.Ready,
         pool: Pool,
         commits: CommitQueue,
         urls: UrlSigner,
         limits: Limits,
     ) -> None:
         self.channel = channel
-        self.concurrency = concurrency
+        self.concurrency = ready.concurrency
         self.runs: dict[int, ClaimedRun] = {}  # by slot
+        self._slots = count(1)
+        self.line = Line(channel, self._slots, self._begin_in_turn, pool.give_back)
+        self.takes_a_line = False  # runs may be lined up behind those that it has
+        self.has_served = False
         self.handled = 0
         self.idle = asyncio.Event()
         self.idle.set()
@@ -75,7 +83,10 @@ class Process:
         self._urls = urls
         self._limits = limits
         self._open = self._closed = False
-        self._last_slot = 0
+        self._takes_turns = ready.takes_turns
+        self._awaits_proceed = False  # if its attempt is cut short
+        self._unsent: list[wire.Start] = []
+        self._turn_began_at = 0.0  # when its oldest run did, as far as is known here
         self._free_lanes: list[int] = []
         self._passes = 0  # that have ended, for `max_runs`
         self._use = wire.Use(0, "")
@@ -96,8 +107,9 @@ class Process:
         return min(room, max_runs - self._passes - len(self.runs))
 
     @property
-    def has_served(self) -> bool:
-        return self._last_slot > 0
+    def places(self) -> int:
+        """Its room, and the runs that it has."""
+        return max(self.room, 0) + len(self.runs)
 
     def open(self) -> None:
         if not self._open and not self._closed:
@@ -107,6 +119,15 @@ class Process:
     def close(self) -> None:
         """It gets no more runs."""
         self._open, self._closed = False, True
+        self.end_line()
+
+    def end_line(self) -> None:
+        """None is lined up again until it has been idle."""
+        self.takes_a_line = False
+        self.line.break_up()
+
+    def is_stalled(self, now: float, seconds: float) -> bool:
+        return self.takes_a_line and now - self._turn_began_at > seconds
 
     def recycle_if_due(self) -> None:
         """With `max_runs = 1` each run is to have a fresh process, so there is no taking turns."""
@@ -124,41 +145,34 @@ class Process:
             return False
         return cohort is None or cohort.deaths < 2 or now > run.claimed_at + cohort.probation
 
-    def start(self, run: ClaimedRun, credit: int | None) -> None:
+    def start(self, run: ClaimedRun, credit: int | None, *, is_quick: bool) -> None:
+        """Call `send` afterwards."""
         now = time.monotonic()
         if not self.runs:
             cohort = run.work.crashes.cohort
             self._cohort = cohort if cohort and cohort.deaths > 1 else None
             self._probation_ends = now + (cohort.probation if cohort else 0)
+        has_line = is_quick and self._takes_turns and run.is_fresh
+        self.takes_a_line = self._awaits_proceed = has_line
+        slot, with_state = next(self._slots), run.session_state is not self._state
         lane = self._free_lanes.pop() if self._free_lanes else len(self.runs)
-        self._last_slot += 1
-        self.runs[self._last_slot] = run
-        self.idle.clear()
-        recorder = Recorder(
-            run.claim,
-            run.id,
-            run.work.checkpoint,
-            run.tail.size if run.tail else 0,
-            out=self._out,
-            urls=self._urls,
-            most_bytes=self._limits.run_events,
+        self._unsent.append(
+            run.start_frame(slot, lane, with_state=with_state, has_line=has_line, credit=credit)
         )
-        needs_state = run.session_state is not self._state
-        self._keep_state(run.session_state)
-        slot = self._last_slot
-        steps = StepRecorder(run.claim, run.id, recorder, self.channel, slot, self._pool.make_room)
-        run.handle(
-            "assigned",
-            Attempt(
-                self.channel, slot, lane, self._out, recorder, steps, needs_state, now, now, credit
-            ),
-        )
+        self._begin(run, slot, lane, now, credit)
+
+    def send(self) -> None:
+        """Sends the runs that were started, in one write."""
+        if self._unsent:
+            frames, self._unsent = self._unsent, []
+            self.channel.submit(frames)
 
     def receive(self, frames: Iterable[wire.Frame | list[bytes]]) -> None:
         """Takes all that one read of its pipe gave. A list is consecutive events."""
-        self._heard_at, heard, has_ended = time.monotonic(), set(), False
+        self._heard_at, heard = time.monotonic(), set()
+        ended: list[float] = []  # when those attempts began
+        cut_short: list[float] = []  # when those were sent
         has_gone_idle = False
-        cut_short: list[float] = []  # when those attempts had started
         for frame in frames:
             if isinstance(frame, list):
                 heard.add(self._use.slot)
@@ -173,9 +187,9 @@ class Process:
             elif isinstance(frame, wire.Report) and (run := self.runs.get(frame.slot)):
                 heard.add(frame.slot)
                 if isinstance(frame, wire.Ending):
-                    has_ended = True
+                    ended.append(run.attempt.began_at)
                     if self._is_cut_short(frame):
-                        cut_short.append(run.attempt.started_at)
+                        cut_short.append(run.attempt.sent_at)
                     self._end(run, frame)
                 else:
                     has_gone_idle |= type(frame) is wire.Idle
@@ -183,10 +197,13 @@ class Process:
         for slot in heard:
             if run := self.runs.get(slot):
                 self._flush(run)
-        if has_ended:
-            oldest = next((run.attempt.started_at for run in self.runs.values()), None)
+        if ended:
+            self._note_durations(ended)
+            oldest = next((run.attempt.sent_at for run in self.runs.values()), None)
             self.channel.end_strays(min(cut_short, default=None), oldest)
-        if self._open and len(self.runs) < self.concurrency:
+        if has_gone_idle:
+            self.end_line()
+        if self._open and (len(self.runs) < self.concurrency or (ended and self.takes_a_line)):
             self._pool.dispatch()
         elif has_gone_idle:
             self._pool.make_room()
@@ -236,6 +253,40 @@ class Process:
             run.handle("broke_off", crashes.get(run) or Crash())
         return blameless or bool(runs)
 
+    def _begin_in_turn(self, place: Place) -> None:
+        self._begin(place.run, place.slot, 0, place.sent_at, None)
+
+    def _begin(
+        self, run: ClaimedRun, slot: int, lane: int, sent_at: float, credit: int | None
+    ) -> None:
+        self._turn_began_at = now = time.monotonic()
+        self.runs[slot], self.has_served = run, True
+        self.idle.clear()
+        self._keep_state(run.session_state)
+        recorder = Recorder(
+            run.claim,
+            run.id,
+            run.work.checkpoint,
+            run.tail.size if run.tail else 0,
+            out=self._out,
+            urls=self._urls,
+            most_bytes=self._limits.run_events,
+        )
+        steps = StepRecorder(run.claim, run.id, recorder, self.channel, slot, self._pool.make_room)
+        run.handle(
+            "assigned",
+            Attempt(
+                self.channel, slot, lane, self._out, recorder, steps, sent_at, now, now, credit
+            ),
+        )
+
+    def _note_durations(self, began: list[float]) -> None:
+        """Of runs that have just ended. Those that took turns shared the time."""
+        seconds = self._heard_at - min(began)
+        self._pool.note_durations(
+            seconds / len(began) if self._takes_turns else seconds, len(began)
+        )
+
     def _take(self, run: ClaimedRun, frame: wire.Report) -> None:
         steps = run.attempt.steps
         if isinstance(frame, wire.StepReport):
@@ -260,8 +311,10 @@ class Process:
         return type(frame) is wire.Stopped
 
     def _end(self, run: ClaimedRun, frame: wire.Ending) -> None:
+        if self._awaits_proceed and isinstance(frame, wire.CutShort):
+            self.end_line()
+            self.channel.control(wire.Proceed())
         self._vacate(run)
-        self._pool.note_duration(self._heard_at - run.attempt.started_at)
         if type(frame) is wire.Raised:
             run.handle("broke_off", self._raised(run, frame) if run.state == "running" else Crash())
             return
@@ -275,6 +328,8 @@ class Process:
             run.handle("broke_off", Crash())
         else:
             run.handle("parked" if is_parked else "finished", frame)
+        if self.line.places and not self.runs:
+            self.line.advance()
 
     def _flush(self, run: ClaimedRun) -> None:
         run.attempt.heard_at = self._heard_at
@@ -286,8 +341,9 @@ class Process:
         run.attempt.steps.close()
         self._flush(run)
         del self.runs[run.attempt.slot]
-        self._free_lanes.append(run.attempt.lane)
-        if not self.runs:
+        if not self._takes_turns:
+            self._free_lanes.append(run.attempt.lane)
+        if not (self.runs or self.line.places):
             self.idle.set()
 
     def _keep_state(self, state: bytes) -> None:

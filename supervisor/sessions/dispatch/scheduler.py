@@ -1,14 +1,18 @@
 """One worker's share of this node: how many sessions to claim, and which process gets each run.
 
-It claims as many sessions as its processes have room for. When runs are much shorter than a commit
-it claims further sessions ahead, so that a process need not wait for the store between two runs.
-A session's next run is never among those: it is claimed only by the commit that ends the one
-before it. A claim that finds no process soon is given back, for any node to take.
+It claims as many sessions as its processes have room for. When runs are not much longer than a
+commit it claims further sessions ahead, so that a process need not wait for the store between two
+runs. A session's next run is never among those: it is claimed only by the commit that ends the one
+before it. A claim that finds no process soon is given back, for any node to take. The quickest runs
+wait in the processes' own queues (line.py).
 """
 
 import asyncio
+import math
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 from supervisord_lite.runtime import wire
@@ -27,11 +31,12 @@ from .machine import Event
 from .process import Process
 from .tail import TailCopy
 
+MOST_AHEAD = 256  # sessions, for each process
 _COMMITS_AHEAD = 3
-_MOST_AHEAD = 256  # sessions, for each process
+_NEGLIGIBLE = 20  # a run that lasts this many commits gains too little from a claim ahead
 # The rest are seconds.
-_LEAST_AHEAD = 0.005
-_SLOW_RUN = 0.05
+_LEAST_AHEAD, _LONGEST_AHEAD = 0.005, 0.05
+_QUICK_RUN, _SLOW_RUN = 0.002, 0.2
 _TICK = 0.05
 _GIVE_BACK_AFTER = 0.1
 _LINGER = 0.5  # for which a run that waits keeps its process, unless the place is wanted
@@ -74,6 +79,7 @@ class Scheduler:
         # Runs of one rank wait for the same thing, so only the first of each is ever looked at.
         self._queues: dict[_Rank, OrderedDict[ClaimedRun, None]] = {}
         self._run_seconds = _SLOW_RUN  # lately
+        self._ahead = 0  # sessions that it claims for each process, beyond its room
         self._timer: asyncio.TimerHandle | None = None
         self._checked_at = time.monotonic()
 
@@ -81,21 +87,17 @@ class Scheduler:
     def may_run(self) -> bool:
         return self._lease.held
 
-    @property
-    def is_hurried(self) -> bool:
-        """Whether it has quick runs lined up, each of which needs the event loop to start it."""
-        return bool(self._queues) and self._run_seconds < _LEAST_AHEAD
-
-    def wanted(self, commit_seconds: float) -> int:
+    def wanted(self) -> int:
         """How many more sessions it would claim now."""
-        room = sum([max(process.room, 0) + len(process.runs) for process in self._processes])
-        if room:
-            room += self._ahead(commit_seconds) * len(self._processes)
+        room = 0
+        for process in self._processes:
+            if places := process.places:
+                room += places + self._ahead
         return max(room - len(self.runs), 0)
 
-    def add(self, channel: Channel, concurrency: int) -> Process:
+    def add(self, channel: Channel, ready: wire.Ready) -> Process:
         """Takes on a process that has loaded. It gets work once it is opened."""
-        process = Process(channel, concurrency, self, self._commits, self._urls, self._limits)
+        process = Process(channel, ready, self, self._commits, self._urls, self._limits)
         self._processes.append(process)
         self._keep_ticking()
         return process
@@ -103,17 +105,19 @@ class Scheduler:
     def remove(self, process: Process) -> None:
         self._processes.remove(process)
 
-    def take(self, grant: Grant, *, is_safe: bool) -> None:
-        """A claim is not safe if the lease may have lapsed since it was made."""
-        has_a_past = grant.work.run.first_id is not None or grant.work.run.has_steps
-        tail = TailCopy(grant, self._read, self._spool) if has_a_past else None
-        if earlier := self.runs.get(grant.session.key):
-            earlier.handle("claim_lost")
-        run = self.runs[grant.session.key] = ClaimedRun(grant, tail, self, self._commits)
-        if is_safe and self.is_open:
-            run.load()
-        else:
-            run.handle("unwanted")
+    def take(self, grants: Sequence[Grant], *, is_safe: bool) -> None:
+        """Claims are not safe if the lease may have lapsed since they were made."""
+        for grant in grants:
+            has_a_past = grant.work.run.first_id is not None or grant.work.run.has_steps
+            tail = TailCopy(grant, self._read, self._spool) if has_a_past else None
+            if earlier := self.runs.get(grant.session.key):
+                earlier.handle("claim_lost")
+            run = self.runs[grant.session.key] = ClaimedRun(grant, tail, self, self._commits)
+            if is_safe and self.is_open:
+                run.load()
+            else:
+                run.handle("unwanted")
+        self.dispatch()
 
     def observe(self, session: Session) -> None:
         """Takes in a commit's change to one of its sessions."""
@@ -135,7 +139,13 @@ class Scheduler:
 
     def enqueue(self, run: ClaimedRun) -> None:
         self._queues.setdefault(_rank(run), OrderedDict())[run] = None
-        self.dispatch()
+
+    def give_back(self, runs: Sequence[ClaimedRun]) -> None:
+        """Runs that were lined up in a process are first in the queue again."""
+        for run in reversed(runs):
+            self.enqueue(run)
+            self._queues[_rank(run)].move_to_end(run, last=False)
+        asyncio.get_running_loop().call_soon(self.dispatch)
 
     def forget(self, run: ClaimedRun) -> None:
         if not run.has_started:
@@ -145,20 +155,14 @@ class Scheduler:
 
     def dispatch(self) -> None:
         free = [process for process in self._processes if process.room > 0]
-        if free and self._queues and self.may_run:
-            now, is_paced = time.monotonic(), self.config.slow_readers == "pace"
-            for rank in sorted(self._queues, reverse=True):
-                while free and (queue := self._queues.get(rank)):
-                    run = next(iter(queue))
-                    if not (fit := [process for process in free if process.admits(run, now)]):
-                        break
-                    self._dequeue(run)
-                    process = min(fit, key=_load)
-                    process.start(run, max(self._credit(run), 0) if is_paced else None)
-                    if not process.room:
-                        free.remove(process)
+        if self.may_run:
+            self._break_up_lines_in_the_way(has_room=bool(free))
+            if free and self._queues:
+                self._start_runs(free)
+            if self._queues and self._is_quick:
+                self._line_up_runs()
         self._keep_ticking()
-        if free:
+        if self.name in self._commits.search and self.wanted():
             self._commits.look_for_work()
 
     def make_room(self) -> None:
@@ -168,10 +172,11 @@ class Scheduler:
             for process in self._processes:
                 process.park_idle_runs(0)
 
-    def note_duration(self, seconds: float) -> None:
+    def note_durations(self, seconds: float, runs: int) -> None:
         """Quick to see that runs have become slow, and slow to believe that they are quick."""
         change = min(max(seconds, 1e-6), _SLOW_RUN) / self._run_seconds
-        self._run_seconds *= change ** (0.5 if change > 1 else 0.2)
+        self._run_seconds *= change ** (1 - (0.5 if change > 1 else 0.8) ** runs)
+        self._ahead = self._claims_ahead()
 
     def close(self) -> None:
         """Claims nothing more, and gives back every run that has not started."""
@@ -186,14 +191,58 @@ class Scheduler:
         for run in list(self.runs.values()):
             run.handle(event, detail)
 
-    def _ahead(self, commit_seconds: float) -> int:
+    @property
+    def _is_quick(self) -> bool:
+        return self._ahead > 0 and self._run_seconds < _QUICK_RUN
+
+    def _claims_ahead(self) -> int:
         """Enough sessions to keep one process busy for a few commits."""
-        config = self.config
+        config, commit_seconds = self.config, self._commits.commit_seconds
         has_short_timeout = config.run_timeout is not None and config.run_timeout < _SHORT_TIMEOUT
         if config.slow_readers == "pace" or config.max_runs is not None or has_short_timeout:
             return 0
-        span = min(max(commit_seconds * _COMMITS_AHEAD, _LEAST_AHEAD), _SLOW_RUN)
-        return min(max(int(span / self._run_seconds), 1), _MOST_AHEAD) - 1
+        span = min(max(commit_seconds * _COMMITS_AHEAD, _LEAST_AHEAD), _LONGEST_AHEAD)
+        is_short = self._run_seconds < min(commit_seconds * _NEGLIGIBLE, _SLOW_RUN * 0.9)
+        return min(max(int(span / self._run_seconds) - 1, is_short), MOST_AHEAD)
+
+    def _break_up_lines_in_the_way(self, *, has_room: bool) -> None:
+        """No run stays in line while a process is idle, or goes ahead of one that outranks it."""
+        if lines := [process.line for process in self._processes if process.line.places]:
+            if has_room and not self._queues:
+                max(lines, key=lambda line: len(line.places)).break_up()
+            elif self._queues:
+                top = max(self._queues)
+                for line in lines:
+                    if _rank(line.places[-1].run) < top:
+                        line.break_up()
+
+    def _start_runs(self, free: list[Process]) -> None:
+        now, is_paced, used = time.monotonic(), self.config.slow_readers == "pace", free.copy()
+        for rank in sorted(self._queues, reverse=True):
+            while free and (queue := self._queues.get(rank)):
+                run = next(iter(queue))
+                if not (fit := [process for process in free if process.admits(run, now)]):
+                    break
+                self._dequeue(run)
+                process = min(fit, key=_load)
+                credit = max(self._credit(run), 0) if is_paced else None
+                process.start(run, credit, is_quick=self._is_quick)
+                if not process.room:
+                    free.remove(process)
+        for process in used:
+            process.send()
+
+    def _line_up_runs(self) -> None:
+        """Deals the first queue out evenly."""
+        queue = self._queues[rank := max(self._queues)]
+        busy = [process for process in self._processes if process.takes_a_line and process.runs]
+        for dealt, process in enumerate(busy):
+            share = math.ceil(len(queue) / (len(busy) - dealt))
+            room = max(self._ahead - len(process.line.places), 0)
+            for run in process.line.extend(islice(queue, min(share, room))):
+                del queue[run]
+        if not queue:
+            del self._queues[rank]
 
     def _credit(self, run: ClaimedRun) -> int:
         return run.session.position + self.config.window - self._feeds.backlog(run.session)
@@ -217,6 +266,8 @@ class Scheduler:
                 run.attempt.steps.announce()
                 self.pace(run)  # a reader may have stalled
             process.park_idle_runs(_LINGER)
+            if process.is_stalled(now, _TICK):
+                process.end_line()
         if watchdog := self.config.watchdog:
             # If this loop was held up, what the processes said has yet to be read.
             late = now - self._checked_at > watchdog / 2 + _TICK
@@ -226,10 +277,11 @@ class Scheduler:
         self.dispatch()
         self.make_room()
         if not any(process.room for process in self._processes):
+            longest = _GIVE_BACK_AFTER + (2 * self._run_seconds if self._ahead else 0)
             for run in [run for queue in self._queues.values() for run in queue]:
-                if now - run.claimed_at > _GIVE_BACK_AFTER:
+                if now - run.claimed_at > longest:
                     run.handle("unwanted")
-                    self._run_seconds = _SLOW_RUN
+                    self._run_seconds, self._ahead = _SLOW_RUN, 0
 
 
 def _rank(run: ClaimedRun) -> _Rank:
