@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import threading
+import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, NamedTuple
@@ -94,7 +95,7 @@ class Attempt:
         )
 
     def _begin(self) -> Pass:
-        start = self._start
+        start, self._began_at = self._start, time.monotonic()
         self._serving = Serving(self.slot, self.lane, start.session, start.run, start.traceparent)
         SERVING.set(self._serving)
         self._span = tracing.span_of_pass(self._serving, start.attempt)
@@ -176,6 +177,7 @@ class Attempt:
         if ending := self._forced_ending():
             return ending
         done = self._journal.finish(current.result if output is None else output)
+        done.seconds = time.monotonic() - self._began_at
         self.state = self._journal.saved_state
         return done
 

@@ -272,6 +272,7 @@ class Done(Struct):
     result: bytes
     state: bytes | None  # None: unchanged
     sends: list[Send]
+    seconds: float = 0  # that the pass took
 
 
 class Failed(Struct):

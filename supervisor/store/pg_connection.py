@@ -10,7 +10,7 @@ import os
 import select
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,8 @@ import psycopg
 from psycopg.errors import Diagnostic
 from psycopg.pq import TransactionStatus
 
+from .pg_clock import ServerClock
+from .pg_pipeline import Pipeline, Query
 from .pg_settings import APPLY
 from .port import StoreError
 from .sql import POSTGRES_NOW
@@ -29,16 +31,20 @@ _LOOK_AGAIN = 2  # milliseconds
 
 
 class Connection:
-    def __init__(self, raw: psycopg.Connection[Any], timeout: float) -> None:
+    def __init__(self, raw: psycopg.Connection[Any], timeout: float, clock: ServerClock) -> None:
         self.raw = raw
         self.pid = 0  # of its backend
         self.began: float | None = None  # the server's time at the transaction's first round trip
+        self.now: float | None = None  # for the transaction: that time, or a forecast of it
+        self.clock = clock
         self.overdue_at: float | None = None
         self.is_shared = False
         self.is_listening = False
-        self._opening: list[tuple[str, Any]] = [(_BEGIN, None), (_SELECT_NOW, None)]
+        self._opening: list[Query] = [(_BEGIN, ()), (_SELECT_NOW, ())]
         self._timeout = timeout
-        self._unsent: list[tuple[str, Any]] = []
+        self._pipeline = Pipeline(raw)
+        self._unsent: list[Query] = []
+        self._unsent_bytes = 0
         self._is_unreplicated = False
         raw.add_notice_handler(self._on_notice)
         # A descriptor of its own, because libpq closes its one whenever it likes.
@@ -47,7 +53,9 @@ class Connection:
     @property
     def hung_up(self) -> bool:
         """An idle connection is readable only if the server has closed it."""
-        return self._is_readable(0)
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(0))
 
     def wait_for_server(self, can_do_without: Callable[[], bool]) -> None:
         """A pooler with no server process free lets a client in, and queues its first statement."""
@@ -57,8 +65,8 @@ class Connection:
             if not link.is_busy():
                 if link.get_result() is None:
                     return
-            elif self._is_readable(_LOOK_AGAIN):
-                link.consume_input()
+            elif self._pipeline.wait(_LOOK_AGAIN):
+                continue
             elif can_do_without() or time.monotonic() > give_up_at:
                 raise psycopg.OperationalError("the pooler has no server connection free")
 
@@ -69,14 +77,14 @@ class Connection:
             self._opening.insert(1, applying)
         else:
             self.fetch(*applying)
-            self.raw.prepare_threshold = 0
+            self._pipeline.prepares = True
 
     @contextmanager
     def transaction(self, *instead_of_begin: str) -> Iterator[None]:
-        self.began = None
+        self.began = self.now = None
         self._unsent = self._opening.copy()
         if instead_of_begin:
-            self._unsent[:1] = [(sql, None) for sql in instead_of_begin]
+            self._unsent[:1] = [(sql, ()) for sql in instead_of_begin]
         try:
             yield
             if self.raw.pgconn.transaction_status == TransactionStatus.INERROR:
@@ -88,25 +96,29 @@ class Connection:
                 self.fetch("ROLLBACK")
             raise
 
-    def send(self, sql: str, parameters: Any = None) -> None:
+    def send(self, sql: str, parameters: Sequence[Any] = (), size: int = 0) -> None:
         """It travels with the next `fetch`, which also raises its errors."""
         self._unsent.append((sql, parameters))
+        self._unsent_bytes += size
 
-    def fetch(self, sql: str, parameters: Any = None) -> list[Any]:
+    def fetch(self, sql: str, parameters: Sequence[Any] = (), size: int = 0) -> list[Any]:
+        """`size` is that of the parameters, if they may be large."""
         unsent, self._unsent = self._unsent, []
-        statements = [*(() if sql.startswith("ROLLBACK") else unsent), (sql, parameters)]
-        self.expect_answer(sum(blob_bytes(values) for _, values in statements))
+        queries = [*(() if sql.startswith("ROLLBACK") else unsent), (sql, parameters)]
+        self.expect_answer(size + self._unsent_bytes)
+        asked_at, self._unsent_bytes = time.monotonic(), 0
         try:
-            with self.raw.pipeline() if len(statements) > 1 else contextlib.nullcontext():
-                cursors = [self.raw.execute(*statement, binary=True) for statement in statements]
+            results = self._pipeline.run(queries)
         finally:
             self.overdue_at = None
         if self._is_unreplicated:
             self._is_unreplicated = False
             raise StoreError("PostgreSQL: a commit's wait for the standby was cancelled")
-        if statements[0][0] == _BEGIN:
-            [(self.began, self.pid)] = cursors[len(self._opening) - 1].fetchall()
-        return cursors[-1].fetchall() if cursors[-1].rownumber is not None else []
+        if queries[0][0] == _BEGIN:
+            [(began, self.pid)] = self._pipeline.rows(results[len(self._opening) - 1])
+            self.began, self.now = began, self.now or began
+            self.clock.note(asked_at, began)
+        return self._pipeline.rows(results[-1])
 
     def expect_answer(self, size: int = 0) -> None:
         """It is cut if nothing moves in time, with more time for `size` bytes to be sent."""
@@ -115,10 +127,18 @@ class Connection:
     def listen(self, channel: str) -> None:
         """LISTEN takes no parameter, and monitoring roles can read a statement's text."""
         self.is_listening = True
-        self.send("SELECT set_config('supervisord_lite.channel', %s, false)", [channel])
+        self.send("SELECT set_config('supervisord_lite.channel', $1, false)", [channel])
         self.fetch("""DO $$ BEGIN
             EXECUTE 'LISTEN ' || quote_ident(current_setting('supervisord_lite.channel'));
         END $$""")
+
+    def notifications(self, seconds: float) -> Iterator[str]:
+        """Their payloads, until none has come for that long."""
+        while True:
+            while notification := self.raw.pgconn.notifies():
+                yield notification.extra.decode()
+            if not self._pipeline.wait(int(seconds * 1000)):
+                return
 
     def sever(self) -> None:
         """Wakes the thread that is waiting on it, with an error."""
@@ -129,11 +149,6 @@ class Connection:
         self.raw.close()
         self._socket.close()
 
-    def _is_readable(self, milliseconds: int) -> bool:
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
-        return bool(poll.poll(milliseconds))
-
     def _on_notice(self, notice: Diagnostic) -> None:
         """A commit whose wait for a standby is cancelled succeeds, with only a warning.
 
@@ -141,10 +156,3 @@ class Connection:
         """
         if notice.source_function == "SyncRepWaitForLSN":
             self._is_unreplicated = True
-
-
-def blob_bytes(parameters: Any) -> int:
-    columns = parameters if isinstance(parameters, list) else ()
-    arrays = (column for column in columns if isinstance(column, list))
-    blobs = (array for array in arrays if isinstance(next(filter(None, array), None), bytes))
-    return sum(len(blob or b"") for column in blobs for blob in column)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import psycopg
 
 from .failures import damaged
-from .port import StoreError, StoreFull, StoreRefused
+from .port import StoreConflict, StoreError, StoreFull, StoreRefused
 
 # Each is a SQLSTATE, or the two characters of a class of them.
 _DAMAGE = (
@@ -27,6 +27,9 @@ _REFUSAL = (
     "P0",  # a trigger
     "XX",  # an internal error
 )
+_CONNECTION = "08", "57P"
+_CONFLICT = "40001"
+_KINDS = {"53100": StoreFull, _CONFLICT: StoreConflict}
 _ADVICE = {
     "25006": "it is a standby, or default_transaction_read_only is on for the role or the database",
 }
@@ -44,14 +47,22 @@ def failures(*, starting: bool = False) -> Iterator[None]:
             raise damaged(f"PostgreSQL: {summary}") from None
         if state in _ADVICE:
             summary += f" ({_ADVICE[state]})"
-        kind = StoreRefused if refused else StoreError
-        raise (StoreFull if state == "53100" else kind)(f"PostgreSQL: {summary}") from None
+        failure = _KINDS.get(state, StoreRefused if refused else StoreError)(
+            f"PostgreSQL: {summary}"
+        )
+        failure.was_rolled_back = _was_rolled_back(error)
+        raise failure from None
 
 
 def is_refusal(error: Exception) -> bool:
     """If so, nothing was committed, and nothing is wrong with the connection that it came on."""
     if not isinstance(error, psycopg.Error):
         return isinstance(error, StoreRefused)
-    # The server or a pooler can end a connection with any code, even once it has committed.
+    state = error.sqlstate or ""
+    return _was_rolled_back(error) and state.startswith((*_DAMAGE, *_REFUSAL, _CONFLICT))
+
+
+def _was_rolled_back(error: psycopg.Error) -> bool:
+    """The server or a pooler can end a connection with any code, even once it has committed."""
     is_fatal = (error.diag.severity_nonlocalized or error.diag.severity) in ("FATAL", "PANIC")
-    return not is_fatal and (error.sqlstate or "").startswith(_DAMAGE + _REFUSAL)
+    return not (is_fatal or error.sqlstate is None or error.sqlstate.startswith(_CONNECTION))

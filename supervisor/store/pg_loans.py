@@ -1,7 +1,7 @@
 """An application's own connection to PostgreSQL, borrowed for a part of its transaction."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..core.errors import BadRequest
 class Loan:
     """Make it on the connection's event loop, and use it from another thread."""
 
-    began = None
+    now = None
 
     def __init__(self, connection: object) -> None:
         if not isinstance(connection, psycopg.Connection | psycopg.AsyncConnection):
@@ -30,16 +30,14 @@ class Loan:
         self._raw = connection
         self._loop = asyncio.get_running_loop()
 
-    def fetch(self, sql: str, parameters: Any = None) -> list[Any]:
+    def fetch(self, sql: str, parameters: Sequence[Any] = (), size: int = 0) -> list[Any]:
         # Never prepared: this connection lacks the settings that keep a cached plan on its index.
         if isinstance(self._raw, psycopg.Connection):
-            cursor = psycopg.Cursor(self._raw, row_factory=tuple_row)
+            cursor = psycopg.RawCursor(self._raw, row_factory=tuple_row)
             cursor.execute(sql, parameters, prepare=False, binary=True)
             return cursor.fetchall() if cursor.description else []
         fetching = _fetch_async(self._raw, sql, parameters)
         return asyncio.run_coroutine_threadsafe(fetching, self._loop).result()
-
-    send = fetch
 
     @contextmanager
     def transaction(self) -> Iterator[Loan]:
@@ -57,7 +55,7 @@ class Loan:
 
 
 async def _fetch_async(raw: psycopg.AsyncConnection[Any], sql: str, parameters: Any) -> list[Any]:
-    cursor = psycopg.AsyncCursor(raw, row_factory=tuple_row)
+    cursor = psycopg.AsyncRawCursor(raw, row_factory=tuple_row)
     await cursor.execute(sql, parameters, prepare=False, binary=True)
     return await cursor.fetchall() if cursor.description else []
 

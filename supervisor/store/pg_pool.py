@@ -2,11 +2,11 @@
 
 import contextlib
 import logging
-import math
 import os
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
 from ..core.errors import StartError
+from .pg_clock import ServerClock
 from .pg_connection import Connection
 from .pg_errors import is_refusal
 from .pg_poolers import Fetch, pooler_keeps_sessions
@@ -50,6 +51,7 @@ class Connections:
         self._name = f"supervisord-lite {os.urandom(8).hex()}"
         self._timeout = timeout
         self._fsync = fsync
+        self._clock = ServerClock()
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
         self._open: set[Connection] = set()  # idle, busy, or on their way from one to the other
@@ -76,7 +78,7 @@ class Connections:
             # After a failover it may be talking to a standby, or to nobody. So may the others.
             sound = is_refusal(error)
             if connection.raw.broken:
-                began = connection.began if connection.is_shared else math.inf
+                began = connection.began if connection.is_shared else sys.float_info.max
                 self._lost[connection.pid] = began or 0
             raise
         finally:
@@ -93,13 +95,13 @@ class Connections:
         with self.taken() as connection, connection.transaction():
             yield connection
 
-    def fetch(self, sql: str, parameters: Any) -> list[Any]:
+    def fetch(self, sql: str, parameters: Sequence[Any], size: int) -> list[Any]:
         """Runs one statement, and commits it."""
         with self.taken() as connection:
             if not connection.is_shared:
-                return connection.fetch(sql, parameters)
+                return connection.fetch(sql, parameters, size)
             with connection.transaction():  # for the settings
-                return connection.fetch(sql, parameters)
+                return connection.fetch(sql, parameters, size)
 
     def examine_pooler(self) -> None:
         @contextmanager
@@ -182,7 +184,7 @@ class Connections:
                 application_name="supervisord-lite",
                 client_encoding="UTF8",
             )
-            return Connection(raw, self._timeout * 2)
+            return Connection(raw, self._timeout * 2, self._clock)
         except (OSError, UnicodeError) as error:  # no descriptor left, or an impossible host name
             raise StoreError(f"PostgreSQL: can't connect: {error}") from None
 
@@ -202,10 +204,10 @@ class Connections:
         lost = self._lost.copy()
         alive = connection.fetch(
             f"""SELECT pid, CASE WHEN {AWAITS_CLIENT} THEN pg_terminate_backend(pid) END
-            FROM unnest(%s::int[], %s::float8[]) AS lost(pid, began)
+            FROM unnest($1::int[], $2::float8[]) AS lost(pid, began)
             JOIN pg_stat_activity USING (pid)
-            WHERE application_name = %s AND coalesce(date_part('epoch', xact_start), 0) <= began""",
-            [list(lost), [float(began) for began in lost.values()], self._name],
+            WHERE application_name = $3 AND coalesce(date_part('epoch', xact_start), 0) <= began""",
+            [list(lost), list(lost.values()), self._name],
         )
         for pid in lost.keys() - {pid for pid, _ in alive}:
             self._lost.pop(pid, None)
@@ -246,6 +248,6 @@ def _listen(connections: Connections, channel: str, hear: Callable[[str], None])
         connection.listen(channel)
         hear("")
         while True:
-            for notice in connection.raw.notifies(timeout=_PING):
-                hear(notice.payload)
+            for payload in connection.notifications(_PING):
+                hear(payload)
             connection.listen(channel)  # again, as a ping

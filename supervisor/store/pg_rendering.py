@@ -1,35 +1,48 @@
-"""Renders statements for psycopg. Many rows of parameters travel as an array for each column."""
+"""Renders statements for PostgreSQL. Many rows of parameters travel as an array for each column."""
 
-from collections.abc import Sequence
 from functools import cache
-from typing import Any
-
-from msgspec import json
 
 from .database import Values
+from .pg_pipeline import Query
 from .sql import Parameter, Rows, Statement, Table
 
 SQL_TYPES = {str: "text", bytes: "bytea", int: "bigint", float: "float8", bool: "boolean"}
-# psycopg types a list of numbers by its values, which is slow and makes a plan for each mix. So
-# these go as an array literal, in which they are spelt as in JSON.
-_AS_LITERAL = int, float, bool
 
 
-def for_one_row(
-    statement: Statement, schema: str, values: Sequence[Any]
-) -> tuple[str, dict[str, Any]]:
-    """The SQL and its parameters."""
-    named = {p.name: value for p, value in zip(statement.parameters, values, strict=True)}
-    return _with_placeholders(statement, schema), named
+def query_for(statement: Statement, schema: str, rows: Values, *, is_select: bool) -> Query:
+    """One query that runs the statement for each row of parameters."""
+    if len(rows) == 1:
+        [row] = rows
+        return _for_one_row(statement, schema), row
+    return _for_each_row(statement, schema, is_select), list(map(list, zip(*rows, strict=True)))
+
+
+def blob_bytes(statement: Statement, rows: Values) -> int:
+    return sum([len(row[column] or b"") for column in _blob_columns(statement) for row in rows])
 
 
 @cache
-def for_each_row(statement: Statement, schema: str, *, is_select: bool) -> str:
-    """SQL whose parameters are `arrays_of`. They are joined in as the table `given`."""
+def _blob_columns(statement: Statement) -> list[int]:
+    return [place for place, one in enumerate(statement.parameters) if one.type is bytes]
+
+
+@cache
+def _for_one_row(statement: Statement, schema: str) -> str:
+    def render(part: Table | Parameter | Rows) -> str:
+        if isinstance(part, Parameter):
+            return f"${statement.parameters.index(part) + 1}::{SQL_TYPES[part.type]}"
+        return _qualified(part, schema) if isinstance(part, Table) else ""
+
+    return statement.render("postgres", render)
+
+
+@cache
+def _for_each_row(statement: Statement, schema: str, is_select: bool) -> str:
+    """The arrays are joined in as the table `given`."""
     names = ", ".join(parameter.name for parameter in statement.parameters)
     arrays = ", ".join(
-        f"%{'t' if parameter.type in _AS_LITERAL else 'b'}::{SQL_TYPES[parameter.type]}[]"
-        for parameter in statement.parameters
+        f"${number}::{SQL_TYPES[parameter.type]}[]"
+        for number, parameter in enumerate(statement.parameters, 1)
     )
     given = f"unnest({arrays}) AS given({names})"
 
@@ -41,23 +54,6 @@ def for_each_row(statement: Statement, schema: str, *, is_select: bool) -> str:
     sql = statement.render("postgres", render)
     # OFFSET 0 keeps it a lookup for each row, in the rows' order, whatever the statistics say.
     return f"SELECT found.* FROM {given}, LATERAL ({sql} OFFSET 0) AS found" if is_select else sql
-
-
-def arrays_of(statement: Statement, rows: Values) -> list[Any]:
-    return [
-        f"{{{json.encode(column)[1:-1].decode()}}}" if p.type in _AS_LITERAL else list(column)
-        for column, p in zip(zip(*rows, strict=True), statement.parameters, strict=True)
-    ]
-
-
-@cache
-def _with_placeholders(statement: Statement, schema: str) -> str:
-    def render(part: Table | Parameter | Rows) -> str:
-        if isinstance(part, Parameter):
-            return f"%({part.name})s::{SQL_TYPES[part.type]}"
-        return _qualified(part, schema) if isinstance(part, Table) else ""
-
-    return statement.render("postgres", render)
 
 
 def _qualified(table: Table, schema: str) -> str:

@@ -1,8 +1,8 @@
 """The settings that a node's statements run under, whatever its role or PGOPTIONS would give."""
 
 APPLY = (
-    "SELECT count(pg_catalog.set_config(name, value, %s)) FROM ROWS FROM "
-    "(pg_catalog.unnest(%s::text[]), pg_catalog.unnest(%s::text[])) AS settings(name, value)"
+    "SELECT count(pg_catalog.set_config(name, value, $1)) FROM ROWS FROM "
+    "(pg_catalog.unnest($2::text[]), pg_catalog.unnest($3::text[])) AS settings(name, value)"
 )
 
 

@@ -74,21 +74,21 @@ def check_server(connection: Connection, *, fsync: bool) -> None:
 def migrate(connection: Connection, schema: str) -> None:
     """One node at a time, and all or nothing."""
     fetch, quoted = connection.fetch, f'"{schema}"'
-    fetch("SELECT pg_advisory_xact_lock(hashtext(%s))", [schema])
+    fetch("SELECT pg_advisory_xact_lock(hashtext($1))", [schema])
     # Even with IF NOT EXISTS, creating needs a privilege that a prepared role may lack.
-    if not fetch("SELECT 1 FROM pg_namespace WHERE nspname = %s", [schema]):
+    if not fetch("SELECT 1 FROM pg_namespace WHERE nspname = $1", [schema]):
         fetch(f"CREATE SCHEMA {quoted}")
     fetch(f"SET LOCAL search_path = {quoted}")
     if (version := read_format(connection, schema)) is None:
         fetch("CREATE TABLE versions (version integer PRIMARY KEY)")
     for number, script in migrations_after("postgres", version or 0, f"the schema {quoted}"):
         connection.raw.execute(script, prepare=False)
-        fetch("INSERT INTO versions VALUES (%s)", [number])
+        fetch("INSERT INTO versions VALUES ($1)", [number])
 
 
 def read_format(connection: Connection, schema: str) -> int | None:
     """None if there is no store."""
-    found = "SELECT 1 FROM pg_tables WHERE schemaname = %s AND tablename = 'versions'"
+    found = "SELECT 1 FROM pg_tables WHERE schemaname = $1 AND tablename = 'versions'"
     if not connection.fetch(found, [schema]):
         return None
     return int(connection.fetch(f'SELECT coalesce(max(version), 0) FROM "{schema}".versions')[0][0])

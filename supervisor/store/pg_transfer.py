@@ -67,7 +67,7 @@ class PostgresSource(_Schema):
         """The server's estimate."""
         [(count,)] = self._connection.fetch(
             """SELECT coalesce(sum(n_live_tup), 0) FROM pg_stat_user_tables
-            WHERE schemaname = %s AND relname = ANY(%s)""",
+            WHERE schemaname = $1 AND relname = ANY($2::text[])""",
             [self._schema, [table.name for table in CARRIED]],
         )
         return int(count)
@@ -135,7 +135,8 @@ class PostgresTarget(_Schema):
         fetch, carried = self._connection.fetch, {table.name: table for table in CARRIED}
         for table, column in fetch(
             """SELECT table_name::text, column_name::text FROM information_schema.columns
-            WHERE table_schema = %s AND table_name = ANY(%s) AND is_identity = 'YES'""",
+            WHERE table_schema = $1::text AND table_name = ANY($2::text[])
+            AND is_identity = 'YES'""",
             [self._schema, list(carried)],
         ):
             name = self.names(carried[table])

@@ -19,9 +19,15 @@ SECOND_WRITER = "+"  # after a node's id, it names that node's writer of large c
 class StoreError(Exception):
     """The database failed. If that was during a commit, the commit may yet have happened."""
 
+    was_rolled_back = False  # the database said so, which leaves no doubt
+
 
 class StoreFull(StoreError):
     """The database's disk has no room, or may have none."""
+
+
+class StoreConflict(StoreError):
+    """What `Sessions.assume` was told is no longer true. Nothing was committed."""
 
 
 class StoreRefused(StoreError):

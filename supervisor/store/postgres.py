@@ -1,9 +1,16 @@
-"""The store as a PostgreSQL schema, which any number of nodes share."""
+"""The store as a PostgreSQL schema, which any number of nodes share.
+
+Writes cost no round trip of their own: they travel with the next read, or with COMMIT. So a
+transaction takes two trips, one to lock and read its sessions and one for the rest. If the node
+already knows the sessions, it takes one: it *assumes* that they are unchanged and foretells the
+server's time, and the server checks both before it carries out the writes.
+"""
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import starmap
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -13,27 +20,43 @@ from ..core.clocks import StoreTime
 from ..core.errors import StartError
 from ..core.records import Session, worker_of
 from .database import Database, Values
-from .pg_connection import blob_bytes
+from .pg_clock import MOST_AHEAD, MOST_BEHIND
+from .pg_connection import Connection
 from .pg_errors import failures
 from .pg_loans import Loan
 from .pg_pool import AWAITS_CLIENT, Connections, check_url, relay
-from .pg_rendering import arrays_of, for_each_row, for_one_row
+from .pg_rendering import blob_bytes, query_for
 from .pg_start import prepare
 from .port import SECOND_WRITER, Hint, StoreError
 from .repositories import Repositories
-from .repositories.base import KEY, TIME
+from .repositories.base import KEY, TIME, WORKER
 from .repositories.nodes import Nodes
 from .repositories.sessions import SELECT, Sessions
-from .schema import COMMITS, NODES, SESSIONS, VERSIONS, check_format
-from .sql import FROM_ROWS, NOW, SKIP_LOCKED, Parameter, Statement, joined, singles
+from .schema import COMMITS, FORMAT, NODES, SESSIONS, VERSIONS, check_format
+from .sql import FROM_ROWS, NOW, SKIP_LOCKED, Parameter, Statement, Table, joined, singles
 
 _LONGEST_HINT = 7900  # NOTIFY takes under 8,000 bytes
 _LARGEST_WRITE = 2**28  # an array, and a statement's parameters together, must be under 1 GB
 _WRITER, _NUMBER = COMMITS["writer"], COMMITS["number"]
 _CHANNEL, _PAYLOAD = Parameter("channel", str), Parameter("payload", str)
-_NOTIFY = Statement(t"SELECT pg_notify({_CHANNEL}, {_PAYLOAD})", _CHANNEL, _PAYLOAD)
+_NOTIFY = Statement(
+    t"""SELECT pg_notify({_CHANNEL}, {_PAYLOAD})
+    WHERE EXISTS (SELECT FROM {NODES} WHERE id <> {NODES["id"]} AND expires_at > {NOW})""",
+    _CHANNEL,
+    _PAYLOAD,
+    NODES["id"],
+)
 _NOW = Statement(t"SELECT {NOW}")
 _FORMAT = t"SELECT max(version) FROM {VERSIONS}"
+_AS_ASSUMED = Table("as_assumed")  # a function, which is named with its schema as a table is
+_ASSUME_TIME = Statement(
+    t"SELECT {_AS_ASSUMED}({NOW} - {TIME} BETWEEN {str(-MOST_AHEAD)} AND {str(MOST_BEHIND)})", TIME
+)
+_EMPTY = ", ".join(msgspec.json.encode(value).decode() for value in astuple(Session("", ""))[2:])
+# They tell two rows of one key apart. A job's session that is made again starts its version anew.
+_GIVEN_MARKS = [SESSIONS[name] for name in ("version", "used_at")]
+_MARKS = ", ".join(mark.name for mark in _GIVEN_MARKS)
+_key_and_marks = attrgetter("key", *(mark.name for mark in _GIVEN_MARKS))
 
 
 class _Sessions(Sessions):
@@ -43,12 +66,20 @@ class _Sessions(Sessions):
     # An INSERT would wait for another's INSERT of that key. A transaction can hold only so many
     # advisory locks, so keys share them. EXISTS could be planned as a hash of the whole table.
     _CREATE = Statement(
-        t"""INSERT INTO {SESSIONS} ({SESSIONS.fields})
-        SELECT {joined(t"{column}" for column in SESSIONS.columns.values())} {FROM_ROWS}
+        t"""INSERT INTO {SESSIONS} ({SESSIONS.fields}) SELECT {KEY}, {WORKER}, {_EMPTY} {FROM_ROWS}
         WHERE CASE WHEN (SELECT true FROM {SESSIONS} AS s WHERE s.key = {KEY}) THEN false
             ELSE pg_try_advisory_xact_lock(hashtext('{SESSIONS}'), hashtext({KEY}) & 255) END
         ON CONFLICT DO NOTHING""",
-        *SESSIONS.columns.values(),
+        KEY,
+        WORKER,
+    )
+    _ASSUME = Statement(
+        t"""SELECT {_AS_ASSUMED}((
+            SELECT ({_MARKS}) IS NOT DISTINCT FROM ({joined(t"{mark}" for mark in _GIVEN_MARKS)})
+            FROM {SESSIONS} WHERE key = {KEY} {SKIP_LOCKED}
+        )) {FROM_ROWS}""",
+        KEY,
+        *_GIVEN_MARKS,
     )
     # The server's own timeout does not cover a client that stops halfway through an exchange.
     _SILENT_SINCE = Parameter("since", float)
@@ -61,8 +92,9 @@ class _Sessions(Sessions):
         _SILENT_SINCE,
     )
 
-    def __init__(self, database: Database, timeout: float) -> None:
-        super().__init__(database)
+    def __init__(self, store: PostgresStore, timeout: float) -> None:
+        super().__init__(store)
+        self._store = store
         self._timeout = timeout
 
     def abandoned(self, now: StoreTime, limit: int) -> list[Session]:
@@ -70,33 +102,36 @@ class _Sessions(Sessions):
         return super().abandoned(now, limit)
 
     def lock(self, keys: Collection[str]) -> list[Session]:
-        found = self._lock(keys)
-        if missing := set(keys).difference(found):
-            new = [astuple(Session(key, worker_of(key))) for key in missing]
-            self._db.write_each(self._CREATE, new)
-            found |= self._lock(missing)
+        self._db.write_each(self._CREATE, [(key, worker_of(key)) for key in keys])
+        rows = self._db.select_each(self._LOCK, singles(keys))
+        found = {session.key: session for session in starmap(Session, rows)}
         # Only now: whoever removed the session has committed its tombstone, and let go of its row.
         found |= self._deleted(key for key, session in found.items() if not session.version)
         return list(found.values())
 
-    def _lock(self, keys: Collection[str]) -> dict[str, Session]:
-        rows = self._db.select_each(self._LOCK, singles(keys))
-        return {session.key: session for session in starmap(Session, rows)}
+    def assume(self, sessions: Collection[Session]) -> bool:
+        if is_worth_it := self._store.assume_time():
+            self._db.write_each(self._ASSUME, list(map(_key_and_marks, sessions)))
+        return is_worth_it
 
 
 class _Nodes(Nodes):
     _CHECK = Statement(_FORMAT)
+    # Where the commit must not happen, its number is NULL, which the table refuses.
     _NUMBER_COMMIT = Statement(
-        t"""INSERT INTO {COMMITS} VALUES ({_WRITER}, {_NUMBER})
-        ON CONFLICT (writer) DO UPDATE SET number = {_NUMBER} RETURNING ({_FORMAT})""",
+        t"""INSERT INTO {COMMITS} AS t
+        SELECT {_WRITER}, CASE WHEN ({_FORMAT}) <= {str(FORMAT)} THEN {_NUMBER} END {FROM_ROWS}
+        ON CONFLICT (writer) DO UPDATE
+        SET number = CASE WHEN excluded.number > t.given_up THEN excluded.number END""",
         _WRITER,
         _NUMBER,
     )
-    # A write, because that is what waits for a transaction that still holds the row.
-    _LAST_COMMIT = Statement(
-        t"""INSERT INTO {COMMITS} AS t VALUES ({_WRITER}, 0)
-        ON CONFLICT (writer) DO UPDATE SET number = t.number RETURNING number""",
+    # It waits for a transaction that holds the row, and shuts out one that is still on its way.
+    _GIVE_UP = Statement(
+        t"""INSERT INTO {COMMITS} VALUES ({_WRITER}, 0, {_NUMBER})
+        ON CONFLICT (writer) DO UPDATE SET given_up = {_NUMBER} RETURNING number""",
         _WRITER,
+        _NUMBER,
     )
     _FORGET_COMMITS = COMMITS.delete("writer")
 
@@ -104,14 +139,14 @@ class _Nodes(Nodes):
         check_format(self._db.select(self._CHECK)[0][0], "the store")
 
     def probe(self) -> None:
-        """Numbering the commit is a write."""
+        """Numbering the commit is a write. This names the cause if the format will refuse it."""
+        self.check_format()
 
     def number_commit(self, writer: str, number: int) -> None:
-        # Not `write_each`, which may travel with COMMIT: `last_commit` waits only for a locked row.
-        check_format(self._db.write(self._NUMBER_COMMIT, writer, number)[0][0], "the store")
+        self._db.write_each(self._NUMBER_COMMIT, [(writer, number)])
 
-    def last_commit(self, writer: str) -> int:
-        return int(self._db.write(self._LAST_COMMIT, writer)[0][0])
+    def has_committed(self, writer: str, number: int) -> bool:
+        return bool(self._db.write(self._GIVE_UP, writer, number)[0][0] == number)
 
     def _forget_commits(self, nodes: Sequence[str]) -> None:
         writers = [node + suffix for node in nodes for suffix in ("", SECOND_WRITER)]
@@ -153,8 +188,19 @@ class PostgresStore(Database, Repositories):
         return Loan(connection)
 
     def now(self) -> StoreTime:
-        began = self._ambient and self._ambient.began
-        return StoreTime(began or self.select(_NOW)[0][0])
+        known = self._ambient and self._ambient.now
+        return StoreTime(known or self.select(_NOW)[0][0])
+
+    def assume_time(self) -> bool:
+        """Has `now` answer with no round trip, in this transaction. False if it can't."""
+        connection = self._ambient
+        # A pooler's server process must be known before it holds locks, to end it if it is lost.
+        if not isinstance(connection, Connection) or connection.is_shared or connection.now:
+            return False
+        if now := connection.clock.forecast():
+            connection.now = now
+            self.write_each(_ASSUME_TIME, [(now,)])
+        return now is not None
 
     def instant(self, timestamp: float) -> StoreTime:
         return StoreTime(timestamp)
@@ -163,7 +209,7 @@ class PostgresStore(Database, Repositories):
         payload = msgspec.json.encode((sender, *hint))
         if len(payload) > _LONGEST_HINT:
             payload = msgspec.json.encode((sender, None, []))
-        self._send(*for_one_row(_NOTIFY, self._schema, (self._channel, payload.decode())))
+        self.write_each(_NOTIFY, [(self._channel, payload.decode(), sender)])
 
     def listen(self, receiver: str, callback: Callable[[Hint], None]) -> None:
         def hear(payload: str) -> None:
@@ -195,39 +241,35 @@ class PostgresStore(Database, Repositories):
         self._connections.close()
 
     def select(self, statement: Statement, *values: Any) -> list[Any]:
-        return self._fetch(*for_one_row(statement, self._schema, values))
+        return self.select_each(statement, [values])
 
     write = select
 
     def select_each(self, statement: Statement, rows: Values) -> list[Any]:
         if not rows:
             return []
-        sql = for_each_row(statement, self._schema, is_select=True)
-        return self._fetch(sql, arrays_of(statement, rows))
+        query = query_for(statement, self._schema, rows, is_select=True)
+        found: list[Any]
+        with failures():
+            found = (self._ambient or self._connections).fetch(*query, blob_bytes(statement, rows))
+        return found
 
     def write_each(self, statement: Statement, rows: Values) -> None:
+        """In a transaction, this costs no round trip of its own."""
         if not rows:
             return
-        arrays = arrays_of(statement, rows)
-        if len(rows) == 1 or blob_bytes(arrays) <= _LARGEST_WRITE:
-            self._send(for_each_row(statement, self._schema, is_select=False), arrays)
+        if (size := blob_bytes(statement, rows)) > _LARGEST_WRITE and len(rows) > 1:
+            rows, half = list(rows), len(rows) // 2
+            with self.transaction():
+                self.write_each(statement, rows[:half])
+                self.write_each(statement, rows[half:])
             return
-        rows, half = list(rows), len(rows) // 2
-        with self.transaction():
-            self.write_each(statement, rows[:half])
-            self.write_each(statement, rows[half:])
-
-    def _fetch(self, sql: str, parameters: Any) -> list[Any]:
-        with failures():
-            if ambient := self._ambient:
-                found: list[Any] = ambient.fetch(sql, parameters)
-                return found
-            return self._connections.fetch(sql, parameters)
-
-    def _send(self, sql: str, parameters: Any) -> None:
-        """In a transaction, this costs no round trip of its own."""
-        with failures():
-            (self._ambient.send if self._ambient else self._fetch)(sql, parameters)
+        query = query_for(statement, self._schema, rows, is_select=False)
+        if isinstance(ambient := self._ambient, Connection):
+            ambient.send(*query, size)
+        else:
+            with failures():
+                (ambient or self._connections).fetch(*query, size)
 
     @contextmanager
     def _outermost(self, connection: Loan | None) -> Iterator[Any]:

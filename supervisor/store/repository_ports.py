@@ -35,6 +35,13 @@ class Sessions(Protocol):
     def lock(self, keys: Collection[str]) -> list[Session]:
         """Locks them, making any that are new. Leaves out those that others have locked."""
 
+    def assume(self, sessions: Collection[Session]) -> bool:
+        """Locks them without reading them, in the belief that they are as given.
+
+        If that is wrong, a later call or the commit raises StoreConflict. Returns False, having
+        done nothing, if the store would rather have them read.
+        """
+
     def lock_claimable(self, worker: str, limit: int) -> list[Session]:
         """Locks those with the highest priority and, among equals, the longest wait."""
 
@@ -358,7 +365,7 @@ class Nodes(Protocol):
         """Makes sure that a numbered transaction writes, and so shows whether the store works."""
 
     def number_commit(self, writer: str, number: int) -> None:
-        """Numbers the current transaction, and checks the format. Call it last."""
+        """Numbers the current transaction. It can't commit if the store has a newer format."""
 
-    def last_commit(self, writer: str) -> int:
-        """The number of the writer's last commit, waiting for one that is still under way."""
+    def has_committed(self, writer: str, number: int) -> bool:
+        """Whether the writer's latest transaction did. If it did not, it never will."""

@@ -51,7 +51,7 @@ PROBES = Table("probes", count=int)
 CLOCK = Table("clock", boot=str, epoch=float)
 
 # PostgreSQL only.
-COMMITS = Table("commits", writer=str, number=int)
+COMMITS = Table("commits", writer=str, number=int, given_up=int)
 VERSIONS = Table("versions", version=int)
 
 

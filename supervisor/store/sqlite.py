@@ -60,11 +60,11 @@ class _Nodes(Nodes):
     def number_commit(self, writer: str, number: int) -> None:
         self.pending[writer] = number
 
-    def last_commit(self, writer: str) -> int:
+    def has_committed(self, writer: str, number: int) -> bool:
         # A commit whose fsync failed lies unseen in the WAL, and would count after a crash. Any
         # later one overwrites it.
         self.probe()
-        return self.committed.get(writer, 0)
+        return self.committed.get(writer) == number
 
     def _forget_commits(self, nodes: Sequence[str]) -> None:
         for node in nodes:

@@ -196,7 +196,7 @@ def test_a_replaced_node_is_hidden_but_keeps_its_commit_number_for_a_day(store):
         nodes.announce(node, name, "v w", "w", 0.5, lease)
 
     assert [(n.id, n.workers, n.serving, n.skew) for n in nodes.all()] == [("new", "v w", "w", 0.5)]
-    assert [nodes.last_commit(node) for node in ("frozen", "gone")] == [7, 0]
+    assert [nodes.has_committed(node, 7) for node in ("frozen", "gone")] == [True, False]
 
 
 def test_a_commit_number_counts_only_if_its_transaction_commits(store):
@@ -207,7 +207,7 @@ def test_a_commit_number_counts_only_if_its_transaction_commits(store):
         raise KeyError
     with store.transaction():
         store.nodes.probe()
-    assert store.nodes.last_commit("a") == 1
+    assert not store.nodes.has_committed("a", 2)
 
 
 def test_the_clock_is_in_seconds_since_1970(tables):

@@ -1,10 +1,12 @@
 """What is particular to a store that nodes share."""
 
 import contextlib
+import itertools
 import queue
 import random
 import string
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
@@ -14,15 +16,18 @@ import pytest
 from harness import free_port, run_cli, wait_for
 from harness.postgres import Postgres, find_binaries
 from harness.proxy import Proxy
-from harness.stores import commit, message, open_store, sql
+from harness.stores import commit, logged, message, open_store, sql
 from supervisord_lite.supervisor.core.errors import BadRequest, StartError
 from supervisord_lite.supervisor.core.records import Session
 from supervisord_lite.supervisor.ids import new_id
 from supervisord_lite.supervisor.sessions.rules import commands as do
+from supervisord_lite.supervisor.sessions.rules.cache import Cache
 from supervisord_lite.supervisor.sessions.rules.transaction import DEFERRED
-from supervisord_lite.supervisor.store.pg_connection import Connection, blob_bytes
-from supervisord_lite.supervisor.store.port import Hint, StoreError
+from supervisord_lite.supervisor.store import pg_clock
+from supervisord_lite.supervisor.store.pg_connection import Connection
+from supervisord_lite.supervisor.store.port import Hint, StoreConflict, StoreError
 from supervisord_lite.supervisor.store.postgres import PostgresStore
+from supervisord_lite.supervisor.store.sql import Parameter, Statement
 
 WORKER = '[worker.w]\nhandler = "basics:echo"\nprocesses = 0'
 
@@ -206,9 +211,9 @@ def test_the_longest_names_fit_in_an_index_entry(store):
 def test_a_write_that_is_too_large_for_one_statement_takes_several(store, monkeypatch):
     sizes, send = [], Connection.send
 
-    def measured(connection, sql, parameters):
-        sizes.append(blob_bytes(parameters))
-        send(connection, sql, parameters)
+    def measured(connection, sql, parameters, size):
+        sizes.append(size)
+        send(connection, sql, parameters, size)
 
     monkeypatch.setattr("supervisord_lite.supervisor.store.postgres._LARGEST_WRITE", 250)
     monkeypatch.setattr(Connection, "send", measured)
@@ -219,13 +224,40 @@ def test_a_write_that_is_too_large_for_one_statement_takes_several(store, monkey
     assert store.sessions.states(states) == states
 
 
-def test_a_streams_commit_takes_three_round_trips(store, monkeypatch):
-    [grant] = commit(store, do.Accept([message("w/a")]), claim=1).grants
-    claim, trips, fetch = do.Claim("w/a", grant.session.claim), [], Connection.fetch
+def a_stream(store, cache):
+    """Returns a function that logs its next event."""
+    [grant] = commit(store, do.Accept([message("w/a")]), claim=1, cache=cache).grants
+    claim, positions = do.Claim("w/a", grant.session.claim), itertools.count()
+    return lambda: do.Progress(claim, grant.work.run.id, next(positions), "token", 1, b"0", 1.0)
+
+
+@pytest.mark.parametrize(("is_cached", "round_trips"), [(False, 2), (True, 1)])
+def test_the_round_trips_of_a_streams_commit(store, monkeypatch, is_cached, round_trips):
+    cache = Cache(0) if is_cached else None
+    event, trips, fetch = a_stream(store, cache), [], Connection.fetch
+    monkeypatch.setattr(pg_clock.ServerClock, "forecast", lambda _: time.time())
     monkeypatch.setattr(Connection, "fetch", lambda *args: trips.append(1) or fetch(*args))
-    commit(store, do.Progress(claim, grant.work.run.id, 0, "token", 1, b"0", 1.0))
-    assert len(trips) <= 3
-    assert store.sessions.get(["w/a"])[0].next_id == 1
+    commit(store, event(), cache=cache)
+    assert len(trips) == round_trips
+    assert len(logged(store, "w/a")) == 1
+
+
+@pytest.mark.parametrize("change", ["session", "lock", "earlier time", "later time"])
+def test_a_commit_on_a_wrong_assumption_changes_nothing(either_store, store, monkeypatch, change):
+    event = a_stream(store, cache := Cache(0))
+    error = {"earlier time": -60, "later time": 60}.get(change, 0)
+    monkeypatch.setattr(pg_clock.ServerClock, "forecast", lambda _: time.time() + error)
+    with psycopg.connect(either_store["store"]) as other:
+        if change == "session":
+            commit(store, do.Accept([message("w/a")]), node="b")
+        elif change == "lock":
+            other.execute(f"SELECT FROM {either_store['schema']}.sessions_v2 FOR UPDATE")
+        with pytest.raises(StoreConflict):
+            commit(store, first := event(), cache=cache)
+    assert logged(store, "w/a") == []
+    cache.doubt()
+    commit(store, first, cache=cache)
+    assert logged(store, "w/a") == [("token", b"0")]
 
 
 def test_a_connection_that_the_server_closed_while_idle_costs_no_error(postgres, store):
@@ -243,21 +275,24 @@ def test_a_commit_whose_reply_is_lost_is_found_by_its_number(distant):
         proxy.cut_at = b"COMMIT"
     proxy.mend()
 
-    def last_commit():
+    def has_committed():
         with contextlib.suppress(StoreError):
-            return [store.nodes.last_commit("node")]
+            return [store.nodes.has_committed("node", 5)]
 
-    [mark] = wait_for(last_commit)
-    assert (mark, len(store.sessions.get(["w/a"]))) in [(5, 1), (0, 0)]
+    assert wait_for(has_committed) == [bool(store.sessions.get(["w/a"]))]
 
 
-def test_a_commits_number_is_locked_before_its_commit_is_sent(postgres, either_store, store):
-    """Otherwise a COMMIT that is held up in the network could land after `last_commit`."""
-    store.nodes.number_commit("node", 4)
-    with store.transaction():
+@pytest.mark.parametrize("has_committed_before", [False, True])
+def test_a_commit_that_was_given_up_on_cannot_arrive_late(store, has_committed_before):
+    if has_committed_before:
+        store.nodes.number_commit("node", 4)
+    assert not store.nodes.has_committed("node", 5)
+    with pytest.raises(StoreError), store.transaction():
+        store.sessions.save([Session("w/a", "w")])
         store.nodes.number_commit("node", 5)
-        with pytest.raises(psycopg.errors.LockNotAvailable):
-            postgres.execute(f"SELECT * FROM {either_store['schema']}.commits FOR UPDATE NOWAIT")
+    assert store.sessions.get(["w/a"]) == []
+    store.nodes.number_commit("node", 6)
+    assert store.nodes.has_committed("node", 6)
 
 
 def test_a_node_frees_the_locks_of_a_connection_that_the_network_dropped(distant):
@@ -330,8 +365,12 @@ def test_an_error_that_ends_the_connection_leaves_a_commit_in_doubt(store, state
     assert type(caught.value) is StoreError
 
 
-def test_the_size_of_a_write_counts_a_column_that_starts_with_null():
-    assert blob_bytes([[None, b"", b"abc"], ["text", None, "text"], [], "{1,2,3}"]) == 3
+def test_arrays_keep_nulls_and_any_text(store):
+    rows = [("w/a", None, None), ('w/"{,}\\ é', b"", "NULL"), ("w/c", b"\0\xff", "")]
+    columns = Parameter("key", str), Parameter("data", bytes), Parameter("step", str)
+    echo = Statement(t"SELECT {columns[0]}, {columns[1]}, {columns[2]}", *columns)
+    for some in rows, rows[:1] * 2, rows[1:2]:
+        assert store.select_each(echo, some) == some
 
 
 def test_a_reload_of_the_server_does_not_turn_fsync_off(own_server):

@@ -24,7 +24,7 @@ from msgspec.structs import replace
 
 from ...core.errors import Error, Unavailable
 from ...store.failures import for_callers
-from ...store.port import SECOND_WRITER, Store, StoreError, StoreFull, StoreRefused
+from ...store.port import SECOND_WRITER, Store, StoreConflict, StoreError, StoreFull, StoreRefused
 from ..rules.cache import Cache
 from ..rules.policy import Policy
 from ..rules.transaction import DEFERRED, Transaction
@@ -146,9 +146,9 @@ class Committer:
         on_the_loop = is_small and writer.is_quick
         try:
             if on_the_loop:
-                transaction = writer.write(apply, probing)
+                transaction = self._write(writer, apply, probing)
             else:
-                transaction = await writer.call(writer.write, apply, probing)
+                transaction = await writer.call(self._write, writer, apply, probing)
         except StoreError as error:
             queue.search |= search
             failure: StoreError | None = error
@@ -173,6 +173,15 @@ class Committer:
         queue.committed(entries, self._announce(entries, transaction, seconds))
         return True
 
+    def _write(
+        self, writer: Writer, apply: Callable[[], Transaction], probing: bool
+    ) -> Transaction:
+        try:
+            return writer.write(apply, probing)
+        except StoreConflict:
+            self._cache.doubt()  # so this time nothing is assumed
+            return writer.write(apply, probing)
+
     async def _probe(self, writer: Writer) -> StoreError | None:
         """The error, if the store does not even take a commit that changes nothing."""
 
@@ -180,7 +189,7 @@ class Committer:
             return Transaction(self._store, self._node, self._policy, self._cache, [])
 
         try:
-            await writer.call(writer.write, empty, True)
+            await writer.call(self._write, writer, empty, True)
         except StoreError as error:
             writer.in_doubt = None  # nothing depends on it
             return error

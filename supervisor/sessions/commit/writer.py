@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ...core.errors import stopping
-from ...store.port import Store
+from ...store.port import Store, StoreError
 from ..rules.transaction import Transaction
 
 _QUICK_FLUSH = 0.002
@@ -38,21 +38,26 @@ class Writer:
     def write(self, apply: Callable[[], Transaction], probing: bool) -> Transaction:
         self._commits += 1
         self.in_doubt = None
-        with self._store.transaction():
-            transaction = apply()
-            if probing:
-                self._store.nodes.probe()
-            if transaction.close() or probing:
-                self._store.nodes.number_commit(self._name, self._commits)
-                self.in_doubt = transaction
-            written_at = time.monotonic()
+        try:
+            with self._store.transaction():
+                transaction = apply()
+                if probing:
+                    self._store.nodes.probe()
+                if transaction.close() or probing:
+                    self._store.nodes.number_commit(self._name, self._commits)
+                    self.in_doubt = transaction
+                written_at = time.monotonic()
+        except StoreError as error:
+            if error.was_rolled_back:
+                self.in_doubt = None
+            raise
         if self.in_doubt:
             self._flushes.append(time.monotonic() - written_at)
             self.in_doubt = None
         return transaction
 
     async def last_one_happened(self) -> bool:
-        return await self.call(self._store.nodes.last_commit, self._name) == self._commits
+        return await self.call(self._store.nodes.has_committed, self._name, self._commits)
 
     async def call[T](self, function: Callable[..., T], *args: Any) -> T:
         """Runs it on the writer's thread."""

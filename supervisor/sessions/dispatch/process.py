@@ -170,7 +170,7 @@ class Process:
     def receive(self, frames: Iterable[wire.Frame | list[bytes]]) -> None:
         """Takes all that one read of its pipe gave. A list is consecutive events."""
         self._heard_at, heard = time.monotonic(), set()
-        ended: list[float] = []  # when those attempts began
+        ended: list[float] = []  # how long those attempts took
         cut_short: list[float] = []  # when those were sent
         has_gone_idle = False
         for frame in frames:
@@ -187,7 +187,12 @@ class Process:
             elif isinstance(frame, wire.Report) and (run := self.runs.get(frame.slot)):
                 heard.add(frame.slot)
                 if isinstance(frame, wire.Ending):
-                    ended.append(run.attempt.began_at)
+                    # By the process's own clock, as this loop may have been slow to read it.
+                    ended.append(
+                        frame.seconds
+                        if type(frame) is wire.Done
+                        else self._heard_at - run.attempt.began_at
+                    )
                     if self._is_cut_short(frame):
                         cut_short.append(run.attempt.sent_at)
                     self._end(run, frame)
@@ -198,7 +203,7 @@ class Process:
             if run := self.runs.get(slot):
                 self._flush(run)
         if ended:
-            self._note_durations(ended)
+            self._pool.note_durations(sum(ended) / len(ended), len(ended))
             oldest = next((run.attempt.sent_at for run in self.runs.values()), None)
             self.channel.end_strays(min(cut_short, default=None), oldest)
         if has_gone_idle:
@@ -278,13 +283,6 @@ class Process:
             Attempt(
                 self.channel, slot, lane, self._out, recorder, steps, sent_at, now, now, credit
             ),
-        )
-
-    def _note_durations(self, began: list[float]) -> None:
-        """Of runs that have just ended. Those that took turns shared the time."""
-        seconds = self._heard_at - min(began)
-        self._pool.note_durations(
-            seconds / len(began) if self._takes_turns else seconds, len(began)
         )
 
     def _take(self, run: ClaimedRun, frame: wire.Report) -> None:

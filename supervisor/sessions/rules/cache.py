@@ -8,6 +8,7 @@ from msgspec import Struct
 from ...core.records import Run, Session, Work
 
 _SESSIONS = 1000
+_DOUBTED_FOR = 500  # commits
 _BYTES = 2**24  # besides room for the largest state
 _LONGEST_MESSAGE = 2**12  # longer ones wait in the store alone
 _RUN_BYTES = _LONGEST_MESSAGE + 1000  # what each run counts for
@@ -27,7 +28,17 @@ class Cache:
         self._room = _BYTES + largest_state
         self._entries: OrderedDict[str, Cached] = OrderedDict()
         self._size = 0
+        self._doubted_for = 0
         self.get = self._entries.get
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether it is worth assuming that no other node has changed its sessions."""
+        return self._doubted_for <= 0
+
+    def doubt(self) -> None:
+        """An entry has been found out of date."""
+        self._doubted_for = _DOUBTED_FOR
 
     def clear(self) -> None:
         self._entries.clear()
@@ -46,6 +57,7 @@ class Cache:
         runs: Iterable[Run],
     ) -> None:
         """Takes in a commit. `current` holds the entries that were up to date as it began."""
+        self._doubted_for -= 1
         kept = {}
         for key, session in sessions.items():
             old, state = self._entries.pop(key, None), states.get(key)

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -52,6 +52,7 @@ class UnitOfWork:
         self.erased = False  # it removed rows of a deleted session
         self._cache = cache
         self._cached: dict[str, Cached] = {}  # those that match the store
+        self._stale: list[str] = []  # sessions that another node has changed since they were cached
         self._work: dict[str, dict[str, Work]] = defaultdict(dict)  # added or read, by session
         self._states: dict[str, bytes] = {}
         self._states_read: dict[str, bytes] = {}
@@ -234,6 +235,10 @@ class UnitOfWork:
         self._cache.keep(self.changed, self._cached, states, work, self.runs.values())
         for session in self._removed:
             self._cache.forget(session.key)
+        for key in self._stale:
+            self._cache.doubt()
+            if key not in self.changed:
+                self._cache.forget(key)
         for worker, more in self.more_runs.items():
             self.policy.open_runs[worker].add(more.count, more.size)
         for worker, more in self.more_deliveries.items():
@@ -241,17 +246,21 @@ class UnitOfWork:
 
     def lock(self, keys: Collection[str]) -> None:
         """Adds those that no one else has locked to `sessions`."""
-        missing = []
-        for key in keys:
-            if key in self.sessions:
-                continue
-            # A store that is not shared has no writer but this one.
-            if not self.store.shared and (cached := self._cache.get(key)):
-                self._cached[key], self.sessions[key] = cached, replace(cached.session)
-            else:
-                missing.append(key)
-        for session in self.store.sessions.lock(missing) if missing else ():
-            self._adopt(session)
+        store, cached_as = self.store, self._cache.get
+        wanted = [key for key in keys if key not in self.sessions]
+        known = {key: cached for key in wanted if (cached := cached_as(key))}
+        if store.shared and not (len(known) == len(wanted) and self._assume(known.values())):
+            known = {}
+        self._cached |= known
+        self.sessions |= {key: replace(cached.session) for key, cached in known.items()}
+        if len(known) < len(wanted):
+            for session in store.sessions.lock([key for key in wanted if key not in known]):
+                self._adopt(session)
+
+    def _assume(self, entries: Iterable[Cached]) -> bool:
+        """Spares a shared store a round trip. One that is not shared has no writer but this."""
+        sessions = [cached.session for cached in entries]
+        return self._cache.is_trusted and self.store.sessions.assume(sessions)
 
     def _count_for_worker(self, session: Session, sign: int) -> None:
         """A run that is parked with none behind it counts towards no limit."""
@@ -260,8 +269,11 @@ class UnitOfWork:
 
     def _adopt(self, session: Session) -> Session:
         """The one copy of a session that was locked just now."""
-        if (cached := self._cache.get(session.key)) and cached.session == session:
-            self._cached[session.key] = cached
+        if cached := self._cache.get(session.key):
+            if cached.session == session:
+                self._cached[session.key] = cached
+            elif session.key not in self.sessions:
+                self._stale.append(session.key)
         return self.sessions.setdefault(session.key, session)
 
     def look_up(self, run_ids: Mapping[str, str]) -> None:

@@ -106,6 +106,9 @@ class Sessions(Repository):
         found = {session.key: session for session in self.get(keys)}
         return [found.get(key) or Session(key, worker_of(key)) for key in keys]
 
+    def assume(self, sessions: Collection[Session]) -> bool:
+        return False
+
     def lock_claimable(self, worker: str, limit: int) -> list[Session]:
         return self._select(self._CLAIMABLE, worker, limit)
 

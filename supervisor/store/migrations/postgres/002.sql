@@ -12,7 +12,18 @@ ALTER TABLE marks ADD CHECK (refuse_format_1()) NOT VALID;
 ALTER TABLE nodes ADD format bigint NOT NULL DEFAULT 1;
 ALTER TABLE nodes ADD CHECK (CASE WHEN format = 1 THEN refuse_format_1() END) NOT VALID;
 
-CREATE TABLE commits (writer text COLLATE "C" PRIMARY KEY, number bigint NOT NULL);
+-- A writer's last commit, and the last that it has given up on, which must not arrive late.
+CREATE TABLE commits (
+    writer text COLLATE "C" PRIMARY KEY,
+    number bigint NOT NULL,
+    given_up bigint NOT NULL DEFAULT 0
+);
+
+CREATE FUNCTION as_assumed(holds boolean) RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN
+    IF holds THEN RETURN true; END IF;
+    RAISE serialization_failure USING MESSAGE =
+        'supervisord-lite began this transaction on facts that have changed, and will repeat it';
+END $$;
 
 -- Sessions can be parked, can be jobs, and can have deliveries waiting and a priority.
 ALTER TABLE sessions_v2 RENAME ready_at TO runnable_at;
