@@ -29,7 +29,6 @@ from .store import sqlite_transfer as sqlite
 from .store.disks import draft_for, put_in_place
 from .store.note import Move, Note
 from .store.port import StoreError
-from .store.schema import FORMAT
 from .store.sqlite_file import StoreFile, count_sessions
 from .store.transfer import Progress as Progress
 from .store.transfer import TransferError
@@ -197,7 +196,7 @@ def _restore_postgres(
     backup.check(target.progress)
     backup.compare_checksum(target.progress)
     with ExitStack() as stack:
-        if backup.format < FORMAT:
+        if backup.needs_upgrade:
             upgrading = _upgraded_copy(backup, StoreFile(folder.database), target.progress)
             backup = stack.enter_context(sqlite.open_backup(stack.enter_context(upgrading)))
         sessions, row_count = count_sessions(backup.path), backup.count_rows()

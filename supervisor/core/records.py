@@ -267,6 +267,10 @@ class Batch(Struct, gc=False):
     step: str | None = None
 
     @property
+    def count(self) -> int:
+        return self.last_id - self.first_id + 1
+
+    @property
     def logged(self) -> wire.Logged:
         """As the runtime takes it."""
         return self.first_id, self.name, self.data, self.step

@@ -35,15 +35,18 @@ class Database(ABC):
     @abstractmethod
     def write_each(self, statement: Statement, rows: Values) -> None: ...
 
-    @abstractmethod
-    def select(self, statement: Statement, *values: Any) -> list[Any]: ...
+    def select(self, statement: Statement, *values: Any) -> list[Any]:
+        return self.select_each(statement, [values])
 
-    @abstractmethod
-    def write(self, statement: Statement, *values: Any) -> list[Any]: ...
+    def write(self, statement: Statement, *values: Any) -> list[Any]:
+        return self.select(statement, *values)
 
     @abstractmethod
     def _outermost(self, connection: Any) -> AbstractContextManager[Any]:
         """Begins, gives the connection, and commits or rolls back."""
+
+    def _before_commit(self) -> None:  # noqa: B027
+        """The last chance to write in the transaction."""
 
     @cached_property
     def secret(self) -> bytes:
@@ -60,9 +63,14 @@ class Database(ABC):
             token = self._current.set(current)
             try:
                 yield
+                self._before_commit()
             finally:
                 current.connection = None
                 self._current.reset(token)
+
+    @property
+    def in_transaction(self) -> bool:
+        return bool(self._ambient)
 
     @property
     def _ambient(self) -> Any:

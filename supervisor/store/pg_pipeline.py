@@ -21,7 +21,7 @@ type Query = tuple[str, Sequence[Any]]  # SQL and its parameters
 
 _WORTH_PREPARING = "SELECT", "INSERT", "UPDATE", "DELETE", "WITH"
 _TEXT, _BINARY = int(Format.TEXT), int(Format.BINARY)
-_ELEMENT_TYPES = {str: 25, bytes: 17}  # the server's numbers for text and bytea
+_ELEMENT_TYPES: dict[type, int] = {str: 25, bytes: 17}  # the server's numbers for text and bytea
 _ARRAY = struct.Struct("!iiIii")  # dimensions, has NULLs, type, length, first index
 _NULL = b"\xff\xff\xff\xff"  # as an element's length
 

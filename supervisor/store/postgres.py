@@ -240,11 +240,6 @@ class PostgresStore(Database, Repositories):
     def close(self) -> None:
         self._connections.close()
 
-    def select(self, statement: Statement, *values: Any) -> list[Any]:
-        return self.select_each(statement, [values])
-
-    write = select
-
     def select_each(self, statement: Statement, rows: Values) -> list[Any]:
         if not rows:
             return []

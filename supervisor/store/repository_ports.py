@@ -47,9 +47,6 @@ class Sessions(Protocol):
 
     def save(self, sessions: Sequence[Session]) -> None: ...
 
-    def advance(self, sessions: Sequence[Session]) -> None:
-        """As `save`, for stored sessions to which nothing has happened but events."""
-
     def remove(self, sessions: Sequence[Session]) -> None:
         """With their states. Unless it is a job, a session's counters stay, under a hash."""
 
@@ -247,13 +244,17 @@ class Ticks(Protocol):
 
 
 class Log(Protocol):
-    def append(self, batches: Sequence[Batch]) -> None: ...
+    def append(self, batches: Sequence[Batch]) -> None:
+        """For sessions that this transaction has saved."""
+
+    def extend(self, sessions: Sequence[Session], batches: Mapping[str, Sequence[Batch]]) -> None:
+        """Saves stored sessions to which nothing has happened but events, with those events."""
 
     def read(self, cursors: Mapping[str, int], size: int) -> list[Batch]:
         """For each session, the batch that holds that id and about `size` bytes after it."""
 
     def at(self, places: Collection[tuple[str, int]]) -> list[Batch]:
-        """The batches that end with these ids."""
+        """The batches that end with these ids, each of which is the last of a run."""
 
     def rewinds(self, key: str, first_id: int, end_id: int) -> list[Batch]:
         """The batches of `rewind` events that end between these ids, in order."""

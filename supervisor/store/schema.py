@@ -38,7 +38,7 @@ ASKS = Table("asks", Ask)
 NOTICES = Table("notices", Notice)
 TIMERS = Table("timers", Timer, message=bytes)
 TICKS = Table("ticks", Tick)
-BATCHES = Table("batches", Batch)
+BATCHES = Table("batches", Batch, pieces=bytes)
 PARTS = Table("parts", Part)
 DELIVERIES = Table("deliveries", Delivery, message=bytes)
 REFUSALS = Table("refusals", Refusal, number=int)
@@ -47,6 +47,7 @@ NODES = Table("nodes", Node, format=int)
 SECRET = Table("secret", value=bytes)
 
 # SQLite only.
+JOURNAL = Table("journal", number=int, record=bytes)
 PROBES = Table("probes", count=int)
 CLOCK = Table("clock", boot=str, epoch=float)
 

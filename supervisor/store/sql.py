@@ -11,6 +11,7 @@ A statement is a template string of plain SQL. What stands in its braces is one 
 """
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from string.templatelib import Template
 from typing import Literal, NamedTuple, get_args, get_origin
 
@@ -103,6 +104,16 @@ class Table:
 
     def _matches(self, *keys: str) -> Template:
         return joined((t"t.{key} = {looked_up(self[key])}" for key in keys), " AND ")
+
+
+@cache
+def for_sqlite(statement: Statement) -> str:
+    def render(part: Table | Parameter | Rows) -> str:
+        if isinstance(part, Parameter):
+            return f"?{statement.parameters.index(part) + 1}"
+        return part.name if isinstance(part, Table) else ""
+
+    return statement.render("sqlite", render)
 
 
 def looked_up(value: Parameter | str) -> ByDialect:

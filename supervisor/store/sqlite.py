@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +22,13 @@ from .repositories import Repositories
 from .repositories.nodes import Nodes
 from .reserve import Reserve
 from .schema import NODES, PROBES, migrations_after
-from .sql import Parameter, Rows, Statement, Table
+from .sql import Statement, for_sqlite
 from .sqlite_clock import Clock
 from .sqlite_errors import cannot_open, failure
 from .sqlite_file import PAGE, StoreFile, migrate
+from .sqlite_journal import Journal
 from .sqlite_open import OpenFile, fetch
+from .sqlite_repositories import JournalledLists, JournalledLog, JournalledSessions
 from .sqlite_rescue import Rescue
 
 log = logging.getLogger("supervisord_lite")
@@ -83,6 +84,9 @@ class SqliteStore(Database, Repositories):
         Database.__init__(self)
         Repositories.__init__(self, self)
         self.nodes = _Nodes(self)
+        self._journal = journal = Journal(self)
+        self.log, self.lists = JournalledLog(self, journal), JournalledLists(self, journal)
+        self.sessions = JournalledSessions(self, journal)
         self._file = StoreFile(path)
         self._fsync = fsync
         self._limited_until = 0.0
@@ -95,6 +99,11 @@ class SqliteStore(Database, Repositories):
         except (sqlite3.Error, OSError) as error:
             raise cannot_open(error, path) from None
         self._rescue = Rescue(self._file, self._reserve, mend_folder, self._open_files)
+        try:
+            journal.load()
+        except StoreError as error:
+            self._open.close()
+            raise StartError(f"can't open {path}: {error}") from None
 
     def adopt(self, connection: object) -> Any:
         raise BadRequest("bad_connection", "only a PostgreSQL store can join your transaction")
@@ -124,7 +133,9 @@ class SqliteStore(Database, Repositories):
             return more
 
     def scrub(self) -> bool:
-        """Free pages and the WAL hold what was deleted, so both are cut off their files."""
+        """The journal, free pages and the WAL hold what was deleted, so all are emptied."""
+        with self.transaction():
+            self._journal.scrub()
         with self._write_access():
             self._writer.executescript(f"PRAGMA incremental_vacuum({_SPARE_PAGES})")
             return not self._pragma("freelist_count") and self._checkpoint()
@@ -149,13 +160,10 @@ class SqliteStore(Database, Repositories):
                 self._open.close()
                 self._reserve.release()
 
-    def select(self, statement: Statement, *values: Any) -> list[Any]:
-        return self.select_each(statement, [values])
-
     def select_each(self, statement: Statement, rows: Values) -> list[Any]:
         if not rows:
             return []
-        sql = _rendered(statement)
+        sql = for_sqlite(statement)
         try:
             if ambient := self._ambient:
                 return fetch(_still_open(ambient), sql, rows)
@@ -179,9 +187,12 @@ class SqliteStore(Database, Repositories):
             with self.transaction():
                 return self.write_each(statement, rows)
         try:
-            _still_open(connection).executemany(_rendered(statement), rows)
+            _still_open(connection).executemany(for_sqlite(statement), rows)
         except sqlite3.Error as error:
             raise failure(error, self._file.path) from error
+
+    def _before_commit(self) -> None:
+        self._journal.write()
 
     @contextmanager
     def _outermost(self, connection: Any) -> Iterator[sqlite3.Connection]:
@@ -191,9 +202,11 @@ class SqliteStore(Database, Repositories):
                 writer.execute("BEGIN IMMEDIATE")
                 yield writer
                 writer.execute("COMMIT")
+                self._journal.commit()
                 self.nodes.committed.update(self.nodes.pending)
             finally:
                 self.nodes.pending.clear()
+                self._journal.roll_back()
                 if writer.in_transaction:  # a full disk may or may not have rolled back
                     writer.execute("ROLLBACK")
 
@@ -309,13 +322,3 @@ def _still_open(writer: sqlite3.Connection) -> sqlite3.Connection:
     if not writer.in_transaction:
         raise StoreError("SQLite: the transaction had already failed")
     return writer
-
-
-@cache
-def _rendered(statement: Statement) -> str:
-    def render(part: Table | Parameter | Rows) -> str:
-        if isinstance(part, Parameter):
-            return f"?{statement.parameters.index(part) + 1}"
-        return part.name if isinstance(part, Table) else ""
-
-    return statement.render("sqlite", render)

@@ -13,13 +13,17 @@ from pathlib import Path
 from ..core.errors import StartError
 from ..core.units import show_size
 from . import checksum
+from .database import Database, Values
 from .disks import sync
 from .note import identity_of
-from .schema import CLOCK, FORMAT, NODES, SECRET, check_format, migrations_after
-from .sql import Table
+from .port import StoreDamaged
+from .schema import CLOCK, FORMAT, JOURNAL, NODES, SECRET, check_format, migrations_after
+from .sql import Statement, Table, for_sqlite
 from .sqlite_clock import stored_skew
 from .sqlite_errors import damage_in
 from .sqlite_file import APPLICATION_ID, PAGE, StoreFile, check_library, connect, migrate
+from .sqlite_journal import Journal
+from .sqlite_open import fetch
 from .transfer import (
     CARRIED,
     WITH_DATA,
@@ -68,6 +72,11 @@ class SqliteSource:
             yield from self._connection.execute(
                 f"SELECT {select_list(table, shift)} FROM {table.name}"
             )
+
+    @property
+    def needs_upgrade(self) -> bool:
+        """Whether its tables are not yet all that `rows` should give, in today's format."""
+        return self.format < FORMAT or bool(self._execute(f"SELECT 1 FROM {JOURNAL.name} LIMIT 1"))
 
     def has_data(self) -> bool:
         names = {name for (name,) in self._execute("SELECT name FROM sqlite_schema")}
@@ -199,6 +208,7 @@ def detach_draft(draft: Path) -> None:
     with _open_draft(draft) as writer:
         if writer.execute("PRAGMA user_version").fetchone()[0] != FORMAT:
             return  # its times are by the wall clock
+        _empty_journal(writer, draft)
         if shift := shift_between(stored_skew(writer), 0):
             for table in filter(store_times, CARRIED):
                 changes = ", ".join(f"{c} = {shifted(c, shift)}" for c in store_times(table))
@@ -234,6 +244,39 @@ def _upgrade(writer: sqlite3.Connection, path: Path, progress: Progress) -> None
     progress.begin("Upgrading")
     with _interruptible(writer):
         migrate(writer, migrations_after("sqlite", found, str(path)))
+    _empty_journal(writer, path)
+
+
+def _empty_journal(writer: sqlite3.Connection, path: Path) -> None:
+    """After it the other tables hold everything, as those of PostgreSQL must."""
+    journal = Journal(database := _Plain(writer))
+    try:
+        journal.load()
+    except StoreDamaged:
+        raise _damaged(path, "its journal can't be decoded") from None
+    with database.transaction():
+        journal.fold(journal.stretches)
+        journal.scrub()
+
+
+class _Plain(Database):
+    """Runs the store's statements on a connection, for a file that no node has open."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        super().__init__()
+        self._connection = connection
+
+    def select_each(self, statement: Statement, rows: Values) -> list[Row]:
+        return fetch(self._connection, for_sqlite(statement), rows)
+
+    def write_each(self, statement: Statement, rows: Values) -> None:
+        self.select_each(statement, rows)
+
+    @contextmanager
+    def _outermost(self, connection: object) -> Iterator[sqlite3.Connection]:
+        with self._connection:
+            self._connection.execute("BEGIN")
+            yield self._connection
 
 
 @contextmanager

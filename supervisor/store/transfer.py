@@ -18,7 +18,15 @@ from . import schema
 from .sql import Table
 
 # Without its row in `nodes`, a node counts as dead, so the runs that it had claimed are retried.
-LEFT_OUT = schema.NODES, schema.PROBES, schema.CLOCK, schema.COMMITS, schema.VERSIONS
+# The journal is emptied into the other tables beforehand.
+LEFT_OUT = (
+    schema.NODES,
+    schema.PROBES,
+    schema.CLOCK,
+    schema.COMMITS,
+    schema.VERSIONS,
+    schema.JOURNAL,
+)
 CARRIED = [t for t in vars(schema).values() if isinstance(t, Table) and t not in LEFT_OUT]
 WITH_DATA = [table for table in CARRIED if table is not schema.SECRET]  # empty in a new store
 

@@ -35,7 +35,7 @@ def fill(store, first, last):
             first_id, last_id, dead, submitted, settled, error, message)
             SELECT 'r' || n, 'w/' || n, 0, 1, 'k', 1, 1, 'failed', 1, 0, 0, true, 1, 1,
                 {blob}, {blob}""",
-        schema.BATCHES: t"SELECT 'w/long', n, n, 'r1', 'token', 1, 1, {blob}, NULL",
+        schema.BATCHES: t"SELECT 'w/long', n, n, 'r1', 'token', 1, 1, {blob}, NULL, NULL",
         schema.CHECKPOINTS: t"(run, tail_from, logged, progress) SELECT 'r' || n, 0, 0, {blob}",
         schema.CRASHES: t"SELECT 'r' || n, {blob}",
         schema.RUN_LOGS: t"SELECT 'r' || n, {blob}",

@@ -4,7 +4,8 @@ There is one commit at a time, so batches grow with the load, and an idle node c
 soon as it comes. Nothing is acknowledged or shown before its commit has returned.
 
 A quick store would commit each token of its live streams by itself, and spend all its time on that.
-So after a commit of several sessions' events, further events wait a few times as long as it took.
+So after a commit of several sessions' events, further events wait: a few times as long as it took,
+or longer if there are many streams.
 
 When a commit fails, callers are told so. Reports from handlers are kept, and tried again until the
 store works. If the answer to COMMIT itself was lost, the committer first asks the store whether
@@ -37,7 +38,7 @@ log = logging.getLogger("supervisord_lite")
 
 _QUICK_BYTES = 2**20
 _GATHERING_RATIO = 6  # of the wait for more events to the time that the last commit took
-_LONGEST_GATHERING = 0.015  # seconds
+_GATHERING_FOR_A_STREAM, _LONGEST_GATHERING = 0.0005, 0.02  # seconds
 _AFTER_FAILURE = 0.2  # seconds
 
 
@@ -168,8 +169,9 @@ class Committer:
             quarantine.claims.worked()
         seconds = time.monotonic() - began
         queue.commit_seconds += (seconds - queue.commit_seconds) / 8
-        if on_the_loop and _has_several_streams(entries):
-            queue.gather_events(min(seconds * _GATHERING_RATIO, _LONGEST_GATHERING))
+        if on_the_loop and (streams := _count_streams(entries)) > 1:
+            gathering = max(seconds * _GATHERING_RATIO, streams * _GATHERING_FOR_A_STREAM)
+            queue.gather_events(min(gathering, _LONGEST_GATHERING))
         queue.committed(entries, self._announce(entries, transaction, seconds))
         return True
 
@@ -249,7 +251,5 @@ class Committer:
         return deferred
 
 
-def _has_several_streams(entries: list[Entry]) -> bool:
-    streams = (entry.command.keys()[0] for entry in entries if entry.command.is_only_events())
-    first = next(streams, None)
-    return any(key != first for key in streams)
+def _count_streams(entries: list[Entry]) -> int:
+    return len({entry.command.keys()[0] for entry in entries if entry.command.is_only_events()})

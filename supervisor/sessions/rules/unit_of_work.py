@@ -209,16 +209,14 @@ class UnitOfWork:
         self.flush_runs()
         for session in self.changed.values():
             session.version += 1
-        if self._need_full_save:
-            store.sessions.save(list(self._need_full_save.values()))
-        if len(self._need_full_save) < len(self.changed):
-            store.sessions.advance(
-                [s for s in self.changed.values() if s.key not in self._need_full_save]
-            )
+        saved, batches = self._need_full_save, self.batches
+        if saved:
+            store.sessions.save(list(saved.values()))
+            store.log.append([batch for key in saved if key in batches for batch in batches[key]])
+        if len(saved) < len(self.changed):
+            store.log.extend([s for key, s in self.changed.items() if key not in saved], batches)
         if self._states:
             store.sessions.save_states(self._states)
-        if self.batches:
-            store.log.append([batch for batches in self.batches.values() for batch in batches])
         if self.parts:
             store.artifacts.add(self.parts)
         # On a shared store, locking a session makes a row for it, even if nothing comes of that.

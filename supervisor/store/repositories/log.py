@@ -1,30 +1,36 @@
-"""The sessions' events. A row is a batch: consecutive events of one run, with one name."""
+"""The sessions' events. A row is a batch, or several that are packed (packing.py)."""
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import starmap
+from operator import attrgetter
 
 from msgspec.structs import astuple
 
 from supervisord_lite.runtime.events import REWIND
 
-from ...core.records import Batch, Extent
-from ..schema import BATCHES, RUNS
+from ...core.records import Batch, Extent, Session
+from ..packing import unpack
+from ..schema import BATCHES, RUNS, SESSIONS
 from ..sql import LIMIT, USING_ROWS, Parameter, Statement, looked_up
 from .base import KEY, Repository
 
 _ID, _END, _SIZE = BATCHES["last_id"], Parameter("end_id", int), Parameter("size", int)
 _ROW_COST = "200"  # bytes that a batch counts for in a page, besides its data
+_PIECE_COST = "10"  # and so about as much for each that is packed, by the bytes of `pieces`
+_SELECT = t"SELECT {BATCHES.fields}, pieces FROM {BATCHES}"
+_PLACE = "key", "version", "next_id", "position"
+_place_of = attrgetter(*_PLACE)
 _NO_END = str(2**63 - 1)
 
 
 class Log(Repository):
-    _APPEND = BATCHES.insert()
+    APPEND = BATCHES.insert()
     # The running total is read only as far as the batch that fills the page.
     _READ = Statement(
-        t"""SELECT {BATCHES.fields} FROM {BATCHES}
-        WHERE key = {KEY} AND last_id BETWEEN {_ID} AND coalesce((
+        t"""{_SELECT} WHERE key = {KEY} AND last_id BETWEEN {_ID} AND coalesce((
             SELECT last_id FROM (
-                SELECT last_id, sum(length(data) + {_ROW_COST})
+                SELECT last_id,
+                    sum(length(data) + coalesce(length(pieces) * {_PIECE_COST}, {_ROW_COST}))
                     OVER (ORDER BY last_id ROWS UNBOUNDED PRECEDING) AS total
                 FROM {BATCHES} WHERE key = {KEY} AND last_id >= {_ID}
             ) AS totals WHERE total >= {_SIZE} LIMIT 1
@@ -33,11 +39,13 @@ class Log(Repository):
         _ID,
         _SIZE,
     )
+    # SQLite rewrites the index entries of every column that an UPDATE names.
+    ADVANCE = SESSIONS.update(*_PLACE)
     _AT = Statement(
         t"SELECT {BATCHES.fields} FROM {BATCHES} WHERE key = {KEY} AND last_id = {_ID}", KEY, _ID
     )
     _REWINDS = Statement(
-        t"""SELECT {BATCHES.fields} FROM {BATCHES} WHERE key = {KEY}
+        t"""{_SELECT} WHERE key = {KEY}
         AND last_id >= {_ID} AND last_id < {_END} AND name = '{REWIND}' ORDER BY last_id""",
         KEY,
         _ID,
@@ -60,17 +68,22 @@ class Log(Repository):
     )
 
     def append(self, batches: Sequence[Batch]) -> None:
-        self._db.write_each(self._APPEND, list(map(astuple, batches)))
+        self._db.write_each(self.APPEND, [(*astuple(batch), None) for batch in batches])
+
+    def extend(self, sessions: Sequence[Session], batches: Mapping[str, Sequence[Batch]]) -> None:
+        self._db.write_each(self.ADVANCE, list(map(_place_of, sessions)))
+        self.append([batch for session in sessions for batch in batches[session.key]])
 
     def read(self, cursors: Mapping[str, int], size: int) -> list[Batch]:
         rows = [(key, cursor, size) for key, cursor in cursors.items()]
-        return list(starmap(Batch, self._db.select_each(self._READ, rows)))
+        found = unpack(self._db.select_each(self._READ, rows))
+        return [batch for batch in found if batch.last_id >= cursors[batch.key]]
 
     def at(self, places: Collection[tuple[str, int]]) -> list[Batch]:
         return list(starmap(Batch, self._db.select_each(self._AT, places)))
 
     def rewinds(self, key: str, first_id: int, end_id: int) -> list[Batch]:
-        return list(starmap(Batch, self._db.select(self._REWINDS, key, first_id, end_id)))
+        return list(unpack(self._db.select(self._REWINDS, key, first_id, end_id)))
 
     def oldest(self, keys: Collection[str], limit: int) -> list[Extent]:
         rows = [(key, limit) for key in keys]

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import starmap
-from operator import attrgetter
 
 from msgspec.structs import astuple
 
@@ -19,15 +18,11 @@ _IN_LINE = "pending > 0 AND owner IS NULL AND waiting_for IS NULL"
 _UNDER_WAY = t"{SELECT} WHERE owner IS NOT NULL AND pending > 0 UNION ALL {SELECT} WHERE {_IN_LINE}"
 _ARE_PARKED = t"{SELECT} WHERE waiting_for IS NOT NULL"
 _HELD_UP = t"{SELECT} WHERE coalesce(waiting_for, '') <> '' AND pending > 1"
-_PLACE = "key", "version", "next_id", "position"
-_place_of = attrgetter(*_PLACE)
 
 
 class Sessions(Repository):
     _GET = Statement(t"{SELECT} WHERE key = {KEY}", KEY)
     _SAVE = SESSIONS.upsert("key")
-    # SQLite rewrites the index entries of every column that an UPDATE names.
-    _ADVANCE = SESSIONS.update(*_PLACE)
     _REMOVE, _REMOVE_STATE = SESSIONS.delete("key"), STATES.delete("key")
     _STATE = Statement(t"SELECT key, data FROM {STATES} WHERE key = {KEY}", KEY)
     _SAVE_STATE = STATES.upsert("key")
@@ -114,9 +109,6 @@ class Sessions(Repository):
 
     def save(self, sessions: Sequence[Session]) -> None:
         self._db.write_each(self._SAVE, list(map(astuple, sessions)))
-
-    def advance(self, sessions: Sequence[Session]) -> None:
-        self._db.write_each(self._ADVANCE, list(map(_place_of, sessions)))
 
     def remove(self, sessions: Sequence[Session]) -> None:
         keys = singles(session.key for session in sessions)

@@ -191,3 +191,6 @@ CREATE TABLE ticks (
     last_run text COLLATE "C",
     skipped bigint NOT NULL
 );
+
+-- Only in rows that were copied from SQLite.
+ALTER TABLE batches ADD pieces bytea;

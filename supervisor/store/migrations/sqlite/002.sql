@@ -200,3 +200,7 @@ CREATE TABLE ticks (
     last_run TEXT,
     skipped INTEGER NOT NULL
 ) STRICT;
+
+-- The newest events of slow streams, and the rows that they are then packed into.
+CREATE TABLE journal (number INTEGER PRIMARY KEY, record BLOB NOT NULL) STRICT;
+ALTER TABLE batches ADD pieces BLOB;

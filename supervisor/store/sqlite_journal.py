@@ -1,0 +1,202 @@
+"""Stores the newest events of many slow streams in one row for each commit.
+
+In the log's own table, each stream's next token would change pages of its own: of the index, and of
+the session's row. With hundreds of streams, every commit would write hundreds of pages. So small
+batches go to the *journal*, where all of a commit's share one record.
+
+A session's batches in the journal are its *stretch*: consecutive, and of one run, name and step.
+All stretches are in memory too, and reads add them to what the tables hold. A stretch is *folded*
+into the tables, as one packed row, when it is full or anything else happens to its session. So the
+tables lag only for sessions that are claimed, and only in their last events and their place in the
+log.
+
+A record says which stretches were begun, added to and folded, so reading the records in order gives
+the stretches back. Old records are deleted, once the stretches that began in them are written anew.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from msgspec import DecodeError, Struct, msgpack
+from msgspec.structs import replace
+
+from supervisord_lite.runtime.events import REWIND
+
+from ..core.records import Batch, Session
+from .database import Database
+from .failures import damaged
+from .packing import pack
+from .repositories.log import Log
+from .schema import JOURNAL
+from .sql import Statement
+
+_SMALL = 2**9  # bytes up to which a batch goes to the journal
+_LONGEST_STRETCH = 128  # batches
+_ALL_STRETCHES = 2**17  # batches; with more streams, each has a shorter stretch
+_KEPT, _TRIM_EVERY = 1024, 256  # records
+
+_NUMBER = JOURNAL["number"]
+_ADD = JOURNAL.insert()
+_ALL = Statement(t"SELECT number, record FROM {JOURNAL} ORDER BY number")
+_TRIM = Statement(t"DELETE FROM {JOURNAL} WHERE number < {_NUMBER}", _NUMBER)
+
+
+class Stretch(Struct, array_like=True, gc=False):
+    """It is replaced and never changed, as other threads read it."""
+
+    id: int
+    began_in: int  # the record that has all of it that later ones don't
+    version: int  # these two are its session's
+    position: int
+    batches: tuple[Batch, ...]
+
+
+class _Record(Struct, array_like=True):
+    folded: list[int] = []
+    begun: list[Stretch] = []
+    recorded_at: float = 0  # of those that are added
+    # A stretch's id, its new version and position, and a batch's last id, time and data.
+    added: list[tuple[int, int, int, int, float | None, bytes]] = []
+
+
+class Journal:
+    """Only the store's writer changes it. That calls `write`, and then `commit` or `roll_back`."""
+
+    def __init__(self, database: Database) -> None:
+        self._db = database
+        self._committed: dict[str, Stretch] = {}  # by session; a commit replaces the dict
+        self._changed: dict[str, Stretch] | None = None  # the same, in the open transaction
+        self._record = _Record()
+        self._number = 0  # of the last record
+        self._last_id = 0
+        self._has_records = False
+
+    @property
+    def stretches(self) -> Mapping[str, Stretch]:
+        """Take them before reading a table. Then the two may overlap, but leave no gap."""
+        is_own = self._changed is not None and self._db.in_transaction
+        return self._changed or {} if is_own else self._committed
+
+    def load(self) -> None:
+        found: dict[int, Stretch] = {}
+        for self._number, data in self._db.select(_ALL):  # noqa: B020
+            try:
+                record = msgpack.decode(data, type=_Record)
+            except DecodeError, UnicodeError:
+                raise damaged("the journal of the newest events can't be decoded") from None
+            for id_ in record.folded:
+                found.pop(id_, None)
+            found |= {stretch.id: stretch for stretch in record.begun}
+            for id_, version, position, last_id, occurred_at, events in record.added:
+                if old := found.get(id_):  # or it has been folded or written anew since
+                    last = old.batches[-1]
+                    batch = replace(last, first_id=last.last_id + 1, last_id=last_id, data=events)
+                    batch = replace(batch, occurred_at=occurred_at, recorded_at=record.recorded_at)
+                    found[id_] = Stretch(
+                        id_, old.began_in, version, position, (*old.batches, batch)
+                    )
+            self._has_records = True
+        self._committed = {stretch.batches[0].key: stretch for stretch in found.values()}
+        self._last_id = max(found, default=0)
+
+    def add(
+        self, sessions: Sequence[Session], batches: Mapping[str, Sequence[Batch]]
+    ) -> list[Session]:
+        """Returns the sessions whose batches it did not take. Their stretches are folded."""
+        stretches, record = self._change(), self._record
+        longest = min(_ALL_STRETCHES // (len(stretches) or 1), _LONGEST_STRETCH)
+        beginning, rest = [], []
+        for session in sessions:
+            batch, *others = batches[session.key]
+            if others or len(batch.data) > _SMALL or batch.name == REWIND or not batch.occurred_at:
+                rest.append(session)
+                continue
+            old = stretches.get(session.key)
+            if not (old and len(old.batches) < longest and _is_alike(old.batches[0], batch)):
+                beginning.append(session)
+                continue
+            version, position, record.recorded_at = (
+                session.version,
+                session.position,
+                batch.recorded_at,
+            )
+            record.added.append(
+                (old.id, version, position, batch.last_id, batch.occurred_at, batch.data)
+            )
+            stretches[session.key] = Stretch(
+                old.id, old.began_in, version, position, (*old.batches, batch)
+            )
+        self.fold([session.key for session in (*beginning, *rest)])
+        for session in beginning:
+            self._last_id += 1
+            first = tuple(batches[session.key])
+            self._begin(Stretch(self._last_id, 0, session.version, session.position, first))
+        return rest
+
+    def fold(self, keys: Collection[str]) -> None:
+        stretches = self.stretches
+        if keys := [key for key in keys if key in stretches]:
+            folded = list(map(self._change().pop, keys))
+            self._record.folded += [stretch.id for stretch in folded]
+            places = [(key, *_place(one)) for key, one in zip(keys, folded, strict=True)]
+            self._db.write_each(Log.ADVANCE, places)
+            self._db.write_each(Log.APPEND, [pack(stretch.batches) for stretch in folded])
+
+    def scrub(self) -> None:
+        """Has the transaction delete every record, and so the events of deleted sessions."""
+        if self._has_records:
+            self._trim(self._number + 1)
+
+    def write(self) -> None:
+        if self._changed is None:
+            return
+        if not self._changed:
+            self.scrub()
+        elif self._record != _Record():
+            if self._number % _TRIM_EVERY == 0:
+                self._trim(self._number - _KEPT)
+            self._db.write(_ADD, self._number + 1, msgpack.encode(self._record))
+
+    def commit(self) -> None:
+        if self._changed is not None:
+            self._committed, self._has_records = self._changed, bool(self._changed)
+            self._number += 1
+        self.roll_back()
+
+    def roll_back(self) -> None:
+        if self._changed is not None:
+            self._changed, self._record = None, _Record()
+
+    def up_to_date(self, read: Callable[[], list[Session]]) -> list[Session]:
+        """What `read` finds in the table, with each session's latest place in its log."""
+        stretches, sessions = self.stretches, read()
+        for session in sessions if stretches else ():
+            if (stretch := stretches.get(session.key)) and stretch.version > session.version:
+                session.version, session.next_id, session.position = _place(stretch)
+        return sessions
+
+    def _change(self) -> dict[str, Stretch]:
+        assert self._db.in_transaction
+        if self._changed is None:
+            self._changed = self._committed.copy()
+        return self._changed
+
+    def _begin(self, stretch: Stretch) -> None:
+        stretch = self._change()[stretch.batches[0].key] = replace(
+            stretch, began_in=self._number + 1
+        )
+        self._record.begun.append(stretch)
+
+    def _trim(self, oldest: int) -> None:
+        old = {s.id: s for s in self._change().values() if s.began_in < oldest}
+        self._record.added = [added for added in self._record.added if added[0] not in old]
+        for stretch in old.values():
+            self._begin(stretch)
+        self._db.write(_TRIM, oldest)
+
+
+def _is_alike(one: Batch, other: Batch) -> bool:
+    return one.run == other.run and one.name == other.name and one.step == other.step
+
+
+def _place(stretch: Stretch) -> tuple[int, int, int]:
+    return stretch.version, stretch.batches[-1].last_id + 1, stretch.position
