@@ -23,9 +23,9 @@ def pack(batches: Sequence[Batch]) -> Row:
     first = batches[0]
     if len(batches) == 1:
         return *astuple(first), None
-    occurred, recorded = first.occurred_at or 0, first.recorded_at
+    occurred, recorded = float(first.occurred_at or 0), first.recorded_at
     pieces = [
-        (one.count, (one.occurred_at or 0) - occurred, one.recorded_at - recorded)
+        (one.count, float(one.occurred_at or 0) - occurred, one.recorded_at - recorded)
         for one in batches
     ]
     data = b"\n".join([one.data for one in batches])

@@ -1,6 +1,8 @@
 """Renders statements for PostgreSQL. Many rows of parameters travel as an array for each column."""
 
+from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from .database import Values
 from .pg_pipeline import Query
@@ -9,12 +11,16 @@ from .sql import Parameter, Rows, Statement, Table
 SQL_TYPES = {str: "text", bytes: "bytea", int: "bigint", float: "float8", bool: "boolean"}
 
 
-def query_for(statement: Statement, schema: str, rows: Values, *, is_select: bool) -> Query:
-    """One query that runs the statement for each row of parameters."""
-    if len(rows) == 1:
-        [row] = rows
-        return _for_one_row(statement, schema), row
-    return _for_each_row(statement, schema, is_select), list(map(list, zip(*rows, strict=True)))
+def for_one_row(statement: Statement, schema: str, values: Sequence[Any]) -> Query:
+    return _for_one_row(statement, schema), values
+
+
+def for_each_row(statement: Statement, schema: str, rows: Values, *, is_select: bool) -> Query:
+    """Even one row goes as arrays, since only a join is sure to be planned as index lookups."""
+    sql = _for_each_row(statement, schema, is_select)
+    if len(rows) == 1 and sql.startswith("INSERT"):  # which looks nothing up
+        return for_one_row(statement, schema, *rows)
+    return sql, list(map(list, zip(*rows, strict=True)))
 
 
 def blob_bytes(statement: Statement, rows: Values) -> int:

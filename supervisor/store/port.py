@@ -98,7 +98,7 @@ class Store(Protocol):
         """Random, and the same for every node."""
 
     def hint(self, sender: str, hint: Hint) -> None:
-        """Tells the other nodes, once the transaction commits."""
+        """Tells the other nodes that hold a lease, once the transaction commits."""
 
     def listen(self, receiver: str, callback: Callable[[Hint], None]) -> None:
         """Has other nodes' hints passed to `callback`, on any thread, until `close`."""

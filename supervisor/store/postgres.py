@@ -24,8 +24,9 @@ from .pg_clock import MOST_AHEAD, MOST_BEHIND
 from .pg_connection import Connection
 from .pg_errors import failures
 from .pg_loans import Loan
+from .pg_pipeline import Query
 from .pg_pool import AWAITS_CLIENT, Connections, check_url, relay
-from .pg_rendering import blob_bytes, query_for
+from .pg_rendering import blob_bytes, for_each_row, for_one_row
 from .pg_start import prepare
 from .port import SECOND_WRITER, Hint, StoreError
 from .repositories import Repositories
@@ -199,7 +200,7 @@ class PostgresStore(Database, Repositories):
             return False
         if now := connection.clock.forecast():
             connection.now = now
-            self.write_each(_ASSUME_TIME, [(now,)])
+            self._send(for_one_row(_ASSUME_TIME, self._schema, [now]))
         return now is not None
 
     def instant(self, timestamp: float) -> StoreTime:
@@ -209,7 +210,7 @@ class PostgresStore(Database, Repositories):
         payload = msgspec.json.encode((sender, *hint))
         if len(payload) > _LONGEST_HINT:
             payload = msgspec.json.encode((sender, None, []))
-        self.write_each(_NOTIFY, [(self._channel, payload.decode(), sender)])
+        self._send(for_one_row(_NOTIFY, self._schema, (self._channel, payload.decode(), sender)))
 
     def listen(self, receiver: str, callback: Callable[[Hint], None]) -> None:
         def hear(payload: str) -> None:
@@ -240,17 +241,16 @@ class PostgresStore(Database, Repositories):
     def close(self) -> None:
         self._connections.close()
 
+    def select(self, statement: Statement, *values: Any) -> list[Any]:
+        query = for_one_row(statement, self._schema, values)
+        return self._fetch(query, blob_bytes(statement, [values]))
+
     def select_each(self, statement: Statement, rows: Values) -> list[Any]:
         if not rows:
             return []
-        query = query_for(statement, self._schema, rows, is_select=True)
-        found: list[Any]
-        with failures():
-            found = (self._ambient or self._connections).fetch(*query, blob_bytes(statement, rows))
-        return found
+        return self._fetch(for_each_row(statement, self._schema, rows, is_select=True))
 
     def write_each(self, statement: Statement, rows: Values) -> None:
-        """In a transaction, this costs no round trip of its own."""
         if not rows:
             return
         if (size := blob_bytes(statement, rows)) > _LARGEST_WRITE and len(rows) > 1:
@@ -259,12 +259,19 @@ class PostgresStore(Database, Repositories):
                 self.write_each(statement, rows[:half])
                 self.write_each(statement, rows[half:])
             return
-        query = query_for(statement, self._schema, rows, is_select=False)
+        self._send(for_each_row(statement, self._schema, rows, is_select=False), size)
+
+    def _fetch(self, query: Query, size: int = 0) -> list[Any]:
+        with failures():
+            found: list[Any] = (self._ambient or self._connections).fetch(*query, size)
+        return found
+
+    def _send(self, query: Query, size: int = 0) -> None:
+        """In a transaction of the node's own, this costs no round trip."""
         if isinstance(ambient := self._ambient, Connection):
             ambient.send(*query, size)
         else:
-            with failures():
-                (ambient or self._connections).fetch(*query, size)
+            self._fetch(query, size)
 
     @contextmanager
     def _outermost(self, connection: Loan | None) -> Iterator[Any]:

@@ -124,6 +124,11 @@ def looked_up(value: Parameter | str) -> ByDialect:
     return ByDialect(t"{value}", t"ANY(ARRAY[{value}])")
 
 
+def among(query: Template) -> ByDialect:
+    """`IN`, so that each value of the query is looked up in an index, as with `looked_up`."""
+    return ByDialect(t"IN ({query})", t"= ANY(ARRAY({query}))")
+
+
 def joined(parts: Iterable[Template], separator: str = ", ") -> Template:
     first, *rest = parts
     return sum((Template(separator) + part for part in rest), first)

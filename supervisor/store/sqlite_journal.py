@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from supervisord_lite.runtime.events import REWIND
 
+from ..core.clocks import NodeTime, StoreTime
 from ..core.records import Batch, Session
 from .database import Database
 from .failures import damaged
@@ -53,9 +54,9 @@ class Stretch(Struct, array_like=True, gc=False):
 class _Record(Struct, array_like=True):
     folded: list[int] = []
     begun: list[Stretch] = []
-    recorded_at: float = 0  # of those that are added
+    recorded_at: StoreTime | None = None  # of those that are added
     # A stretch's id, its new version and position, and a batch's last id, time and data.
-    added: list[tuple[int, int, int, int, float | None, bytes]] = []
+    added: list[tuple[int, int, int, int, NodeTime, bytes]] = []
 
 
 class Journal:

@@ -200,4 +200,6 @@ def test_postgresql_reads_no_more_rows_with_many_sessions_stored(postgres, analy
             before = dict(store.select(sql(rows_read)))
             a_days_work(store, 7)
             read = {name: count - before[name] for name, count in store.select(sql(rows_read))}
-    assert 0 < sum(read.values()) < 1000, str({name: n for name, n in read.items() if n > 100})
+    assert 0 < sum(read.values()) < STORED / 10, str(
+        {name: n for name, n in read.items() if n > 100}
+    )

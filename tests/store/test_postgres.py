@@ -157,6 +157,7 @@ def test_a_session_that_comes_free_during_a_commit_is_claimed_as_its_holder_left
 
 def test_hints_reach_the_other_nodes_on_commit_and_long_ones_become_vague(store):
     heard = queue.SimpleQueue()
+    store.nodes.announce("me", "me", "", "", 0, 3600)
     store.listen("me", heard.put)
     assert heard.get(timeout=30).keys is None
     with pytest.raises(ValueError), store.transaction():
@@ -174,6 +175,7 @@ def test_another_role_can_neither_guess_nor_see_the_channel_of_hints(postgres, e
     postgres.execute(f"CREATE ROLE {role} LOGIN IN ROLE pg_monitor")
     with psycopg.connect(postgres.url.replace("tester", role), autocommit=True) as other:
         other.execute(f"LISTEN {either_store['schema']}")
+        store.nodes.announce("me", "me", "", "", 0, 3600)
         store.listen("me", heard.put)
         heard.get(timeout=30)
         store.hint("other", Hint(["w/private"], []))

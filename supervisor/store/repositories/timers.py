@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 from ...core.clocks import StoreTime
 from ...core.records import Tick, Timer
 from ..schema import TICKS, TIMERS
-from ..sql import LIMIT, SKIP_LOCKED, Parameter, Statement, singles
+from ..sql import LIMIT, SKIP_LOCKED, Parameter, Statement, among, singles
 from .base import KEY, TIME, Repository
 
 _NAME, _NUMBER, _SCHEDULE = TIMERS["name"], TIMERS["number"], TICKS["schedule"]
@@ -31,8 +31,9 @@ class Timers(Repository):
     )
     _MESSAGE = Statement(t"SELECT message FROM {TIMERS} WHERE number = {_NUMBER}", _NUMBER)
     _EMPTY = Statement(
-        t"""UPDATE {TIMERS} SET target = NULL, message = {_NOTHING} WHERE number IN (
-            SELECT number FROM {TIMERS} WHERE target = {KEY} {SKIP_LOCKED})""",
+        t"""UPDATE {TIMERS} SET target = NULL, message = {_NOTHING} WHERE number {
+            among(t"SELECT number FROM {TIMERS} WHERE target = {KEY} {SKIP_LOCKED}")
+        }""",
         KEY,
         _NOTHING,
     )
