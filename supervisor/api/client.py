@@ -3,14 +3,14 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
+from contextlib import aclosing, suppress
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, Literal, Self
 from urllib.parse import urlencode
 from weakref import WeakValueDictionary
 
-import httpx2
 from msgspec import json
+lazy import httpx2
 
 from supervisord_lite.runtime.values import decode_json
 
@@ -28,20 +28,34 @@ from .address import (
     encoded,
     page_of,
 )
-from .connections import Exchange, Interrupted
 from .finding import PAGE, Finder, RowPages
+from .http.connection import Request
+from .http.connections import Exchange, Interrupted
+from .http.link import PASSING, Link, error_for
 from .jobs import WorkerAddress
-from .link import PASSING, Link, error_for, was_repeated
 from .window import OpenMaps
 
 _BLOCK = "1d"
 _NDJSON = {"Accept": "application/x-ndjson"}
 
-_Lanes = WeakValueDictionary[tuple[str, bool], asyncio.Lock]
+#: What the answer to a message gives of its run.
+type _Wanted = Literal["id", "events", "last event"]
+
+
+class _Lane(asyncio.Lock):
+    """Held from when a message is sent until it is accepted, so that the next can't overtake it."""
+
+    senders = 0  # that hold it or wait for it
+
+
+_Lanes = WeakValueDictionary[tuple[str, bool], _Lane]
 
 
 class AsyncClient(Finder):
-    """`patience` is how many seconds it goes on trying to reach a node that is not answering."""
+    """`patience` is how many seconds it goes on trying to reach a node that is not answering.
+
+    Requests go through `transport` or to the path `unix_socket`, if either is given.
+    """
 
     def __init__(
         self,
@@ -50,8 +64,9 @@ class AsyncClient(Finder):
         *,
         patience: float = 60,
         transport: httpx2.AsyncBaseTransport | None = None,
+        unix_socket: str | None = None,
     ) -> None:
-        self._link = Link(url, token, patience, transport)
+        self._link = Link(url, token, patience, transport, unix_socket)
         self._lanes = _Lanes()
         self._maps = OpenMaps()
 
@@ -92,9 +107,9 @@ class AsyncClient(Finder):
         given = {name: value for name, value in filters.items() if value}
         url = f"{path}?{urlencode(given | {'limit': PAGE}, errors='surrogatepass')}"
         while url:
-            request = self._link.build_request("GET", url)
+            request = self._link.request("GET", url)
             exchange = await self._link.insist(request, lasting=False, streamed=False)
-            page = decode_json(exchange.response.content)
+            page = decode_json(exchange.content)
             yield page[field]
             url = page["next"]
 
@@ -108,21 +123,17 @@ class _Remote:
         self._lanes = lanes
 
     async def send(self, message: Any, options: Options, *, wait_for_room: bool) -> str:
-        exchange = await self._post(message, options, wait_for_room=wait_for_room, streamed=False)
-        return str(decode_json(exchange.response.content)["run"])
+        exchange = await self._post(message, options, wait_for_room=wait_for_room, wanted="id")
+        return str(decode_json(exchange.content)["run"])
 
     async def ask(self, message: Any, options: Options) -> Any:
         # Not ?wait=1, which can't say when the message was accepted and the next one may go.
-        async for page in self.stream(message, options):
+        async for page in self._send_and_read(message, options, "last event"):
             end = page[-1]
         return result_of(end.name, end.data)
 
-    async def stream(self, message: Any, options: Options) -> Pages:
-        exchange = await self._post(message, options, wait_for_room=True, streamed=True)
-        run = exchange.response.headers["X-Run-Id"]
-        async with aclosing(self._home_of(run)._pages(exchange, None, run, follow=False)) as pages:
-            async for page in pages:
-                yield page
+    def stream(self, message: Any, options: Options) -> Pages:
+        return self._send_and_read(message, options, "events")
 
     def events(self, cursor: int | None, run: str | None, follow: bool) -> Pages:
         return self._pages(None, cursor, run, follow=follow)
@@ -137,21 +148,19 @@ class _Remote:
         with suppress(errors.NotFound):  # by its id, for the same reason
             run = run or (await self._call("GET", ""))["run"]
         url, params = f"{self._path}/signals/{segment(name)}", {"run": run} if run else None
-        request = self._link.build_request("POST", url, params=params, content=body)
+        request = self._link.request("POST", url, body, params)
         try:
             exchange = await self._link.insist(request, lasting=False, streamed=False)
         except errors.Conflict:
             # An earlier try, whose answer was lost, may have let the run end.
             steps = (
-                (await Address(self).run_info(run))["steps"]
-                if run and was_repeated(request)
-                else []
+                (await Address(self).run_info(run))["steps"] if run and request.was_repeated else []
             )
             taken = name, "done", decode_json(body)
             if run and any((one["name"], one["status"], one["result"]) == taken for one in steps):
                 return run
             raise
-        return str(decode_json(exchange.response.content)["run"])
+        return str(decode_json(exchange.content)["run"])
 
     async def run_page(self, run: str, steps_from: int | None) -> dict[str, Any]:
         path = self._path_to(run)
@@ -160,14 +169,14 @@ class _Remote:
         return dict(await self._call("GET", f"{path}/steps", **{"from": str(steps_from)}))
 
     async def retry(self, run: str, fresh: bool) -> str:
-        request = self._link.build_request("POST", f"{_run_path(run)}/retry?fresh={fresh:d}")
+        request = self._link.request("POST", f"{_run_path(run)}/retry?fresh={fresh:d}")
         try:
             exchange = await self._link.insist(request, lasting=True, streamed=False)
         except errors.Conflict:  # an earlier try, whose answer was lost, may have done it
-            if was_repeated(request) and (new := (await self.run_page(run, None))["retried_as"]):
+            if request.was_repeated and (new := (await self.run_page(run, None))["retried_as"]):
                 return str(new)
             raise
-        return str(decode_json(exchange.response.content)["run"])
+        return str(decode_json(exchange.content)["run"])
 
     async def state(self) -> Any:
         return await self._call("GET", "/state")
@@ -183,32 +192,48 @@ class _Remote:
         """From its own path."""
         return _run_path(run)
 
-    def _lane(self, *, may_be_held: bool) -> AbstractAsyncContextManager[Any]:
+    def _lane(self, *, may_be_held: bool) -> _Lane:
         """Requests on separate connections overtake one another, so a session's go one at a time.
 
         Those that a full mailbox won't hold have a lane of their own, as they do inside the node.
         """
-        return self._lanes.setdefault((self._path, may_be_held), asyncio.Lock())
+        return self._lanes.setdefault((self._path, may_be_held), _Lane())
 
     async def _call(self, method: str, path: str, **params: str) -> Any:
-        request = self._link.build_request(method, self._path + path, params=params)
+        request = self._link.request(method, self._path + path, params=params)
         exchange = await self._link.insist(request, lasting=False, streamed=False)
-        return decode_json(exchange.response.content or b"null")
+        return decode_json(exchange.content or b"null")
 
     async def _post(
-        self, message: Any, options: Options, *, wait_for_room: bool, streamed: bool
+        self, message: Any, options: Options, *, wait_for_room: bool, wanted: _Wanted
     ) -> Exchange:
         """Returns once the message is accepted."""
-        request = self._link.build_request(
-            "POST",
-            self._path,
-            content=encoded(message),
-            params=_parameters(options) | ({"block": _BLOCK} if wait_for_room else {}),
-            headers=_headers(options) | (_NDJSON if streamed else {}),
-        )
+        body, params, headers = encoded(message), _parameters(options), _headers(options)
+        if wait_for_room:
+            params["block"] = _BLOCK
+        if streamed := wanted != "id":
+            headers |= _NDJSON
         waits_its_turn = options.get("if_busy") in (None, "wait")
-        async with self._lane(may_be_held=wait_for_room and waits_its_turn):
-            return await self._link.insist(request, lasting=wait_for_room, streamed=streamed)
+        lane = self._lane(may_be_held=wait_for_room and waits_its_turn)
+        lane.senders += 1
+        try:
+            async with lane:
+                # ?last=1 is cheaper, but is a moment late in saying that the next message may go.
+                if wanted == "last event" and lane.senders == 1:
+                    params["last"] = "1"
+                request = self._link.request("POST", self._path, body, params, headers)
+                return await self._link.insist(request, lasting=wait_for_room, streamed=streamed)
+        finally:
+            lane.senders -= 1
+
+    async def _send_and_read(self, message: Any, options: Options, wanted: _Wanted) -> Pages:
+        exchange = await self._post(message, options, wait_for_room=True, wanted=wanted)
+        if not (run := exchange.head.header(b"x-run-id")):
+            await exchange.aclose()
+            raise errors.Error("http_error", "the answer has no X-Run-Id; is the URL a node's?")
+        async with aclosing(self._home_of(run)._pages(exchange, None, run, follow=False)) as pages:
+            async for page in pages:
+                yield page
 
     async def _pages(
         self, exchange: Exchange | None, cursor: int | None, run: str | None, *, follow: bool
@@ -221,10 +246,10 @@ class _Remote:
         again = False
         while True:
             if exchange is None:
-                wanted = {"from": cursor, "run": run, "follow": follow}
+                wanted = {"from": cursor, "run": run, "follow": int(follow)}
                 params = {name: value for name, value in wanted.items() if value is not None}
                 url = f"{self._path}/events"
-                request = self._link.build_request("GET", url, params=params, headers=_NDJSON)
+                request = self._link.request("GET", url, params=params, headers=_NDJSON)
                 try:
                     exchange = await self._link.insist(
                         request, lasting=True, streamed=True, again=again
@@ -240,7 +265,7 @@ class _Remote:
                         page = _page(record)
                         cursor, at_an_end = page[-1].id + 1, page[-1].terminal
                         yield page
-                if exchange.response.status_code == 204 or (at_an_end and run is not None):
+                if exchange.head.status == 204 or (at_an_end and run is not None):
                     return
                 if not at_an_end or cursor == began_at:
                     raise errors.Unavailable("cut_short", "the stream ended early")
@@ -262,33 +287,28 @@ class _RemoteJobs(_Remote):
     """A worker's path takes messages as a session's does."""
 
     async def send_some(self, bodies: Sequence[bytes], first: int, options: Options) -> list[str]:
-        request = self._link.build_request(
-            "POST",
-            f"{self._path}/batch",
-            content=b"\n".join(bodies),
-            params=_parameters(options) | {"from": str(first)},
-            headers=_headers(options),
-        )
+        url, params = f"{self._path}/batch", _parameters(options) | {"from": str(first)}
+        request = self._link.request("POST", url, b"\n".join(bodies), params, _headers(options))
         return await self._runs_in_answer(request, lasting=False)
 
     async def outcomes(self, runs: Sequence[str]) -> list[tuple[str, Any]]:
-        request = self._link.build_request("POST", "/runs/results", content=json.encode(runs))
+        request = self._link.request("POST", "/runs/results", json.encode(runs))
         ended = await self._runs_in_answer(request, lasting=True)
         return [(run["status"], run.get("error") or run["result"]) for run in ended]
 
     async def cancel_all(self, runs: Sequence[str]) -> None:
-        request = self._link.build_request("POST", "/runs/cancel", content=json.encode(runs))
+        request = self._link.request("POST", "/runs/cancel", json.encode(runs))
         await self._runs_in_answer(request, lasting=False)
 
-    async def _runs_in_answer(self, request: httpx2.Request, *, lasting: bool) -> list[Any]:
+    async def _runs_in_answer(self, request: Request, *, lasting: bool) -> list[Any]:
         exchange = await self._link.insist(request, lasting=lasting, streamed=False)
-        return list(decode_json(exchange.response.content)["runs"])
+        return list(decode_json(exchange.content)["runs"])
 
     def _home_of(self, run: str) -> _Remote:
         return _RemoteRun(self._link, _run_path(run), self._lanes)
 
-    def _lane(self, *, may_be_held: bool) -> AbstractAsyncContextManager[Any]:
-        return nullcontext()  # jobs have no order to keep
+    def _lane(self, *, may_be_held: bool) -> _Lane:
+        return _Lane()  # jobs have no order to keep
 
 
 def _run_path(run: str) -> str:
@@ -296,8 +316,8 @@ def _run_path(run: str) -> str:
 
 
 async def _records(exchange: Exchange) -> AsyncIterator[dict[str, Any]]:
-    pending, chunks = bytearray(), exchange.response.aiter_bytes()
-    while (chunk := await exchange.wait(lambda: anext(chunks, None))) is not None:
+    pending = bytearray()
+    while chunk := await exchange.read():
         whole, newline, rest = chunk.rpartition(b"\n")
         if newline:
             for line in filter(None, (pending + whole).split(b"\n")):

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-import httpx2
 from msgspec import json
 
 from supervisord_lite.runtime.errors import Violation
@@ -181,8 +180,7 @@ def with_client[T](
         raise NotFound("unknown_worker", f"no worker is named {worker!r}; there are none")
 
     async def talk(address: str) -> T:
-        transport = httpx2.AsyncHTTPTransport(uds=address, verify=False)
-        async with AsyncClient("http://localhost", transport=transport) as client:
+        async with AsyncClient("http://localhost", unix_socket=address) as client:
             return await use(client)
 
     with socket_address(folder.http_socket) as address:

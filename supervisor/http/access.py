@@ -20,6 +20,7 @@ from ..node import Node
 from .responses import refusal
 
 OPEN_PATHS = ("/healthz", "/readyz")
+_GRANT = "supervisord_lite.grant"  # its key in a request's scope
 _LINK_LASTS = 900  # seconds
 _SIGNAL_NAME = re.compile(rb"(/(?:sessions/[^/]+|runs)/[^/]+/signals/).*")
 
@@ -52,7 +53,13 @@ class Access:
         self._links: dict[str, float] = {}
 
     def grant(self, request: Request) -> Grant:
-        """Raises Unauthorized."""
+        """Raises Unauthorized. It is worked out once, though a batch asks for each of its jobs."""
+        grant: Grant | None = request.scope.get(_GRANT)
+        if grant is None:
+            grant = request.scope[_GRANT] = self._identify(request)
+        return grant
+
+    def _identify(self, request: Request) -> Grant:
         node = self._node
         if node.token is None:
             return EVERYTHING

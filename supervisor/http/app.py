@@ -1,6 +1,5 @@
 """Puts the routes together into ASGI applications."""
 
-from starlette.applications import Starlette
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
@@ -17,7 +16,8 @@ from .debug import DebugRoutes
 from .jobs import JobRoutes
 from .listener import too_many_connections
 from .lists import ListRoutes
-from .responses import HANDLERS, answer
+from .responses import answer
+from .routing import Router
 from .sessions import Authorize, Check, SessionRoutes, try_later
 lazy from .metrics import scrape  # a node that is never scraped does without prometheus-client
 
@@ -36,17 +36,17 @@ _ALIVE = {"status": "ok"}
 
 def session_app(sessions: Sessions, authorize: Authorize) -> ASGIApp:
     """For an application to mount. It lists nothing, as `authorize` is about one session."""
-    return Screen(_starlette(_work_routes(sessions, authorize, lambda *_: EVERYTHING)))
+    return Screen(Router(_work_routes(sessions, authorize, lambda *_: EVERYTHING)))
 
 
 def owner_app(sessions: Sessions) -> ASGIApp:
     """For a socket that only those can reach who may do anything."""
     routes = _work_routes(sessions, lambda *_: True, lambda *_: EVERYTHING)
-    return Screen(_starlette(routes + ListRoutes(sessions, lambda *_: EVERYTHING).routes()))
+    return Screen(Router(routes + ListRoutes(sessions, lambda *_: EVERYTHING).routes()))
 
 
 def node_app(node: Node, access: Access) -> ASGIApp:
-    app = _starlette(node_routes(node, access))
+    app = Router(node_routes(node, access))
     return Screen(_with_cors(app, node.config.settings), node)
 
 
@@ -88,12 +88,6 @@ def _with_cors(app: ASGIApp, settings: Settings) -> ASGIApp:
         allow_headers=("*",),
         expose_headers=_SHOWN_TO_PAGES,
     )
-
-
-def _starlette(routes: list[Route]) -> Starlette:
-    app = Starlette(routes=routes, exception_handlers=HANDLERS)
-    app.router.redirect_slashes = False
-    return app
 
 
 class _NodeRoutes:

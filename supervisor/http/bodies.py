@@ -7,9 +7,7 @@ dropped only when the memory that it holds is needed for another.
 """
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from starlette.requests import Request
 
@@ -19,6 +17,7 @@ from ..config import Limits
 from ..core.errors import BadRequest, TooLarge, Unavailable
 from ..core.outcomes import refusal_of
 from .codings import Decoder, decoder_for
+from .receiver import has_all_arrived
 
 LONGEST_STALL = 30.0  # seconds
 _BODIES_AT_ONCE = 16  # of the largest size
@@ -49,13 +48,9 @@ class Bodies:
         self._budget = max(limits.message, 2**24) * _BODIES_AT_ONCE
         self._held = 0
 
-    @contextmanager
-    def of(self, request: Request) -> Iterator[Body]:
-        body = Body(request, self)
-        try:
-            yield body
-        finally:
-            body.release()
+    def of(self, request: Request) -> Body:
+        """Use it in a `with`, which releases its memory."""
+        return Body(request, self)
 
     def check(self, size: int) -> None:
         if size > self.limit:
@@ -80,8 +75,21 @@ class Body:
         self._bodies = bodies
         self._now = asyncio.get_running_loop().time
         self._brisk_until = self._now() + _BRISK.slack
-        self._timeout = asyncio.timeout(LONGEST_STALL)
+        self._timeout = asyncio.timeout(None if has_all_arrived(request.receive) else LONGEST_STALL)
         self._displaced = False
+        self._is_kept = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._is_kept:
+            self.release()
+
+    def keep(self) -> Self:
+        """For a response that needs it after the `with`, and will call `release` itself."""
+        self._is_kept = True
+        return self
 
     async def message(self) -> bytes:
         """As one line of JSON that is within the limits."""
@@ -114,7 +122,8 @@ class Body:
         self.release()
 
     def release(self) -> None:
-        self._count(0)
+        if self.counted:
+            self._count(0)
 
     async def _receive(self) -> bytearray:
         data, due = bytearray(), self._now() + _SLOW.slack
@@ -123,10 +132,12 @@ class Body:
                 async for chunk in self._request.stream():
                     if self._displaced:
                         raise TimeoutError
+                    if not chunk:
+                        continue
                     self._count(len(data) + len(chunk))
                     if self.counted:
                         self._bodies.arriving.add(self)
-                    if chunk and (data or self.counted):  # most bodies are one small chunk
+                    if data or self.counted:  # most bodies are one small chunk
                         now = self._now()
                         self._brisk_until = _BRISK.put_off(self._brisk_until, len(chunk), now)
                         self._timeout.reschedule(due := _SLOW.put_off(due, len(chunk), now))

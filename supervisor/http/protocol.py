@@ -12,14 +12,14 @@ import socket
 import struct
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from email.utils import formatdate
 from http import HTTPStatus
 from typing import Any, override
 
 import uvicorn
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
-from starlette.types import ASGIApp, Message
+from starlette.types import ASGIApp, Message, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
@@ -27,7 +27,8 @@ from ..core.errors import Error
 from . import heads
 from .bodies import LONGEST_STALL
 from .formats import error_body
-from .lingering import LingeringTransport
+from .receiver import Receiver
+from .transport import AnswerTransport
 
 _DEEPEST_PIPELINE = 32
 _KEEP_ALIVE = 75  # seconds; longer than proxies keep theirs, so that they close first
@@ -57,13 +58,15 @@ class Site:
 class Connection(HttpToolsProtocol):
     """Its owner calls `drop_if_stalled` every few seconds, which spares each request a timer."""
 
-    transport: LingeringTransport  # type: ignore[assignment]
+    transport: AnswerTransport  # type: ignore[assignment]
 
     def __init__(self, site: Site, on_lost: Callable[[Connection], None]) -> None:
         super().__init__(site.config, site.state, {})
         self.access_log = False  # URLs hold signatures
         self.logger = logging.getLogger("supervisord_lite.http")
+        self.app = self._serve
         self._on_lost = on_lost
+        self._loss: asyncio.Future[None] = self.loop.create_future()
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._framing = 0  # bytes in a row that were not body: a head, chunk extensions, trailers
         self._in_body = False
@@ -121,7 +124,7 @@ class Connection(HttpToolsProtocol):
     @override
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.transport = LingeringTransport(transport, self._prepare_to_close)
+        self.transport = AnswerTransport(transport, self._prepare_to_close)
 
     @override
     def resume_writing(self) -> None:
@@ -133,6 +136,7 @@ class Connection(HttpToolsProtocol):
         self._on_lost(self)
         self._disconnect_requests()
         super().connection_lost(exc)
+        self.app = self.config.loaded_app  # or only the collector could free this object
 
     @override
     def data_received(self, data: bytes | memoryview) -> None:
@@ -160,7 +164,6 @@ class Connection(HttpToolsProtocol):
         heads.check(version := self.parser.get_http_version(), self.url, self.headers)
         self.url, self.headers[:] = heads.in_origin_form(self.url, self.headers)
         if version == "1.0":
-            self.app = self._answer_unchunked
             self.expect_100_continue = False  # it would pass for the answer
         self.server_state.default_headers = _date_header(int(time.time()))
         super().on_headers_complete()
@@ -216,6 +219,8 @@ class Connection(HttpToolsProtocol):
         for cycle in self._unanswered:
             cycle.disconnected = True
             cycle.message_event.set()
+        if not self._loss.done():
+            self._loss.set_result(None)
 
     def _parse(self, data: memoryview) -> None:
         while data:
@@ -239,7 +244,22 @@ class Connection(HttpToolsProtocol):
         self.parser = HttpRequestParser(self)
         self.parser.feed_data(b"\r\n".join([*lines, b"\r\n"]))
 
-    async def _answer_unchunked(self, scope: Any, receive: Any, send: Any) -> None:
+    def _serve(self, scope: Any, receive: Any, send: Any) -> Awaitable[None]:
+        cycle = self._unanswered[0]
+        self.transport.hold_next_write()
+        if not cycle.more_body:
+            receive = Receiver(receive, self._watch_for_loss)
+        if scope["http_version"] == "1.0":
+            send = self._unchunked(cycle, send)
+        answering: Awaitable[None] = self.config.loaded_app(scope, receive, send)
+        return answering
+
+    def _watch_for_loss(self) -> asyncio.Future[None]:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()  # a large body pauses that, and would hide a hang-up
+        return self._loss
+
+    def _unchunked(self, cycle: RequestResponseCycle, send: Send) -> Send:
         """HTTP/1.0 has no chunks, but uvicorn would send them. A stream ends with its connection.
 
         Until then any close is a reset, so that one cut off by a kill does not pass for whole.
@@ -256,11 +276,7 @@ class Connection(HttpToolsProtocol):
                     self._reset_on_close(False)
             await send(message)
 
-        if scope["http_version"] != "1.0":  # it was ahead of that one in a pipeline
-            await self.config.loaded_app(scope, receive, send)
-        else:
-            cycle = self._unanswered[0]
-            await self.config.loaded_app(scope, receive, send_unchunked)
+        return send_unchunked
 
     def _reset_on_close(self, reset: bool) -> None:
         if not self.transport.is_closing():

@@ -16,7 +16,6 @@ from ..core.errors import BadRequest
 from ..core.sending import IfBusy, Terms
 from ..core.units import duration, moment, moment_or_age
 
-# Without "at", to which too many other names are near.
 _PARAMETERS = (
     "block",
     "deadline",
@@ -31,6 +30,8 @@ _PARAMETERS = (
     "timeout",
     "wait",
 )
+# Too many other names are near to these, so a misspelling of one is let through.
+_SHORT_PARAMETERS = "at", "last", "sig"
 _SPELLINGS_CHECKED = 20
 _USUAL_PAGE, _LARGEST_PAGE = 100, 1000
 
@@ -46,7 +47,7 @@ def read_fields[T](message: bytes, kind: type[T]) -> T:
 def check_spelling(request: Request) -> None:
     """Other names are let through, as the application that mounts the routes may have its own."""
     for name in islice(request.query_params, _SPELLINGS_CHECKED):
-        if name in _PARAMETERS or name == "at":
+        if name in _PARAMETERS or name in _SHORT_PARAMETERS:
             continue
         if close := get_close_matches(name.lower(), _PARAMETERS, 1, 0.75):
             raise BadRequest("bad_parameter", f"{name}: unknown; the nearest is {close[0]!r}")

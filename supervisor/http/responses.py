@@ -6,15 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 from msgspec import json
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
 from ..core import errors
 from .codings import ACCEPTED
-from .formats import error_body
+from .formats import Format, error_body
+from .receiver import has_all_arrived
 from .writes import SLICE, write
 
 #: Some caches keep an answer that does not forbid it, and a 404 or a signed URL's too.
@@ -35,23 +34,41 @@ _HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
+_JSON = [(b"cache-control", b"no-store"), (b"content-type", b"application/json")]
 
 
 class _Json(Response):
-    media_type = "application/json"
-
     def __init__(self, body: bytes, status: int, headers: Mapping[str, str] | None) -> None:
-        super().__init__(body, status, {**NO_STORE, **headers} if headers else NO_STORE)
+        self.status_code = status
+        self.body = body
+        self.raw_headers = [*_JSON, (b"content-length", b"%d" % len(body))]
+        if headers:
+            self.headers.update(headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start = {"status": self.status_code, "headers": self.raw_headers}
-        await send({"type": "http.response.start", **start})
-        if len(self.body) <= SLICE:
-            await send({"type": "http.response.body", "body": self.body})
-            return
-        with suppress(OSError):  # its reader was dropped
-            await write(send, bytes(self.body))
-            await send({"type": "http.response.body"})
+        status, headers = self.status_code, self.raw_headers
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send_last(send, bytes(self.body))
+
+
+async def send_last(send: Send, body: bytes) -> None:
+    """Ends an answer with these bytes."""
+    if len(body) <= SLICE:
+        await send({"type": "http.response.body", "body": body})
+        return
+    with suppress(OSError):  # its reader was dropped
+        await write(send, body)
+        await send({"type": "http.response.body"})
+
+
+def stream_headers(format: Format) -> dict[str, str]:
+    """They ask proxies to pass a stream on as it is made."""
+    return {
+        "Content-Type": format.content_type,
+        "Cache-Control": "no-store, no-transform",
+        "X-Accel-Buffering": "no",
+        "X-Content-Type-Options": "nosniff",
+    }
 
 
 def answer(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -66,50 +83,45 @@ def refusal(error: errors.Error, **about_the_run: str) -> Response:
     return _Json(error_body(error), status, _HEADERS.get(status))
 
 
-async def on_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, errors.Error):
-        return refusal(error)
-    if isinstance(error, HTTPException):
-        if error.status_code == 405:
-            return _other_method(request)
-        reason = "unknown_route" if error.status_code == 404 else "refused"
-        hint = "; a session is at /sessions/{worker}/{session}, and jobs at /jobs/{worker}"
-        if request.url.path.endswith(("/completions", "/responses", "/models")):
-            hint = "; an OpenAI client's base URL ends in /v1"
-        hint *= reason == "unknown_route"
-        body = error_body(errors.Error(reason, f"{error.detail}{hint}"))
-        return _Json(body, error.status_code, error.headers)
-    return Response(status_code=499)  # nobody is there to read it
-
-
-def _other_method(request: Request) -> Response:
-    """Starlette's own Allow has the methods of only the first route with that path."""
-    routes = [r for r in request.app.routes if r.matches(request.scope)[0] is not Match.NONE]
-    allowed = ", ".join(sorted({"OPTIONS"}.union(*(route.methods for route in routes))))
-    if request.method == "OPTIONS":
-        return Response(None, 204, {"Allow": allowed})
-    error = errors.Error("method_not_allowed", f"this path takes {allowed}, not {request.method}")
-    return _Json(error_body(error), 405, {"Allow": allowed})
-
-
-HANDLERS: dict[Any, Any] = dict.fromkeys((errors.Error, HTTPException, ClientDisconnect), on_error)
+def problem(
+    status: int, reason: str, message: object, headers: Mapping[str, str] | None = None
+) -> Response:
+    """A refusal that has no class of error to give its status."""
+    return _Json(error_body(errors.Error(reason, str(message))), status, headers)
 
 
 async def while_connected[T](receive: Receive, work: Awaitable[T]) -> T:
-    """Raises ClientDisconnect if the client leaves first. The body must have been read."""
-    async with asyncio.timeout(None) as scope:
+    """Raises ClientDisconnect if the client leaves first. The body must have been read.
 
-        async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            scope.reschedule(0)
+    ASGI tells of that only through `receive`, so on another's server it takes a task to wait there.
+    """
+    task = asyncio.current_task()
+    assert task
+    known = receive.loss() if has_all_arrived(receive) else None
+    loss = known or asyncio.create_task(_disconnect(receive))
+    is_working, has_hung_up = True, False
 
-        watcher = asyncio.create_task(watch())
-        try:
-            return await work
-        except asyncio.CancelledError:
-            if scope.expired():
-                raise ClientDisconnect from None
-            raise
-        finally:
-            watcher.cancel()
+    def hang_up(_: object) -> None:
+        nonlocal has_hung_up
+        if is_working:
+            has_hung_up = task.cancel()
+
+    loss.add_done_callback(hang_up)
+    try:
+        return await work
+    except asyncio.CancelledError:
+        if has_hung_up and task.cancelling() == 1:  # nothing else has cancelled it too
+            raise ClientDisconnect from None
+        raise
+    finally:
+        is_working = False
+        if has_hung_up:
+            task.uncancel()
+        loss.remove_done_callback(hang_up)
+        if not known:
+            loss.cancel()
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -24,6 +25,7 @@ from .artifacts import download
 from .bodies import Bodies, Body
 from .event_stream import EventStream, Renderings
 from .formats import FORMATS, Format
+from .last_event import LastEvent
 from .requests import flag, parameter, whole_number
 from .responses import NO_STORE, answer, refusal, while_connected
 
@@ -82,7 +84,9 @@ class SessionRoutes:
 
     async def permit(self, request: Request, worker: str, session: str) -> None:
         allowed = self._authorize(request, worker, session)
-        if not (await allowed if inspect.isawaitable(allowed) else allowed):
+        if allowed is not True and inspect.isawaitable(allowed):
+            allowed = await allowed
+        if not allowed:
             raise Forbidden("forbidden", "this request may not use that session")
 
     def message(self, request: Request, key: str, body: bytes) -> Message:
@@ -93,6 +97,9 @@ class SessionRoutes:
         block, wait = requests.block(request), parameter(request, "wait", flag)
         accept = request.headers.get("accept", "")
         if "text/event-stream" in accept or FORMATS["ndjson"].content_type in accept:
+            if parameter(request, "last", flag):
+                ask = partial(self.sessions.ask, message, block)
+                return LastEvent(ask, body, _format(request), partial(_run_headers, message))
             return await self._send_and_stream(request, message, block)
         place = {"session": name_of(message.key)} if message.job else {}
         if not wait:
@@ -100,7 +107,7 @@ class SessionRoutes:
             run = await (while_connected(request.receive, sending) if block else sending)
             url = _mount(request) + self._urls.events(message.key, run.id)
             return answer({"run": run.id, **place, "events": url}, 202)
-        asking = self.sessions.ask(message, block, on_accepted=body.release)
+        asking = self.sessions.ask(message, block, on_accepted=lambda _: body.release())
         end = await while_connected(request.receive, asking)
         try:
             return answer({"run": end.run, **place, "result": Raw(raw_result_of(end))})
@@ -138,9 +145,7 @@ class SessionRoutes:
             if reader.finished:
                 return Response(status_code=204)
             url = _mount(request) + self._urls.events(message.key, run.id)
-            headers = {"X-Run-Id": run.id, "Content-Location": url}
-            if message.job:
-                headers["X-Session-Id"] = name_of(message.key)
+            headers = _run_headers(message, run.id) | {"Content-Location": url}
             return EventStream(reader.keep_open(), format, self._renderings, headers)
 
     async def _events(self, request: Request, key: str) -> Response:
@@ -207,6 +212,10 @@ def try_later(scope: Scope, error: Unavailable) -> Response:
         sse = FORMATS["json"]
         return Response(sse.cut_short(error), headers=NO_STORE, media_type=sse.content_type)
     return refusal(error)
+
+
+def _run_headers(message: Message, run: str) -> dict[str, str]:
+    return {"X-Run-Id": run} | ({"X-Session-Id": name_of(message.key)} if message.job else {})
 
 
 def _named_run(request: Request) -> str | None:

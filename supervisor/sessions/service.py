@@ -117,7 +117,7 @@ class Sessions:
         return run
 
     async def ask(
-        self, message: Message, block: float = 0, on_accepted: Callable[[], None] | None = None
+        self, message: Message, block: float = 0, on_accepted: Callable[[Run], None] | None = None
     ) -> Batch:
         """Sends it, and returns the run's terminal event."""
         feeds = self._engine.feeds

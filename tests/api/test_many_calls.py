@@ -4,10 +4,10 @@ import asyncio
 import resource
 from collections import Counter
 
-import httpcore2
 import pytest
 
 from supervisord_lite.supervisor import AsyncClient, RunCancelled
+from supervisord_lite.supervisor.api.http.direct import Socket
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(300)]
 
@@ -32,14 +32,14 @@ def few_descriptors():
 
 @pytest.fixture
 def work(monkeypatch):
-    """Counts requests, and the connections that httpx's pools look through for them."""
-    counts, handle = Counter(), httpcore2.AsyncConnectionPool.handle_async_request
+    """Counts requests."""
+    counts, send = Counter(), Socket.send
 
-    def counted(pool, request):
-        counts.update(requests=1, looked_through=len(pool.connections))
-        return handle(pool, request)
+    def counted(socket, request):
+        counts.update(requests=1)
+        return send(socket, request)
 
-    monkeypatch.setattr(httpcore2.AsyncConnectionPool, "handle_async_request", counted)
+    monkeypatch.setattr(Socket, "send", counted)
     return counts
 
 
@@ -60,7 +60,7 @@ async def test_the_work_for_5000_asks_is_linear(launch, few_descriptors, work, s
     async with AsyncClient(node.url, "test-token") as client:
         asks = (client.session("count", f"s{n % sessions}").ask() for n in range(5000))
         assert await asyncio.gather(*asks) == [n // sessions + 1 for n in range(5000)]
-    assert work["looked_through"] <= work["requests"] <= 2 * 5000
+    assert 5000 <= work["requests"] <= 2 * 5000
 
 
 @pytest.mark.parametrize("connections", [20_000, 300], ids=["client is full", "node is full"])

@@ -30,12 +30,12 @@ METHODS = {
 #: The attributes that are read or set. Setting one that has gone would raise nothing.
 ATTRIBUTES = {
     f"{MODULE}:HttpToolsProtocol": (
-        "access_log app config cycle expect_100_continue flow headers logger parser server_state "
-        "transport url"
+        "access_log app config cycle expect_100_continue flow headers logger loop parser "
+        "server_state transport url"
     ),
     f"{MODULE}:RequestResponseCycle": (
         "chunked_encoding disconnected expected_content_length keep_alive message_event "
-        "response_started"
+        "more_body response_started"
     ),
     "uvicorn.server:ServerState": "default_headers tasks",
     "uvicorn:Config": "loaded_app",

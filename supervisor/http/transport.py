@@ -1,8 +1,12 @@
-"""Closes a connection in two steps, so that a client that is still sending gets its answer.
+"""A transport that writes an answer's head with its body, and closes in two steps.
 
-The kernel answers data for a closed socket with a reset, which fails the client's write and can
-erase an answer that it has not read yet. So the node closes only its own direction at first, and
-discards what arrives until the client closes too (RFC 9112, section 9.6).
+uvicorn writes the head by itself, which costs a system call and wakes the client for nothing. So a
+head is held until the next write, or else until the loop's next turn.
+
+The two steps let a client that is still sending get its answer. The kernel answers data for a
+closed socket with a reset, which fails the client's write and can erase an answer that it has not
+read yet. So the node closes only its own direction at first, and discards what arrives until the
+client closes too (RFC 9112, section 9.6).
 """
 
 import asyncio
@@ -17,20 +21,39 @@ _SHORTEST = 2.0  # seconds
 _BYTES_FOR_A_SECOND = 2**14  # more, up to LONGEST_STALL in all
 
 
-class LingeringTransport:
+class AnswerTransport:
     """Stands in for a transport. Its owner ends it once it `is_overdue`."""
 
     def __init__(self, transport: asyncio.Transport, is_receiving: Callable[[], bool]) -> None:
         """`is_receiving`, the owner's method, says at the close whether more data may come."""
-        self.write = transport.write
         self.is_lingering = False
         self._transport = transport
         self._is_receiving = WeakMethod(is_receiving)  # or only the collector could free its owner
         self._closed_at = 0.0
         self._discarded = 0
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self._is_head_next = False
+        self._held = b""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
+
+    def hold_next_write(self) -> None:
+        self._is_head_next = True
+
+    def write(self, data: bytes) -> None:
+        if self._held:
+            data, self._held = self._held + data, b""
+        if self._is_head_next:
+            self._is_head_next, self._held = False, data
+            self._call_soon(self._flush)
+        else:
+            self._transport.write(data)
+
+    def _flush(self) -> None:
+        held, self._held = self._held, b""
+        if held and not self.is_closing():
+            self._transport.write(held)
 
     def is_closing(self) -> bool:
         return self.is_lingering or self._transport.is_closing()
@@ -38,6 +61,7 @@ class LingeringTransport:
     def close(self) -> None:
         if self.is_closing():
             return
+        self._flush()
         is_receiving = self._is_receiving()
         if not (is_receiving and is_receiving()):
             self._transport.close()

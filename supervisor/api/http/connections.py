@@ -1,7 +1,6 @@
 """Shares a client's connections between any number of calls.
 
-HTTP/1.1 needs a connection for each request that is under way. httpx's pool looks through all of
-its connections for each request, so here each connection has an httpx client to itself.
+HTTP/1.1 needs a connection for each request that is under way.
 
 A brief request is one that the node answers by itself. Those have a few connections of their own,
 so a cancel never waits behind the runs that it would end. A lasting request waits for a run or for
@@ -17,23 +16,26 @@ import resource
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
 
-import httpx2
 lazy import psutil
 
+from .connection import Connection, Head, Request
+
 _BRIEF_AT_ONCE = 32
-_STARTING_AT_ONCE = 64
+_STARTING_AT_ONCE = 128
 _FEWEST_LASTING = 16
-_IDLE_KEPT = 100
+_FIRST_ROOM = 64  # lasting requests, before the descriptors have been counted
+_IDLE_KEPT = 128
 _SLOW_UPLOAD = 2**14  # bytes a second; a turn is long enough for its body at this rate
 
 # Seconds.
 _REVIEW_EVERY = 0.1
 _STARTED_AFTER = 1.0  # a request with no answer by then is taken to be waiting for room
 _TURN = 5.0
-_SHORT_TURN = 0.5  # of a stream, while a request that has had no turn yet is waiting
+_SHORT_TURN = 0.5  # of a stream, while a request that has had no turn yet is stuck
 _NODE_FULL_FOR = 60.0
+
+type OnClose = Callable[[Exchange, Connection | None], Awaitable[None]]
 
 
 class Interrupted(Exception):
@@ -41,33 +43,40 @@ class Interrupted(Exception):
 
 
 class Exchange:
-    """One request and its response, which hold a connection until `aclose`."""
+    """One request and its answer, which hold a connection until `aclose`."""
 
-    response: httpx2.Response
+    head: Head
+    content: bytes  # after `read_all`
 
-    def __init__(self, request: httpx2.Request) -> None:
-        self.cleanup = AsyncExitStack()
+    def __init__(self, request: Request, on_close: OnClose) -> None:
+        self._connection: Connection | None = None
         self.is_answered = False
         self.turn_began = 0.0
-        self._upload_time = int(request.headers.get("content-length", 0)) / _SLOW_UPLOAD
+        self._on_close = on_close
+        self._upload_time = len(request.body) / _SLOW_UPLOAD
         self._waiting: asyncio.Timeout | None = None
-        self._closing: asyncio.Task[None] | None = None
+        self._finishing: asyncio.Task[None] | None = None
         self._is_interrupted = False
 
-    async def wait[T](self, step: Callable[[], Awaitable[T]]) -> T:
-        """Every wait on the connection goes through here, so that it can be interrupted."""
-        if not self._is_interrupted:
-            try:
-                async with asyncio.timeout(None) as self._waiting:
-                    result = await step()
-            except TimeoutError:
-                if not self._is_interrupted:
-                    raise
-            finally:
-                self._waiting = None
-        if self._is_interrupted:
-            raise Interrupted
-        return result
+    @property
+    def is_success(self) -> bool:
+        return self.head.status < 300
+
+    async def send(self, connection: Connection, request: Request) -> None:
+        self._connection = connection
+        self.head = await self._wait(connection.send, request)
+        self.is_answered = True
+
+    async def read(self) -> bytes:
+        """More of the answer's body. It is empty at the end."""
+        assert self._connection
+        return await self._wait(self._connection.read)
+
+    async def read_all(self) -> None:
+        chunks = []
+        while chunk := await self.read():
+            chunks.append(chunk)
+        self.content = b"".join(chunks)
 
     def renew_turn(self) -> None:
         self.turn_began = time.monotonic()
@@ -81,41 +90,51 @@ class Exchange:
         self._is_interrupted = True
         if self._waiting:
             self._waiting.reschedule(0)
-        elif self.is_answered:  # its caller is busy elsewhere, and may never come back
-            self._closing = asyncio.create_task(self.response.aclose())
+        elif self._connection:  # its caller is busy elsewhere, and may never come back
+            self._finishing = asyncio.create_task(self._connection.finish())
 
     async def aclose(self) -> None:
-        async with self.cleanup:
-            if self.is_answered:
-                await (self._closing or self.response.aclose())
+        connection, self._connection = self._connection, None
+        try:
+            if connection:
+                await (self._finishing or connection.finish())
+        finally:
+            await self._on_close(self, connection)
+
+    async def _wait[T, *Ts](self, step: Callable[[*Ts], Awaitable[T]], *arguments: *Ts) -> T:
+        """Every wait on the connection goes through here, so that it can be interrupted."""
+        if not self._is_interrupted:
+            try:
+                async with asyncio.timeout(None) as self._waiting:
+                    result = await step(*arguments)
+            except TimeoutError:
+                if not self._is_interrupted:
+                    raise
+            finally:
+                self._waiting = None
+        if self._is_interrupted:
+            raise Interrupted
+        return result
 
 
 class Connections:
-    def __init__(self, new_client: Callable[[], httpx2.AsyncClient]) -> None:
-        self._new_client = new_client
-        self._clients: set[httpx2.AsyncClient] = set()
-        self._idle: list[httpx2.AsyncClient] = []
+    def __init__(self, new_connection: Callable[[], Connection]) -> None:
+        self._new_connection = new_connection
+        self._all: set[Connection] = set()
+        self._idle: list[Connection] = []
         self._brief = asyncio.Semaphore(_BRIEF_AT_ONCE)
         self._is_closed = False
         self.turns = Turns()
 
-    async def send(self, request: httpx2.Request, *, lasting: bool, again: bool) -> Exchange:
-        """Returns once the response's head has come. `again`: it has had a turn before."""
-        exchange = Exchange(request)
-
-        async def ask() -> None:
-            exchange.response = await client.send(request, stream=True)
-            exchange.is_answered = True
-
+    async def send(self, request: Request, *, lasting: bool, again: bool) -> Exchange:
+        """Returns once the answer's head has come. `again`: it has had a turn before."""
+        exchange = Exchange(request, self._end_lasting if lasting else self._end_brief)
+        if not lasting:
+            await self._brief.acquire()
         try:
             if lasting:
-                exchange.cleanup.callback(self.turns.leave, exchange)
                 await self.turns.enter(exchange, again=again)
-            else:
-                await exchange.cleanup.enter_async_context(self._brief)
-            client = self._take()
-            exchange.cleanup.push_async_callback(self._give_back, client)
-            await exchange.wait(ask)
+            await exchange.send(self._take(), request)
         except BaseException:
             await exchange.aclose()
             raise
@@ -124,23 +143,33 @@ class Connections:
 
     async def aclose(self) -> None:
         self._is_closed = True
-        while self._clients:
-            await self._clients.pop().aclose()
+        while self._all:
+            await self._all.pop().aclose()
 
-    def _take(self) -> httpx2.AsyncClient:
+    def _take(self) -> Connection:
         if self._is_closed:
             raise RuntimeError("the client is closed")
         if self._idle:
             return self._idle.pop()
-        self._clients.add(client := self._new_client())
-        return client
+        self._all.add(connection := self._new_connection())
+        return connection
 
-    async def _give_back(self, client: httpx2.AsyncClient) -> None:
-        if len(self._idle) < _IDLE_KEPT:
-            self._idle.append(client)
+    async def _end_lasting(self, exchange: Exchange, connection: Connection | None) -> None:
+        self.turns.leave(exchange)
+        await self._give_back(connection)
+
+    async def _end_brief(self, exchange: Exchange, connection: Connection | None) -> None:
+        self._brief.release()
+        await self._give_back(connection)
+
+    async def _give_back(self, connection: Connection | None) -> None:
+        if connection is None:
+            return
+        if len(self._idle) < _IDLE_KEPT and not self._is_closed:
+            self._idle.append(connection)
         else:
-            self._clients.discard(client)
-            await client.aclose()
+            self._all.discard(connection)
+            await connection.aclose()
 
 
 class Turns:
@@ -151,15 +180,19 @@ class Turns:
         self._starting: set[Exchange] = set()
         self._new: deque[tuple[Exchange, asyncio.Future[None]]] = deque()
         self._again: deque[tuple[Exchange, asyncio.Future[None]]] = deque()
-        self._room = _STARTING_AT_ONCE
+        self._room = _FIRST_ROOM
+        self._has_counted = False
         self._room_on_node = 0
         self._node_full_at = -math.inf
+        self._freed_at = -math.inf  # when a request last ended within its turn
         self._timer: asyncio.TimerHandle | None = None
 
     async def enter(self, exchange: Exchange, *, again: bool) -> None:
         """Call `leave` afterwards, even if this is cancelled."""
         turn = asyncio.get_running_loop().create_future()
         (self._again if again else self._new).append((exchange, turn))
+        if not self._has_counted and len(self._holding) >= self._room:
+            self._count_room(time.monotonic())
         self._admit()
         await turn
 
@@ -168,7 +201,10 @@ class Turns:
         self._admit()
 
     def leave(self, exchange: Exchange) -> None:
-        self._holding.pop(exchange, None)
+        if exchange in self._holding:
+            del self._holding[exchange]
+            if exchange.is_answered and exchange.is_success:
+                self._freed_at = time.monotonic()
         self.started(exchange)
 
     def node_is_full(self) -> None:
@@ -197,14 +233,12 @@ class Turns:
     def _review(self) -> None:
         self._timer, now = None, time.monotonic()
         self._starting = {one for one in self._starting if now - one.turn_began < _STARTED_AFTER}
-        # Half of what is spare, since other clients in this process see the same descriptors.
-        room = len(self._holding) + _spare_descriptors() // 2
-        if now - self._node_full_at < _NODE_FULL_FOR:
-            room = min(room, self._room_on_node)
-        self._room = max(room, _FEWEST_LASTING)
+        self._count_room(now)
         waiting = min(len(self._new) + len(self._again), _STARTING_AT_ONCE)
         if (excess := len(self._holding) + waiting - self._room) > 0:
-            short = bool(self._new) or len(self._holding) > self._room
+            # While the line moves by itself, interruptions would only add to a busy node's work.
+            is_stuck = bool(self._new) and now - self._freed_at > _SHORT_TURN
+            short = is_stuck or len(self._holding) > self._room
             due = [one for one in self._holding if one.has_had_its_turn(now, short=short)]
             for exchange in due[:excess]:
                 del self._holding[exchange]
@@ -212,6 +246,14 @@ class Turns:
         if len(self._holding) > self._room:
             self._review_soon()
         self._admit()
+
+    def _count_room(self, now: float) -> None:
+        # Half of what is spare, since other clients in this process see the same descriptors.
+        room = len(self._holding) + _spare_descriptors() // 2
+        if now - self._node_full_at < _NODE_FULL_FOR:
+            room = min(room, self._room_on_node)
+        self._room = max(room, _FEWEST_LASTING)
+        self._has_counted = True
 
 
 def _spare_descriptors() -> int:
