@@ -4,7 +4,7 @@ It is for a caller who wants the result, and also needs to know when the message
 the node is still there. `?wait=1` tells neither, and a whole stream costs far more.
 
 Most runs are short, so the headers are held back for a moment after the message is accepted. If the
-run ends by then, the whole answer is one write. If not, a task sends the headers and keep-alives.
+run ends by then, the whole answer is one write. If not, a timer sends the headers and keep-alives.
 """
 
 import asyncio
@@ -16,32 +16,31 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..core.errors import Error
-from ..core.records import Batch, Run
+from ..core.records import Batch
 from .bodies import Body
 from .formats import Format
 from .responses import refusal, send_last, stream_headers, while_connected
 from .writes import write
 
-_HELD_FOR = 0.05  # seconds
+_HELD_FOR = 0.1  # seconds
 _KEEP_ALIVE = 15.0  # seconds
 
 #: Sends the message and gives the terminal event. It calls its argument once the run is on disk.
-type Ask = Callable[[Callable[[Run], None]], Awaitable[Batch]]
+type Ask = Callable[[Callable[[], None]], Awaitable[Batch]]
 
 
 class LastEvent(Response):
     def __init__(
-        self, ask: Ask, body: Body, format: Format, headers_of: Callable[[str], dict[str, str]]
+        self, ask: Ask, body: Body, format: Format, run_headers: Callable[[], dict[str, str]]
     ) -> None:
-        """It takes `body` over, and releases it. `headers_of` is given the run's id."""
+        """It takes `body` over, and releases it. `run_headers` is called once the run is known."""
         self.status_code = 200
         self._ask = ask
         self._body = body.keep()
         self._format = format
-        self._headers_of = headers_of
-        self._run: str | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._waiting: asyncio.Task[None] | None = None
+        self._run_headers = run_headers
+        self._timer: asyncio.TimerHandle | None = None  # from when the message is accepted
+        self._meanwhile: asyncio.Task[None] | None = None  # the timer's latest write
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
@@ -50,7 +49,7 @@ class LastEvent(Response):
         except ClientDisconnect:
             return
         except Error as error:
-            if self._run is None:
+            if self._timer is None:
                 await refusal(error)(scope, receive, send)
                 return
             last = self._format.cut_short(error)
@@ -58,31 +57,27 @@ class LastEvent(Response):
             self._body.release()
             if self._timer:
                 self._timer.cancel()
-            if self._waiting:
-                self._has_ended.set()
-        await (self._waiting or self._start({"Content-Length": str(len(last))}))
+        await (self._meanwhile or self._start({"Content-Length": str(len(last))}))
         await send_last(send, last)
 
-    def _accepted(self, run: Run) -> None:
-        self._run = run.id
+    def _accepted(self) -> None:
         self._body.release()
-        self._timer = asyncio.get_running_loop().call_later(_HELD_FOR, self._stop_holding)
+        self._timer = asyncio.get_running_loop().call_later(_HELD_FOR, self._tick)
 
-    def _stop_holding(self) -> None:
-        self._has_ended = asyncio.Event()
-        self._waiting = asyncio.create_task(self._keep_alive())
-
-    async def _keep_alive(self) -> None:
-        with suppress(OSError):  # some servers raise it once the client has gone
-            await self._start({})
-            while not self._has_ended.is_set():
-                try:
-                    await asyncio.wait_for(self._has_ended.wait(), _KEEP_ALIVE)
-                except TimeoutError:
-                    await write(self._send, self._format.keep_alive)
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE, self._tick)
+        if self._meanwhile is None:
+            self._meanwhile = asyncio.create_task(_quietly(self._start({})))
+        elif self._meanwhile.done():
+            keep_alive = write(self._send, self._format.keep_alive)
+            self._meanwhile = asyncio.create_task(_quietly(keep_alive))
 
     async def _start(self, more: dict[str, str]) -> None:
-        assert self._run
-        self.init_headers(stream_headers(self._format) | self._headers_of(self._run) | more)
+        self.init_headers(stream_headers(self._format) | self._run_headers() | more)
         start = {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
         await self._send(start)
+
+
+async def _quietly(sending: Awaitable[None]) -> None:
+    with suppress(OSError):  # some servers raise it once the client has gone
+        await sending

@@ -99,7 +99,9 @@ class SessionRoutes:
         if "text/event-stream" in accept or FORMATS["ndjson"].content_type in accept:
             if parameter(request, "last", flag):
                 ask = partial(self.sessions.ask, message, block)
-                return LastEvent(ask, body, _format(request), partial(_run_headers, message))
+                return LastEvent(
+                    ask, body, _format(request), lambda: _run_headers(message, message.run)
+                )
             return await self._send_and_stream(request, message, block)
         place = {"session": name_of(message.key)} if message.job else {}
         if not wait:
@@ -107,7 +109,7 @@ class SessionRoutes:
             run = await (while_connected(request.receive, sending) if block else sending)
             url = _mount(request) + self._urls.events(message.key, run.id)
             return answer({"run": run.id, **place, "events": url}, 202)
-        asking = self.sessions.ask(message, block, on_accepted=lambda _: body.release())
+        asking = self.sessions.ask(message, block, on_accepted=body.release)
         end = await while_connected(request.receive, asking)
         try:
             return answer({"run": end.run, **place, "result": Raw(raw_result_of(end))})

@@ -47,7 +47,7 @@ class Asker(Sender):
     __slots__ = ("feed", "on_accepted")
 
     def __init__(
-        self, message: Message, feed: Feed, on_accepted: Callable[[Run], None] | None
+        self, message: Message, feed: Feed, on_accepted: Callable[[], None] | None
     ) -> None:
         Sender.__init__(self, message)
         self.feed = feed
@@ -56,7 +56,7 @@ class Asker(Sender):
     def _accepted(self, run: Run) -> None:
         self.message.body = b""  # the store has it now, and the wait may be long
         if self.on_accepted:
-            self.on_accepted(run)
+            self.on_accepted()
         if self._feed_will_see_all_of(run, self.feed):
             self.feed.expect_ending(run.id, self.future)
         else:

@@ -117,16 +117,20 @@ class Sessions:
         return run
 
     async def ask(
-        self, message: Message, block: float = 0, on_accepted: Callable[[Run], None] | None = None
+        self, message: Message, block: float = 0, on_accepted: Callable[[], None] | None = None
     ) -> Batch:
-        """Sends it, and returns the run's terminal event."""
+        """Sends it, and returns the run's terminal event.
+
+        If it repeats an earlier message, `message.run` becomes that one's run.
+        """
         feeds = self._engine.feeds
         feed = feeds.hold(message.key)
         try:
             outcome = await self._offer(Asker(message, feed, on_accepted), block)
             if type(outcome) is Batch:
                 return outcome
-            return await self._ending(feed, outcome.id if outcome else message.run)
+            message.run = outcome.id if outcome else message.run
+            return await self._ending(feed, message.run)
         finally:
             feed.forget_ending(message.run)
             feeds.let_go(feed)
