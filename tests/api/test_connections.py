@@ -142,7 +142,8 @@ async def test_a_stream_that_is_not_read_stays_with_the_server():
 async def test_a_urls_path_and_password_are_used_and_a_cookie_is_sent_back():
     sticky = OK + b"Set-Cookie: node=b; Path=/\r\nContent-Length: 1\r\n\r\n7"
     async with answering(sticky, SEVEN) as server:
-        async with AsyncClient(f"http://me:p%40ss@localhost:{server.port}/my api/") as client:
+        url = f"http://me:p%40ss@localhost:{server.port}/my api/"
+        async with AsyncClient(url) as client:
             assert [await state(client), await state(client)] == [7, 7]
     first, second = (head.splitlines() for head in server.heads)
     assert first[:2] == [
