@@ -35,13 +35,17 @@ class Sessions(Protocol):
     def lock(self, keys: Collection[str]) -> list[Session]:
         """Locks them, making any that are new. Leaves out those that others have locked."""
 
+    def assume(self, sessions: Collection[Session]) -> bool:
+        """Locks them without reading them, in the belief that they are as given.
+
+        If that is wrong, a later call or the commit raises StoreConflict. Returns False, having
+        done nothing, if the store would rather have them read.
+        """
+
     def lock_claimable(self, worker: str, limit: int) -> list[Session]:
         """Locks those with the highest priority and, among equals, the longest wait."""
 
     def save(self, sessions: Sequence[Session]) -> None: ...
-
-    def advance(self, sessions: Sequence[Session]) -> None:
-        """As `save`, for stored sessions to which nothing has happened but events."""
 
     def remove(self, sessions: Sequence[Session]) -> None:
         """With their states. Unless it is a job, a session's counters stay, under a hash."""
@@ -240,13 +244,17 @@ class Ticks(Protocol):
 
 
 class Log(Protocol):
-    def append(self, batches: Sequence[Batch]) -> None: ...
+    def append(self, batches: Sequence[Batch]) -> None:
+        """For sessions that this transaction has saved."""
+
+    def extend(self, sessions: Sequence[Session], batches: Mapping[str, Sequence[Batch]]) -> None:
+        """Saves stored sessions to which nothing has happened but events, with those events."""
 
     def read(self, cursors: Mapping[str, int], size: int) -> list[Batch]:
         """For each session, the batch that holds that id and about `size` bytes after it."""
 
     def at(self, places: Collection[tuple[str, int]]) -> list[Batch]:
-        """The batches that end with these ids."""
+        """The batches that end with these ids, each of which is the last of a run."""
 
     def rewinds(self, key: str, first_id: int, end_id: int) -> list[Batch]:
         """The batches of `rewind` events that end between these ids, in order."""
@@ -358,7 +366,7 @@ class Nodes(Protocol):
         """Makes sure that a numbered transaction writes, and so shows whether the store works."""
 
     def number_commit(self, writer: str, number: int) -> None:
-        """Numbers the current transaction, and checks the format. Call it last."""
+        """Numbers the current transaction. It can't commit if the store has a newer format."""
 
-    def last_commit(self, writer: str) -> int:
-        """The number of the writer's last commit, waiting for one that is still under way."""
+    def has_committed(self, writer: str, number: int) -> bool:
+        """Whether the writer's latest transaction did. If it did not, it never will."""

@@ -4,7 +4,8 @@ There is one commit at a time, so batches grow with the load, and an idle node c
 soon as it comes. Nothing is acknowledged or shown before its commit has returned.
 
 A quick store would commit each token of its live streams by itself, and spend all its time on that.
-So after a commit of several sessions' events, further events wait a few times as long as it took.
+So after a commit of several sessions' events, further events wait: a few times as long as it took,
+or longer if there are many streams.
 
 When a commit fails, callers are told so. Reports from handlers are kept, and tried again until the
 store works. If the answer to COMMIT itself was lost, the committer first asks the store whether
@@ -24,7 +25,7 @@ from msgspec.structs import replace
 
 from ...core.errors import Error, Unavailable
 from ...store.failures import for_callers
-from ...store.port import SECOND_WRITER, Store, StoreError, StoreFull, StoreRefused
+from ...store.port import SECOND_WRITER, Store, StoreConflict, StoreError, StoreFull, StoreRefused
 from ..rules.cache import Cache
 from ..rules.policy import Policy
 from ..rules.transaction import DEFERRED, Transaction
@@ -37,7 +38,7 @@ log = logging.getLogger("supervisord_lite")
 
 _QUICK_BYTES = 2**20
 _GATHERING_RATIO = 6  # of the wait for more events to the time that the last commit took
-_LONGEST_GATHERING = 0.015  # seconds
+_GATHERING_FOR_A_STREAM, _LONGEST_GATHERING = 0.0005, 0.02  # seconds
 _AFTER_FAILURE = 0.2  # seconds
 
 
@@ -146,9 +147,9 @@ class Committer:
         on_the_loop = is_small and writer.is_quick
         try:
             if on_the_loop:
-                transaction = writer.write(apply, probing)
+                transaction = self._write(writer, apply, probing)
             else:
-                transaction = await writer.call(writer.write, apply, probing)
+                transaction = await writer.call(self._write, writer, apply, probing)
         except StoreError as error:
             queue.search |= search
             failure: StoreError | None = error
@@ -168,10 +169,20 @@ class Committer:
             quarantine.claims.worked()
         seconds = time.monotonic() - began
         queue.commit_seconds += (seconds - queue.commit_seconds) / 8
-        if on_the_loop and _has_several_streams(entries):
-            queue.gather_events(min(seconds * _GATHERING_RATIO, _LONGEST_GATHERING))
+        if on_the_loop and (streams := _count_streams(entries)) > 1:
+            gathering = max(seconds * _GATHERING_RATIO, streams * _GATHERING_FOR_A_STREAM)
+            queue.gather_events(min(gathering, _LONGEST_GATHERING))
         queue.committed(entries, self._announce(entries, transaction, seconds))
         return True
+
+    def _write(
+        self, writer: Writer, apply: Callable[[], Transaction], probing: bool
+    ) -> Transaction:
+        try:
+            return writer.write(apply, probing)
+        except StoreConflict:
+            self._cache.doubt()  # so this time nothing is assumed
+            return writer.write(apply, probing)
 
     async def _probe(self, writer: Writer) -> StoreError | None:
         """The error, if the store does not even take a commit that changes nothing."""
@@ -180,7 +191,7 @@ class Committer:
             return Transaction(self._store, self._node, self._policy, self._cache, [])
 
         try:
-            await writer.call(writer.write, empty, True)
+            await writer.call(self._write, writer, empty, True)
         except StoreError as error:
             writer.in_doubt = None  # nothing depends on it
             return error
@@ -240,7 +251,5 @@ class Committer:
         return deferred
 
 
-def _has_several_streams(entries: list[Entry]) -> bool:
-    streams = (entry.command.keys()[0] for entry in entries if entry.command.is_only_events())
-    first = next(streams, None)
-    return any(key != first for key in streams)
+def _count_streams(entries: list[Entry]) -> int:
+    return len({entry.command.keys()[0] for entry in entries if entry.command.is_only_events()})
