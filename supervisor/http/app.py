@@ -11,7 +11,7 @@ from ..config import Settings
 from ..core.errors import Unavailable
 from ..node import Node
 from ..sessions.service import Sessions
-from . import chat, dashboard
+from . import chat, dashboard, openapi
 from .access import EVERYTHING, Access, Screen
 from .debug import DebugRoutes
 from .jobs import JobRoutes
@@ -57,6 +57,7 @@ def node_routes(node: Node, access: Access) -> list[Route]:
         *_NodeRoutes(node, access).routes(),
         *DebugRoutes(node, access).routes(),
         *dashboard.routes(access),
+        openapi.route(access),
     ]
 
 

@@ -20,7 +20,7 @@ S = "/sessions/{worker}/{session}"
 #: What each route takes. "node" is `read` for all the workers, and "node control" is `control`.
 NEEDS = {
     "anyone": "GET /healthz, GET /readyz, GET /static/{name:path}",
-    "any token": "GET /debug/access",
+    "any token": "GET /debug/access, GET /openapi.json",
     "metrics": "GET /metrics",
     "node": """GET /, GET /debug/actors, GET /debug/dead-letters, GET /debug/node, GET /debug/tree,
         GET /debug/failures, GET /debug/services/{name}, GET /debug/services/{name}/output,
