@@ -1,5 +1,6 @@
 """Installing outside the checkout, beside PyPI's `supervisor`."""
 
+import contextlib
 import os
 import shutil
 import site
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT, need, wait_for
+from harness.manual import Reader
 
 PACKAGES = ("runtime", "supervisor")
 PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
@@ -89,6 +91,12 @@ def test_it_installs_whole_and_runs_beside_supervisord(source, tmp_path, package
     assert Path(reply.split('"')[1]).is_relative_to(packages)
     assert node.returncode == 0
     assert run(home / "bin" / "supervisord", "--version").startswith("4.")
+    if package is as_wheel:
+        (scratch := tmp_path / "tutorial").mkdir()
+        with contextlib.closing(Reader(scratch, venv=home)) as reader:
+            (home / "bin" / "uvicorn").write_text('#!/bin/sh\nexec python -m uvicorn "$@"')
+            (home / "bin" / "uvicorn").chmod(0o755)  # borrowed, like its package
+            reader.follow(ROOT / "docs" / "tutorial.md")
 
 
 @pytest.mark.timeout(180)

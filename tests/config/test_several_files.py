@@ -125,11 +125,3 @@ def test_another_user_is_not_given_the_token_of_a_shared_env_file(read):
     assert config.programs["other"].env == {"MODE": "live"}
     assert config.programs["p"].env == config.programs["trusted"].env
     assert config.programs["p"].env == {"TOKEN": "secret", "MODE": "live"}
-
-
-def test_the_manuals_example(read):
-    page = (ROOT / "docs" / "configuration.md").read_text().partition("## Shared keys")[2]
-    main, env_file = re.findall(r"^```(?:toml|dotenv)\n(.*?)^```$", page, re.S | re.M)[:2]
-    web = read(main, {".env": "", "web.env": env_file}).programs["web"]
-    assert (web.command[-1], web.umask) == ("127.0.0.1:8000", 0o27)
-    assert (web.env["MODE"], web.env["URL"]) == ("production", "http://localhost:8000")

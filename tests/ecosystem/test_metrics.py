@@ -63,7 +63,7 @@ def test_it_counts_from_the_start_and_names_no_session(own_node):
 
 def test_it_speaks_openmetrics_and_the_docs_list_every_metric(node):
     response = node.http.get("/metrics", headers={"Accept": "application/openmetrics-text"})
-    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "diagnostics.md").read_text()
     families = list(openmetrics.text_string_to_metric_families(response.text))
     names = [family.name.removeprefix("supervisord_lite_") for family in families]
     assert names

@@ -1,41 +1,18 @@
 """Streams through nginx with nothing but `proxy_pass`."""
 
 import os
-import shutil
 import signal
-import subprocess
 
 import httpx
 import pytest
 
-from harness import free_port, need, wait_for
-
-CONFIG = """
-daemon off;
-master_process off;
-pid nginx.pid;
-events {}
-http {
-    access_log off;
-    %s
-    server { listen 127.0.0.1:%d; location / { proxy_pass %s; } }
-}
-"""
-TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+from harness.nginx import nginx
 
 
 @pytest.fixture(scope="module")
 def proxy(node, tmp_path_factory):
-    nginx = need(shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin"), "nginx")
-    folder, port = tmp_path_factory.mktemp("nginx"), free_port()
-    paths = "".join(f"{kind}_temp_path {kind};" for kind in TEMPORARY)
-    (folder / "nginx.conf").write_text(CONFIG % (paths, port, node.url))
-    with subprocess.Popen([nginx, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as server:
-        try:
-            wait_for((folder / "nginx.pid").exists)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
+    with nginx(tmp_path_factory.mktemp("nginx"), f"location / {{ proxy_pass {node.url}; }}") as url:
+        yield url
 
 
 @pytest.mark.parametrize("path", ["/sessions/talk/s", "/v1/chat/completions", "/ai-sdk/talk"])

@@ -133,13 +133,10 @@ def test_a_file_saved_on_windows_gives_the_same(folder, sample):
     assert imported(folder, saved, sample.name) == imported(folder, text, sample.name)
 
 
-def test_the_manuals_example(folder):
-    page = (ROOT / "docs" / "from-supervisord.md").read_text()
-    theirs, ours = re.findall(r"^```(?:ini|toml)\n(.*?)^```$", page, re.S | re.M)[:2]
-    (path := folder / "supervisord.conf").write_text(theirs)
+def test_what_is_not_carried_over_also_goes_to_standard_error(folder):
+    (path := folder / "supervisord.conf").write_text("[program:p]\ncommand=p\nstdout_logfile=/p.log")
     result = CliRunner().invoke(main, ["import", str(path)])
-    assert result.stdout == ours
-    assert result.stderr.count("note: ") == ours.count("# - ")
+    assert result.stderr.count("note: ") == result.stdout.count("# - ") == 2
 
 
 PIECES = st.sampled_from(

@@ -13,7 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import wait_for
-from harness.manual import blocks, shell
 from harness.moving import ECHO, connected, contents, fails, fill, killed, state_of, succeeds
 from harness.node import ENV, LAUNCHER
 from harness.stores import history
@@ -69,20 +68,6 @@ def test_a_backup_under_load_is_the_store_at_one_moment(make_node, either_store,
         events = list(restored.events(f"payer/{name}"))
         assert [event.id for event in events] == list(range(2 * count + 1))
         assert [event.data for event in events[1::2]] == list(range(1, count + 1))
-
-
-def test_the_page_on_storage(launch, postgres):
-    back_up, restore, copy, *_ = blocks("docs/storage.md", "sh")
-    settings = postgres.settings()
-    node = launch(ECHO, settings={"schema": settings["schema"]})
-    node.ask("echo/s", "kept")
-    shell(node, back_up)
-    node.ask("echo/s", "undone")
-    node.stop()
-    node.env["DATABASE_URL"] = settings["store"]
-    shell(node, restore + copy)
-    assert history(node.start(), "echo/s") == ["kept"]
-    assert contents(settings)["runs"]
 
 
 def test_data_is_replaced_only_if_that_is_asked_for_and_no_node_runs(launch, either_store):

@@ -104,10 +104,3 @@ def test_a_workers_on_failure_is_logged_with_its_own_failure(launch):
     node = launch(worker("w", "missing:f", "restart.max_restarts = 0", hook), ready=False)
     wait_for(lambda: "w/0/on_failure failed: it exited with status 7" in node.log)
     assert "alert: can't load: ModuleNotFoundError" in node.cli("logs", "w").stdout
-
-
-def test_the_manuals_alert(launch):
-    section = (ROOT / "docs" / "supervision.md").read_text().partition("### Alerts")[2]
-    node = launch(section.split("```")[1].removeprefix("toml"))
-    [alert] = lines_of(node, "alerts.txt")
-    assert alert == "backup: can't run './backup.sh': No such file or directory"
