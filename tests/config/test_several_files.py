@@ -1,10 +1,7 @@
 """`include`, env files, and the keys that all services share."""
 
-import re
-
 import pytest
 
-from harness import ROOT
 from supervisord_lite.supervisor import ConfigError
 from supervisord_lite.supervisor.config import find_state_dir, load
 

@@ -63,10 +63,10 @@ def open_the_tutorials_page(reader, path, request):
     reader.type("uvicorn app:app &> app.log &")
     expect(approve).to_be_visible(timeout=30_000)
     offer = log.text_content()
-    assert (match := re.fullmatch(r"We offer (\d+) euros for C3\. ", offer))
+    [euros] = re.findall(r"^We offer (\d+) euros for C3\. $", offer)
     page.reload()
     approve.click()
-    expect(log).to_have_text(f"{offer}(paid {match[1]} euros)", timeout=30_000)
+    expect(log).to_have_text(f"{offer}(paid {euros} euros)", timeout=30_000)
     expect(approve).to_be_hidden()
 
 
@@ -88,7 +88,9 @@ def act_as_docker(reader, path, request):
     """The image is not built. Its variables, its command and its health check are tried."""
     lines = dict(line.split(" ", 1) for line in path.read_text().splitlines())
     variables = lines["ENV"].replace("/data", "data")
-    start, check = (" ".join(json.loads(lines[key].removeprefix("CMD"))) for key in ("CMD", "HEALTHCHECK"))
+    start, check = (
+        " ".join(json.loads(lines[key].removeprefix("CMD"))) for key in ("CMD", "HEALTHCHECK")
+    )
     reader.type(f"{variables} {start} > container.log &")
     reader.type(f"{variables} {check} && test -f data/state/token")
     reader.type("kill $! && wait $!")

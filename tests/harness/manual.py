@@ -6,9 +6,9 @@ A *file* has its name in a comment on its first line, such as `# agent.py`. It i
 name, or appended to the file if the comment is `# add to NAME`.
 
 A *transcript* is a `console` block. Each command after `$ ` is typed, and must succeed unless it
-ends with `# fails`. The lines below it are all that may then appear in the terminal: its own, and then
-those of background jobs. In them, `...` stands for any text, a time for any time, and a run's id for
-the real one, also in later commands. An `sh` block is commands alone, and their output is not read.
+ends with `# fails`. The lines below it are all that may then appear in the terminal: its own, and
+then those of background jobs. In them, `...` stands for any text, a time for any time, and a run's
+id for the real one, also in later commands. An `sh` block is commands whose output is not read.
 
 A reader takes time to type, and a test does not. So a server that is started as `... > x.log &` is
 waited for, and a command that only looks is repeated until it shows what the page says.
@@ -45,7 +45,9 @@ _NOTICE = re.compile(r"(?m)^(bash: line \d+: +\d+ (Killed|Terminated)|the messag
 
 
 def blocks(page):
-    return [one for one in MarkdownIt().parse(page.read_text()) if one.type in ("fence", "code_block")]
+    return [
+        one for one in MarkdownIt().parse(page.read_text()) if one.type in ("fence", "code_block")
+    ]
 
 
 class _Output:
@@ -156,7 +158,10 @@ class Reader:
         status, give_up_at = self._execute(command), time.monotonic() + self.patience
         while True:
             screen = self._foreground.unread() + self._background.unread()
-            match, is_as_meant = pattern.fullmatch(screen), bool(status) == command.endswith("# fails")
+            match, is_as_meant = (
+                pattern.fullmatch(screen),
+                bool(status) == command.endswith("# fails"),
+            )
             if (match and is_as_meant) or time.monotonic() > give_up_at:
                 break
             if _ONLY_LOOKS.match(command):

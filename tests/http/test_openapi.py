@@ -186,7 +186,9 @@ def use_chat_formats(call):
     call(200, f"GET /v1/responses/{name}")
     call(200, f"GET /v1/responses/{name}?stream=true&starting_after=0")
     call(200, f"DELETE /v1/responses/{name}")
-    name = call(200, "POST /v1/responses", {"model": "w", "input": "wait", "background": True})["id"]
+    name = call(200, "POST /v1/responses", {"model": "w", "input": "wait", "background": True})[
+        "id"
+    ]
     call(200, f"POST /v1/responses/{name}/cancel")
     call(204, "GET /ai-sdk/w/c/stream")
     said = {"id": "1", "role": "user", "parts": [{"type": "text", "text": "hi"}]}

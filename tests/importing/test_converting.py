@@ -12,7 +12,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from supervisor.options import ServerOptions
 
-from harness import ROOT
 from supervisord_lite.supervisor import ConfigError
 from supervisord_lite.supervisor.cli import main
 from supervisord_lite.supervisor.config import load
@@ -134,7 +133,9 @@ def test_a_file_saved_on_windows_gives_the_same(folder, sample):
 
 
 def test_what_is_not_carried_over_also_goes_to_standard_error(folder):
-    (path := folder / "supervisord.conf").write_text("[program:p]\ncommand=p\nstdout_logfile=/p.log")
+    (path := folder / "supervisord.conf").write_text(
+        "[program:p]\ncommand=p\nstdout_logfile=/p.log"
+    )
     result = CliRunner().invoke(main, ["import", str(path)])
     assert result.stderr.count("note: ") == result.stdout.count("# - ") == 2
 

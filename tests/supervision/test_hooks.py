@@ -16,7 +16,7 @@ from supervision.tools import (
     worker,
 )
 
-from harness import ROOT, alive, wait_for
+from harness import alive, wait_for
 
 REPORT = 'echo "$SUPERVISORD_LITE_NAME/$SUPERVISORD_LITE_INDEX $SUPERVISORD_LITE_FAILURE" >> alerts'
 

@@ -35,7 +35,12 @@ _WORKER = {"model": text("The worker")}
 _STREAM = {"stream": or_null(boolean())}
 
 _MODEL = record(
-    {"id": text("The worker"), "object": choice(["model"]), "created": integer(), "owned_by": text()}
+    {
+        "id": text("The worker"),
+        "object": choice(["model"]),
+        "created": integer(),
+        "owned_by": text(),
+    }
 )
 _COMPLETION = open_record(
     {"id": text(), "object": choice(["chat.completion"]), **_WORKER, "choices": _OBJECTS}

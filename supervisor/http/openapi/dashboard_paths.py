@@ -10,7 +10,9 @@ _PAGE = [query("before", text()), query("limit", integer())]
 
 def _view(path: str, name: str, summary: str, body: Json, *parameters: Json) -> Operation:
     replies = {200: reply(summary, body)}
-    return Operation(f"GET /debug/{path}", f"view{name}", "read", summary, replies, [404], parameters)
+    return Operation(
+        f"GET /debug/{path}", f"view{name}", "read", summary, replies, [404], parameters
+    )
 
 
 DASHBOARD = [
@@ -21,7 +23,9 @@ DASHBOARD = [
         "The dashboard's page",
         {
             200: reply("The page", other={"text/html": text()}),
-            401: reply("A browser gets the sign-in page", ref("Error"), other={"text/html": text()}),
+            401: reply(
+                "A browser gets the sign-in page", ref("Error"), other={"text/html": text()}
+            ),
         },
         parameters=[query("key", text("From a sign-in link. It sets a cookie that can read"))],
     ),
@@ -44,7 +48,9 @@ DASHBOARD = [
     _view("tree", "Tree", "The tree, with exits and resource samples", _ROWS),
     _view("failures", "Failures", "Dead letters", _OBJECT, query("worker", text()), *_PAGE),
     _view("services/{name}", "Service", "One branch of the tree", _ROWS),
-    _view("services/{name}/output", "Output", "The end of a log", _OBJECT, query("bytes", integer())),
+    _view(
+        "services/{name}/output", "Output", "The end of a log", _OBJECT, query("bytes", integer())
+    ),
     _view("runs/{run}", "Run", "A run and its log", _OBJECT, query("steps_from", integer())),
     _view("session", "Session", "A session and its runs", _OBJECT, *_SESSION, *_PAGE),
     _view(

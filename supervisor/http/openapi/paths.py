@@ -75,7 +75,9 @@ def _send(path: str, name: str, summary: str, place: Json) -> Operation:
             X_Session_Id=text("On the stream of a job"),
             Content_Location=text("On a stream: the signed URL at which to resume it"),
         ),
-        202: reply("The message is on disk", record({"run": text(), **place, "events": EVENTS_URL})),
+        202: reply(
+            "The message is on disk", record({"run": text(), **place, "events": EVENTS_URL})
+        ),
         204: _NOTHING_LEFT,
     }
     refusals, body = (404, 409, 410, 422, 429), {JSON: anything("The handler's message")}
@@ -110,7 +112,9 @@ def _on_a_run(to_read: str, to_act: str, suffix: str, *which: Json) -> list[Oper
             {
                 200: reply(
                     "The cancel is on disk",
-                    record({"run": or_null(text()), "cancelled": boolean("False if none was open")}),
+                    record(
+                        {"run": or_null(text()), "cancelled": boolean("False if none was open")}
+                    ),
                 )
             },
             [404],
@@ -196,7 +200,10 @@ SESSIONS = [
         [
             _SIGNATURE,
             header("Range", text("One range of bytes. Several get the whole file")),
-            *(header(name, text("An `ETag`")) for name in ("If-Range", "If-Match", "If-None-Match")),
+            *(
+                header(name, text("An `ETag`"))
+                for name in ("If-Range", "If-Match", "If-None-Match")
+            ),
         ],
     ),
     Operation(

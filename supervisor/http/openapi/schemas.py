@@ -58,7 +58,7 @@ _RUN_OUTLINE = {
                 description="By the store's clock",
             ),
             "queue_s": or_null(number("From `submitted` to `claimed`")),
-            "execution_s": or_null(number("From `started` to `finished`")),
+            "execution_s": or_null(number("From `started` to `finished`: its last pass")),
         }
     ),
 }
