@@ -137,7 +137,7 @@ def test_what_is_not_carried_over_also_goes_to_standard_error(folder):
         "[program:p]\ncommand=p\nstdout_logfile=/p.log"
     )
     result = CliRunner().invoke(main, ["import", str(path)])
-    assert result.stderr.count("note: ") == result.stdout.count("# - ") == 2
+    assert result.stderr.count("note: ") == result.stdout.count("# - ") == 3
 
 
 PIECES = st.sampled_from(
