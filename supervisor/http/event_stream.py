@@ -11,10 +11,9 @@ from ..core.errors import Error
 from ..core.records import Batch
 from ..sessions.service import Reader
 from .formats import Format
-from .responses import while_connected
+from .responses import next_keep_alive, stream_headers, while_connected
 from .writes import write
 
-_KEEP_ALIVE = 15.0
 _WITH_THE_END = 2**16  # last bytes that go in one write with the end of the response
 _SHARED_BYTES = 2**21
 _SHARED_FOR = 1.0  # seconds
@@ -33,22 +32,14 @@ class EventStream(Response):
     ) -> None:
         self.status_code = 200
         self.background = None
-        self.init_headers(
-            {
-                "Content-Type": format.content_type,
-                "Cache-Control": "no-store, no-transform",
-                "X-Accel-Buffering": "no",
-                "X-Content-Type-Options": "nosniff",
-                **(headers or {}),
-            }
-        )
+        self.init_headers({**stream_headers(format), **(headers or {})})
         self._reader = reader
         self._format = format
         self._renderings = renderings
         self._opening = opening
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE, self._tick)
+        self._timer = next_keep_alive(self._tick)
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             last = (
@@ -96,7 +87,7 @@ class EventStream(Response):
 
     def _tick(self) -> None:
         self._reader.nudge()
-        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE, self._tick)
+        self._timer = next_keep_alive(self._tick)
 
 
 class Renderings:

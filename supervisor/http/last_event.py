@@ -19,11 +19,10 @@ from ..core.errors import Error
 from ..core.records import Batch
 from .bodies import Body
 from .formats import Format
-from .responses import refusal, send_last, stream_headers, while_connected
+from .responses import next_keep_alive, refusal, send_last, stream_headers, while_connected
 from .writes import write
 
 _HELD_FOR = 0.1  # seconds
-_KEEP_ALIVE = 15.0  # seconds
 
 #: Sends the message and gives the terminal event. It calls its argument once the run is on disk.
 type Ask = Callable[[Callable[[], None]], Awaitable[Batch]]
@@ -65,7 +64,7 @@ class LastEvent(Response):
         self._timer = asyncio.get_running_loop().call_later(_HELD_FOR, self._tick)
 
     def _tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE, self._tick)
+        self._timer = next_keep_alive(self._tick)
         if self._meanwhile is None:
             self._meanwhile = asyncio.create_task(_quietly(self._start({})))
         elif self._meanwhile.done():

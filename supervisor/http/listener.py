@@ -39,6 +39,7 @@ _BACKLOG = 4096
 _ACCEPTS_A_TURN = 64
 _PAUSE = 0.005  # seconds
 _SWEEP_EVERY = 1.0  # seconds
+_SWEPT_AT_ONCE = 1000  # connections; more take turns
 _WARN_EVERY = 60.0  # seconds
 _LAST_ANSWERS = 1.0  # seconds
 
@@ -73,6 +74,7 @@ class Listener:
         self._loop = asyncio.get_running_loop()
         self._resuming: asyncio.TimerHandle | None = None
         self._sweeping: asyncio.TimerHandle | None = None
+        self._unswept: list[Connection] = []
         self._warn_at = 0.0
 
     async def __aenter__(self) -> None:
@@ -168,9 +170,12 @@ class Listener:
     def _sweep(self) -> None:
         self._follow_configuration()
         now = time.monotonic()
-        for connection in self._connections():
-            connection.drop_if_stalled(now)
-        is_needed = self._served or self._refused
+        self._unswept = self._unswept or self._connections()
+        for connection in self._unswept[-_SWEPT_AT_ONCE:]:
+            if connection in self._served or connection in self._refused:
+                connection.drop_if_stalled(now)
+        del self._unswept[-_SWEPT_AT_ONCE:]
+        is_needed = self._served or self._refused or self._unswept
         self._sweeping = self._loop.call_later(_SWEEP_EVERY, self._sweep) if is_needed else None
 
     def _follow_configuration(self) -> None:

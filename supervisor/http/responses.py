@@ -1,7 +1,7 @@
 """JSON answers, errors, and work that ends when its client hangs up."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -34,6 +34,7 @@ _HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
+_KEEP_ALIVE = 15  # seconds
 _JSON = [(b"cache-control", b"no-store"), (b"content-type", b"application/json")]
 
 
@@ -69,6 +70,12 @@ def stream_headers(format: Format) -> dict[str, str]:
         "X-Accel-Buffering": "no",
         "X-Content-Type-Options": "nosniff",
     }
+
+
+def next_keep_alive(tick: Callable[[], None]) -> asyncio.TimerHandle:
+    """It is on a whole second, so that idle streams share the event loop's wake-ups."""
+    loop = asyncio.get_running_loop()
+    return loop.call_at(round(loop.time()) + _KEEP_ALIVE, tick)
 
 
 def answer(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

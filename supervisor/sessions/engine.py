@@ -124,9 +124,9 @@ class Engine:
 
     # For the committer.
 
-    def wants(self) -> dict[str, int]:
-        schedulers = self.schedulers.items() if self.lease.held else ()
-        return {name: one.wanted() for name, one in schedulers if one.is_open}
+    def wants(self, worker: str) -> int | None:
+        scheduler = self.schedulers.get(worker)
+        return scheduler.wanted() if scheduler and scheduler.is_open and self.lease.held else None
 
     def publish(self, commit: Commit) -> None:
         if commit.grants:
@@ -163,8 +163,8 @@ class Engine:
         self, sessions: Collection[Session], batches: Mapping[str, Sequence[Batch]]
     ) -> None:
         self._watcher.read_again(self.feeds.publish(sessions, batches))
+        self.waiting_room.sessions_changed(sessions)
         for session in sessions:
-            self.waiting_room.session_changed(session.key)
             if scheduler := self.schedulers.get(session.worker):
                 scheduler.observe(session)
 

@@ -2,11 +2,11 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 from ..core.errors import Error, MailboxFull
-from ..core.records import Run, worker_of
+from ..core.records import Run, Session, worker_of
 from .commit.queue import CommitQueue
 from .rules.commands import Accept
 from .rules.policy import Policy
@@ -40,9 +40,10 @@ class WaitingRoom:
         line = self._lines.get(sender.message.key)
         return line is not None and line.leave(sender)
 
-    def session_changed(self, key: str) -> None:
-        if line := self._lines.get(key):
-            line.offer_if_room()
+    def sessions_changed(self, sessions: Iterable[Session]) -> None:
+        for session in sessions if self._lines else ():
+            if line := self._lines.get(session.key):
+                line.offer_if_room()
 
     def refuse_all(self, error: Error) -> None:
         for line in list(self._lines.values()):

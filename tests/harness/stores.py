@@ -69,7 +69,7 @@ def commit(store, *commands, node="a", claim=0, cache=None, policy=None):
     """One commit of a node that has room for `claim` sessions."""
     with store.transaction():
         transaction = Transaction(store, node, policy or policy_of(), cache or Cache(0), commands)
-        transaction.claim({"w": claim} if claim else {}, ["w"])
+        transaction.claim(({"w": claim} if claim else {}).get, ["w"])
         transaction.close()
     transaction.unit.committed()
     return transaction

@@ -17,7 +17,7 @@ something in the commit, `quarantine.py` finds out what.
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -45,8 +45,8 @@ _AFTER_FAILURE = 0.2  # seconds
 class Audience(Sufferers, Protocol):
     """The rest of the node, as the committer sees it."""
 
-    def wants(self) -> Mapping[str, int]:
-        """For each worker that takes work here, how many more sessions it has room for."""
+    def wants(self, worker: str) -> int | None:
+        """See `Wants`. The writer's thread may call it."""
 
     def publish(self, commit: Commit) -> None:
         """Called in the same step of the event loop as the commands' replies, just before them."""
@@ -106,30 +106,32 @@ class Committer:
         batch, large = queue.take(apart=not self.failure, most=most)
         if large and self._large_writer:
             tasks.create_task(self._commit(self._large_writer, large, careful=careful))
-        wants = self._audience.wants()
-        if batch or self.failure or any(map(wants.get, queue.search)):
-            worked = await self._commit(writer, batch, None if careful else wants, careful=careful)
-            if careful and worked and any(map(wants.get, queue.search)):
-                worked = await self._commit(writer, [], self._audience.wants(), careful=True)
+        if batch or self.failure or self._has_work_to_claim():
+            worked = await self._commit(writer, batch, claiming=not careful, careful=careful)
+            if careful and worked and self._has_work_to_claim():
+                worked = await self._commit(writer, [], claiming=True, careful=True)
             if worked and self.failure and not queue.holds_large:
                 log.warning("the store works again")
                 self.failure = None
         if large and not self._large_writer:
             await self._commit(writer, large, careful=careful)
 
+    def _has_work_to_claim(self) -> bool:
+        return any(map(self._audience.wants, self._queue.search))
+
     async def _commit(
         self,
         writer: Writer,
         entries: list[Entry],
-        wants: Mapping[str, int] | None = None,
         *,
+        claiming: bool = False,
         careful: bool,
         freeing: bool = False,
     ) -> bool:
-        """Claims sessions too, if it is given `wants`. Returns True if it committed."""
+        """Returns True if it committed."""
         store, queue, quarantine = self._store, self._queue, self._quarantine
         search: set[str] = set()
-        if wants is not None:
+        if claiming:
             search, queue.search = queue.search, search
         quarantine.screen(entries)
         commands = [entry.command for entry in entries]
@@ -139,7 +141,9 @@ class Committer:
             if freeing:
                 store.use_reserve()
             transaction = Transaction(store, self._node, self._policy, self._cache, commands)
-            transaction.claim(wants or {}, search, selection)
+            transaction.claim(
+                self._audience.wants if claiming else lambda _: None, search, selection
+            )
             return transaction
 
         began, probing = time.monotonic(), bool(self.failure)  # only a write shows that it works
@@ -169,7 +173,7 @@ class Committer:
             quarantine.claims.worked()
         seconds = time.monotonic() - began
         queue.commit_seconds += (seconds - queue.commit_seconds) / 8
-        if on_the_loop and (streams := _count_streams(entries)) > 1:
+        if on_the_loop and len(entries) > 1 and (streams := _count_streams(entries)) > 1:
             gathering = max(seconds * _GATHERING_RATIO, streams * _GATHERING_FOR_A_STREAM)
             queue.gather_events(min(gathering, _LONGEST_GATHERING))
         queue.committed(entries, self._announce(entries, transaction, seconds))
@@ -245,8 +249,7 @@ class Committer:
                 deferred.append(entry)
             elif entry.reply:
                 entry.reply(outcome)
-        search = self._queue.search
-        if search and any(map(self._audience.wants().get, search)):
+        if self._has_work_to_claim():
             self._queue.woken.set()
         return deferred
 

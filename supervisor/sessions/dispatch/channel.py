@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Protocol
 
 from supervisord_lite.runtime import wire
 
 from ...core.exits import Cause, Exit
-from ..commit.queue import CommitQueue, Reply
+from ..commit.queue import CommitQueue, Entry, Reply
 from ..rules.commands import OwnerCommand
 
 _UNCOMMITTED = 2**20  # bytes from one process, past which its pipe is left to hold it back
@@ -70,23 +71,21 @@ class Backpressure:
         self._commits = commits
         self.gather_events = commits.gather_events
         self._uncommitted = 0
-
-    @property
-    def is_holding(self) -> bool:
-        return self._uncommitted > _UNCOMMITTED
+        self.is_holding = False
 
     def submit(self, command: OwnerCommand, reply: Reply | None = None) -> None:
-        def committed(outcome: object) -> None:
-            self._count(-size)
-            if reply:
-                reply(outcome)
+        size = command.size()
+        committed = partial(self._committed, size + _COMMAND_OVERHEAD, reply)
+        self._commits.put(Entry(command, size, committed, False))
+        self._uncommitted += size + _COMMAND_OVERHEAD
+        if self._uncommitted > _UNCOMMITTED and not self.is_holding:
+            self.is_holding = True
+            self._channel.listen(False)
 
-        size = command.size() + _COMMAND_OVERHEAD
-        self._commits.submit(command, committed)
-        self._count(size)
-
-    def _count(self, size: int) -> None:
-        was_holding = self._uncommitted > _UNCOMMITTED
-        self._uncommitted += size
-        if was_holding != (self._uncommitted > _UNCOMMITTED):
-            self._channel.listen(was_holding)
+    def _committed(self, size: int, reply: Reply | None, outcome: object) -> None:
+        self._uncommitted -= size
+        if self.is_holding and self._uncommitted <= _UNCOMMITTED:
+            self.is_holding = False
+            self._channel.listen(True)
+        if reply:
+            reply(outcome)

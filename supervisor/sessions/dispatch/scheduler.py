@@ -67,7 +67,9 @@ class Scheduler:
         self.is_open = True
         self.failure: str | None = None  # why its processes have been given up on
         self.runs: dict[str, ClaimedRun] = {}  # by session
-        self.recent: OrderedDict[str, None] = OrderedDict()  # sessions that were used here
+        self.recent: OrderedDict[str, None] = (
+            OrderedDict()
+        )  # sessions that were used here, besides those
         self._commits = commits
         self._lease = lease
         self._feeds = feeds
@@ -121,13 +123,14 @@ class Scheduler:
 
     def observe(self, session: Session) -> None:
         """Takes in a commit's change to one of its sessions."""
+        if run := self.runs.get(session.key):
+            run.observe(session)
+            self.pace(run)
+            return
         self.recent[session.key] = None
         self.recent.move_to_end(session.key)
         if len(self.recent) > _RECENT:
             self.recent.popitem(last=False)
-        if run := self.runs.get(session.key):
-            run.observe(session)
-            self.pace(run)
 
     def pace(self, run: ClaimedRun) -> None:
         """With `slow_readers = "pace"`, lets the handler go a window ahead of its readers."""

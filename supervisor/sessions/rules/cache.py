@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ...core.records import Run, Session, Work
 
-_SESSIONS = 1000
+_SESSIONS = 3000
 _DOUBTED_FOR = 500  # commits
 _BYTES = 2**24  # besides room for the largest state
 _LONGEST_MESSAGE = 2**12  # longer ones wait in the store alone
@@ -53,31 +53,35 @@ class Cache:
         sessions: Mapping[str, Session],
         current: Mapping[str, Cached],
         states: Mapping[str, bytes],
-        work: Iterable[Work],
+        work: Mapping[str, Mapping[str, Work]],
         runs: Iterable[Run],
     ) -> None:
         """Takes in a commit. `current` holds the entries that were up to date as it began."""
         self._doubted_for -= 1
-        kept = {}
+        entries = self._entries
         for key, session in sessions.items():
-            old, state = self._entries.pop(key, None), states.get(key)
+            old, state = entries.pop(key, None), states.get(key)
             if old:
                 self._size -= old.size
                 if state is None and old.session.state_version == session.state_version:
                     state = old.state
-            kept[key] = Cached(session, state, current[key].work if key in current else {})
-        for one in work:
-            if one.run.size <= _LONGEST_MESSAGE and (entry := kept.get(one.run.key)):
-                entry.work[one.run.id] = one
+            if session.job and not session.pending:  # it will not be used again
+                continue
+            open_runs = current[key].work if key in current else {}
+            for run_id, one in work[key].items() if key in work else ():
+                if one.run.size <= _LONGEST_MESSAGE:
+                    open_runs[run_id] = one
+            size = len(state or b"") + len(open_runs) * _RUN_BYTES
+            entries[key] = Cached(session, state, open_runs, size)
+            self._size += size
         for run in runs:
-            if (entry := kept.get(run.key)) and (known := entry.work.get(run.id)):
+            entry = entries.get(run.key) if run.key in sessions else None
+            if entry and (known := entry.work.get(run.id)):
                 if run.last_id is not None:
                     del entry.work[run.id]
+                    entry.size -= _RUN_BYTES
+                    self._size -= _RUN_BYTES
                 elif known.run is not run:
                     entry.work[run.id] = Work(run, known.message, known.checkpoint)
-        for entry in kept.values():
-            entry.size = len(entry.state or b"") + len(entry.work) * _RUN_BYTES
-            self._size += entry.size
-        self._entries.update(kept)
-        while self._size > self._room or len(self._entries) > _SESSIONS:
-            self._size -= self._entries.popitem(last=False)[1].size
+        while self._size > self._room or len(entries) > _SESSIONS:
+            self._size -= entries.popitem(last=False)[1].size

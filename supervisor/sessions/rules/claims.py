@@ -1,7 +1,7 @@
 """Claims sessions for this node: the highest priority first, and then the longest wait."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 
@@ -11,6 +11,9 @@ from ...core.records import Run, Session, Work
 from .commands import CALLER_GONE
 from .runs import end_run, forced_ending
 from .unit_of_work import UnitOfWork
+
+#: How many more sessions a worker would take on this node. None if it takes no work here.
+type Wants = Callable[[str], int | None]
 
 
 class Grant(Struct, frozen=True):
@@ -32,21 +35,22 @@ class Selection(Struct):
 def claim(
     unit: UnitOfWork,
     node: str,
-    wants: Mapping[str, int],
+    wants: Wants,
     search: Collection[str],
     retrying: Collection[str],
     selection: Selection,
 ) -> tuple[list[Grant], set[str]]:
     """Returns the grants, and the workers that may have more sessions to claim.
 
-    `wants` has the number of sessions that each worker of this node would take. Those in `search`
-    may have claimable sessions besides the ones that the transaction has changed. A session that is
-    `retrying` is claimed even with no room, so that it is ready when a new process is.
+    The workers in `search` may have claimable sessions besides the ones that the transaction has
+    changed. A session that is `retrying` is claimed even with no room, so that it is ready when a
+    new process is.
     """
     lines: dict[str, dict[str, Session]] = defaultdict(dict)
     unclaimed, passed_over = set(), selection.passed_over
+    room = {worker: wants(worker) for worker in search}
     for worker in search:
-        wanted = wants.get(worker, 0)
+        wanted = room[worker] or 0
         spare = len(passed_over) + len(unit.fallen_back)
         found = unit.claimable(worker, wanted + spare) if wanted else []
         lines[worker] = {session.key: session for session in found if session.claimable}
@@ -57,9 +61,10 @@ def claim(
             lines[session.worker][session.key] = session
     chosen: list[Session] = []
     for worker, sessions in lines.items():
+        places = room[worker] if worker in room else wants(worker)
         line = [session for key, session in sessions.items() if key not in passed_over]
         for place, session in enumerate(sorted(line, key=_place_in_line)):
-            if worker in wants and (place < wants[worker] or session.key in retrying):
+            if places is not None and (place < places or session.key in retrying):
                 chosen.append(session)
             else:
                 unclaimed.add(worker)

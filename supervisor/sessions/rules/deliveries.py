@@ -115,7 +115,9 @@ class Deliveries:
     def finish(self) -> None:
         """Moves all that the transaction has made possible so far, and stores the rest."""
         unit, locked = self._unit, self._unit.sessions
-        due = {key: locked[key] for key in self._new if key in locked} if self._new else {}
+        if not self._new and self._endings_seen == len(unit.ended):
+            return
+        due = {key: locked[key] for key in self._new if key in locked}
         self.need_maintenance |= len(due) < len(self._new)
         for run in unit.ended[self._endings_seen :]:
             if (session := locked[run.key]).has_deliveries:

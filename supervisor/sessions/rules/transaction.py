@@ -1,6 +1,6 @@
 """Applies a batch of commands inside one transaction of the store."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ...core.clocks import StoreTime
@@ -10,7 +10,7 @@ from . import commands as do
 from . import evidence, notices, retention, runs, schedules, waits
 from .admission import Admission
 from .cache import Cache
-from .claims import Grant, Selection, claim
+from .claims import Grant, Selection, Wants, claim
 from .deliveries import Deliveries
 from .letters import Message
 from .policy import Policy
@@ -56,7 +56,7 @@ class Transaction:
             self.deliveries.finish()
 
     def claim(
-        self, wants: Mapping[str, int], search: Collection[str], selection: Selection | None = None
+        self, wants: Wants, search: Collection[str], selection: Selection | None = None
     ) -> None:
         self.grants, self.unclaimed = claim(
             self.unit, self._node, wants, search, self._reports.retrying, selection or Selection()

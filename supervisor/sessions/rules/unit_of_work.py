@@ -91,10 +91,14 @@ class UnitOfWork:
 
     def count(self, session: Session, runs: int, size: int) -> None:
         """Adds to the open runs of the session and of its worker."""
-        self._count_for_worker(session, -1)
+        if session.waiting_for:
+            self._count_for_worker(session, -1)
         session.pending += runs
         session.pending_bytes += size
-        self._count_for_worker(session, +1)
+        if session.waiting_for:
+            self._count_for_worker(session, +1)
+        else:
+            self.more_runs[session.worker].add(runs, size)
 
     def set_waiting_for(self, session: Session, waiting_for: str | None) -> None:
         self._count_for_worker(session, -1)
@@ -228,9 +232,8 @@ class UnitOfWork:
 
     def committed(self) -> None:
         """Brings the cache and the workers' totals up to date."""
-        work = (one for of_session in self._work.values() for one in of_session.values())
         states = self._states_read | self._states
-        self._cache.keep(self.changed, self._cached, states, work, self.runs.values())
+        self._cache.keep(self.changed, self._cached, states, self._work, self.runs.values())
         for session in self._removed:
             self._cache.forget(session.key)
         for key in self._stale:
