@@ -13,6 +13,7 @@ from ..rules.commands import OwnerCommand
 
 _UNCOMMITTED = 2**20  # bytes from one process, past which its pipe is left to hold it back
 _COMMAND_OVERHEAD = 500
+_REST = 0.001  # seconds
 
 
 class Channel(Protocol):
@@ -72,6 +73,18 @@ class Backpressure:
         self.gather_events = commits.gather_events
         self._uncommitted = 0
         self.is_holding = False
+        self._is_resting = False
+
+    def rest(self) -> None:
+        """Lets a flood of events pile up in the pipe, which spares both ends most wake-ups."""
+        if not self._is_resting:
+            self._is_resting = True
+            self._channel.listen(False)
+            asyncio.get_running_loop().call_later(_REST, self._end_rest)
+
+    def _end_rest(self) -> None:
+        self._is_resting = False
+        self._channel.listen(not self.is_holding)
 
     def submit(self, command: OwnerCommand, reply: Reply | None = None) -> None:
         size = command.size()
@@ -86,6 +99,6 @@ class Backpressure:
         self._uncommitted -= size
         if self.is_holding and self._uncommitted <= _UNCOMMITTED:
             self.is_holding = False
-            self._channel.listen(True)
+            self._channel.listen(not self._is_resting)
         if reply:
             reply(outcome)

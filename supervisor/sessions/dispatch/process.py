@@ -29,6 +29,8 @@ from .steps import StepRecorder
 
 log = logging.getLogger("supervisord_lite")
 
+_FLOOD, _LONG_STREAM = 16, 100  # events of one run: in one read, and in all
+_SMALL_EVENT = 2**8  # bytes; larger ones would fill the pipe while it is not read
 _BLAMELESS: set[Cause] = {"exception", "interrupted", "stopped", "recycled"}
 
 
@@ -167,7 +169,7 @@ class Process:
             frames, self._unsent = self._unsent, []
             self.channel.submit(frames)
 
-    def receive(self, frames: Iterable[wire.Frame | list[bytes]]) -> None:
+    def receive(self, frames: Sequence[wire.Frame | list[bytes]]) -> None:
         """Takes all that one read of its pipe gave. A list is consecutive events."""
         self._heard_at, heard = time.monotonic(), set()
         ended: list[float] = []  # how long those attempts took
@@ -206,6 +208,8 @@ class Process:
             self._pool.note_durations(sum(ended) / len(ended), len(ended))
             oldest = next((run.attempt.sent_at for run in self.runs.values()), None)
             self.channel.end_strays(min(cut_short, default=None), oldest)
+        if frames and type(frames[-1]) is list and self._is_a_flood(frames[-1]):
+            self._out.rest()
         if has_gone_idle:
             self.end_line()
         if self._open and (len(self.runs) < self.concurrency or (ended and self.takes_a_line)):
@@ -284,6 +288,12 @@ class Process:
                 self.channel, slot, lane, self._out, recorder, steps, sent_at, now, now, credit
             ),
         )
+
+    def _is_a_flood(self, events: list[bytes]) -> bool:
+        if len(events) < _FLOOD or len(events[-1]) > _SMALL_EVENT:
+            return False
+        run = self.runs.get(self._use.slot)
+        return run is not None and run.attempt.recorder.position > _LONG_STREAM
 
     def _take(self, run: ClaimedRun, frame: wire.Report) -> None:
         steps = run.attempt.steps

@@ -36,7 +36,7 @@ _COMMITS_AHEAD = 3
 _NEGLIGIBLE = 20  # a run that lasts this many commits gains too little from a claim ahead
 # The rest are seconds.
 _LEAST_AHEAD, _LONGEST_AHEAD = 0.005, 0.05
-_QUICK_RUN, _SLOW_RUN = 0.002, 0.2
+_QUICK_RUN, _SLOW_RUN = 0.01, 0.2
 _TICK = 0.05
 _GIVE_BACK_AFTER = 0.1
 _LINGER = 0.5  # for which a run that waits keeps its process, unless the place is wanted
