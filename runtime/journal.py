@@ -91,7 +91,7 @@ class Journal:
                 return
             if name != self._use.name:
                 self._use = wire.Use(self.slot, checked_event_name(name))
-            if self.interrupted:
+            if self.interrupted.events:
                 self.void_before(None)
             if self._tail is not None:
                 self._match(self._tail, name, data)

@@ -100,7 +100,7 @@ class Execution:
 
     def _go_on(self) -> None:
         self.check_running()
-        if self._journal.interrupted:
+        if self._journal.interrupted.events:
             self._journal.void_before(self.name)
 
     def check_running(self) -> None:
