@@ -44,6 +44,7 @@ _READING = (
 )
 _SENDING = (
     query("wait", boolean("Answer with the result, once the run has ended")),
+    query("last", boolean("In a stream, send only the run's terminal event")),
     query("block", text("How long to wait for room in a full mailbox, such as `30s`")),
     *TERMS,
     *_READING,
