@@ -5,7 +5,8 @@ child alone. On it the server reports the child's pid and later its exit status,
 which function to call with the other descriptors.
 
 A child leaves the server's loop and ends as a script does, so it inherits nothing from
-multiprocessing, and its handler is free to use that.
+multiprocessing, and its handler is free to use that. A child may also import more and then serve
+forks itself (template.py).
 """
 
 import contextlib
@@ -24,21 +25,28 @@ NUMBER = struct.Struct("q")  # a pid, the negated errno of a failed fork, or an 
 
 _MOST_DESCRIPTORS = 16
 # A service manager may signal every process, and the workers' exit statuses come from here.
-_IGNORED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+_CAUGHT = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
 def main(requests: int) -> None:
     open_missing_streams()
-    gc.freeze()  # a collection in a child would touch, and so copy, every page
     _reset_signals()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # as in any script
+    serve(requests)
+
+
+def serve(requests: int) -> None:
+    """Returns only in a child, once the function that it was to call has returned."""
+    gc.freeze()  # a collection in a child would touch, and so copy, every page
+    handlers = {number: signal.getsignal(number) for number in _CAUGHT}
     with socket.socket(fileno=requests) as supervisor:
         fds = _serve(supervisor)
     if not fds:
-        return
+        os._exit(0)  # the `atexit` hooks of preloaded modules are for the children
     for fd in fds:
         os.set_inheritable(fd, False)
-    _reset_signals()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # as in any script
+    for number, handler in handlers.items():
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
     os.setsid()
     with os.fdopen(fds[0], "rb") as line:
         call = line.read()
@@ -48,24 +56,30 @@ def main(requests: int) -> None:
 
 
 def _serve(supervisor: socket.socket) -> list[int]:
-    """Returns in each child, with its descriptors, and with none once the supervisor is gone."""
+    """Returns in each child, with its descriptors.
+
+    It returns none once the supervisor has stopped asking and all the children have ended.
+    """
     lines: dict[int, int] = {}  # by pid
     wakeups, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, *_IGNORED):
+    for number in _CAUGHT:
         signal.signal(number, lambda *_: None)
     waiting = select.poll()
     for source in (wakeups, supervisor):
         waiting.register(source, select.POLLIN)
-    while True:
+    is_asked = True
+    while is_asked or lines:
         if wakeups in dict(waiting.poll()):
             os.read(wakeups, 4096)
             _report_exits(lines)
             continue
         request, fds, *_ = socket.recv_fds(supervisor, 1, _MOST_DESCRIPTORS)
         if not request:
-            return []
+            waiting.unregister(supervisor)
+            is_asked = False
+            continue
         try:
             pid = os.fork()
         except OSError as error:
@@ -80,6 +94,7 @@ def _serve(supervisor: socket.socket) -> list[int]:
             lines[pid] = fds.pop(0)
         for fd in fds:
             os.close(fd)
+    return []
 
 
 def _report_exits(lines: dict[int, int]) -> None:

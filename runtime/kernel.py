@@ -86,6 +86,23 @@ def output_pipes(pid: int) -> Iterator[int]:
                 yield int(target[6:-1])
 
 
+def open_descriptors() -> dict[int, str]:
+    """Those of this process, each with the name of its file if that can be known."""
+    found = {}
+    for entry in list(Path("/proc/self/fd" if LINUX else "/dev/fd").iterdir()):
+        with contextlib.suppress(OSError):  # it was the listing's own
+            os.fstat(fd := int(entry.name))
+            found[fd] = str(entry.readlink()) if LINUX else f"descriptor {fd}"
+    return found
+
+
+def count_threads() -> int:
+    """Those of this process, including any that C code has started."""
+    if LINUX:
+        return len(list(Path("/proc/self/task").iterdir()))
+    return psutil.Process().num_threads()
+
+
 def set_tag(tag: int) -> None:
     """Tags this process and all that it goes on to start, as far as the system lets it."""
     for limit in _TAG_LIMITS:

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from annotationlib import Format
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial, reduce
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -18,12 +18,14 @@ import uvloop
 
 from .attempt import Handler
 from .bells import run_now
+from .fork_hazards import reseed
 from .models import message_decoder
 from .streaming import own_loop
 from .wire import Setup
 lazy from . import sources
 
 _TASK = asyncio.Task
+_links: dict[str, str] | None = None  # once this process, or its template, has called `enter`
 
 
 def load(setup: Setup) -> tuple[Handler, asyncio.AbstractEventLoop | None]:
@@ -35,25 +37,51 @@ def load(setup: Setup) -> tuple[Handler, asyncio.AbstractEventLoop | None]:
     return handler, _event_loop(loop) if handler.is_async else None
 
 
-def find(setup: Setup) -> Any:
-    """Takes on the worker's folder and environment, and imports what `setup.handler` names."""
+def enter(setup: Setup) -> dict[str, str]:
+    """Takes on the worker's folder and environment. Returns where the import path's links led.
+
+    A process that is forked from a template has all but its identity, and keeps whatever the
+    preloaded modules have changed.
+    """
+    global _links
+    if _links is None:
+        _links = _enter(setup)
+    else:
+        reseed()
+    os.environ.update(setup.identity)
+    return _links
+
+
+def _enter(setup: Setup) -> dict[str, str]:
     os.chdir(setup.directory)
     if setup.umask is not None:
         os.umask(setup.umask)
     os.environ.update(setup.env, PWD=setup.directory)
     extra = filter(None, setup.env.get("PYTHONPATH", "").split(os.pathsep))
     # With links resolved, a later import still comes from the release that this process began with.
-    sys.path[:] = resolved([setup.directory, *extra, *sys.path])
-    module, _, attributes = setup.handler.partition(":")
-    sys.argv[:] = [module]  # a module may parse them as it is imported
+    sys.path[:] = resolved(given := [setup.directory, *extra, *sys.path])
+    sys.argv[:] = [setup.handler.partition(":")[0]]  # a module may parse them as it is imported
     if setup.source_notes:
         sources.note_in(setup.source_notes)
+    paths = zip(given, sys.path, strict=True)
+    return {str(Path(entry).absolute()): real for entry, real in paths if Path(entry).exists()}
+
+
+def import_modules(names: Sequence[str], directory: str) -> None:
     known = set(sys.modules)
-    _check_no_clash(module.partition(".")[0], setup.directory)
     try:
-        found = reduce(getattr, attributes.split("."), importlib.import_module(module))
+        for name in names:
+            _check_no_clash(name.partition(".")[0], directory)
+            importlib.import_module(name)
     finally:
         _drop_young_bytecode(set(sys.modules) - known)
+
+
+def find(setup: Setup) -> Any:
+    """Imports what `setup.handler` names, after any of `preload` that no template has imported."""
+    module, _, attributes = setup.handler.partition(":")
+    import_modules([*(setup.preload or ()), module], setup.directory)
+    found = reduce(getattr, attributes.split("."), sys.modules[module])
     if not callable(found):
         raise TypeError(f"{setup.handler} has type {type(found).__name__}, and can't be called")
     if setup.options and not inspect.isclass(found):

@@ -9,6 +9,7 @@ handlers and formats stay the program's own.
 """
 
 import contextlib
+import functools
 import io
 import logging
 import os
@@ -64,9 +65,12 @@ class PassLog:
 
 
 class _Pipe:
-    def __init__(self, fd: int) -> None:
-        self._fd: int | None = fd
+    def __init__(self) -> None:
+        self._fd: int | None = None
         os.register_at_fork(after_in_child=self._disown)
+
+    def connect(self, fd: int) -> None:
+        self._fd = fd
 
     def log_of(self, serving: Serving) -> PassLog:
         log: PassLog = serving.log or PassLog(self, serving.slot)
@@ -115,9 +119,10 @@ class _Stream(io.TextIOWrapper):
         return super().write(text)
 
 
-def install(fd: int, *, as_json: bool) -> None:
-    """Call it before the handler is imported. `fd` is the pipe for the copies."""
-    pipe = _Pipe(fd)
+@functools.cache  # a process that is forked from a template has it installed already
+def install(*, as_json: bool) -> _Pipe:
+    """Call it before any of the application's code is imported. Returns the pipe for the copies."""
+    pipe = _Pipe()
     for name, number in (("stdout", 1), ("stderr", 2)):
         stream = _Stream(name, number, pipe, as_json=as_json)
         setattr(sys, name, stream)
@@ -141,6 +146,7 @@ def install(fd: int, *, as_json: bool) -> None:
 
     logging.Logger.makeRecord = make_record_of_run  # type: ignore[method-assign]
     logging.Logger.callHandlers = call_handlers_and_copy  # type: ignore[method-assign,assignment]
+    return pipe
 
 
 def _text_of(record: logging.LogRecord) -> str:

@@ -14,6 +14,8 @@ from typing import Any
 
 type Stamp = tuple[int, int] | None
 
+_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent) + os.sep)
+
 
 def stamp_of(path: str) -> Stamp:
     """It differs once the file has been edited, replaced or deleted."""
@@ -24,9 +26,16 @@ def stamp_of(path: str) -> Stamp:
     return found.st_mtime_ns, found.st_size
 
 
+def is_installed(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path
+
+
+def is_application_file(path: str) -> bool:
+    return not path.startswith(_LIBRARIES) and not is_installed(path)
+
+
 def note_in(notes: str) -> None:
     """From now on, adds a line of JSON to that file for each source: its path and its stamp."""
-    libraries = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent) + os.sep)
     seen = set[str]()
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -39,7 +48,7 @@ def note_in(notes: str) -> None:
         if not isinstance(path, str) or path in seen or not path.endswith(".py"):
             return
         seen.add(path)
-        if path.startswith(libraries) or "/site-packages/" in path or "/dist-packages/" in path:
+        if not is_application_file(path):
             return
         with contextlib.suppress(OSError), Path(notes).open("a") as file:
             file.write(json.dumps([str(Path(path).absolute()), stamp_of(path)]) + "\n")

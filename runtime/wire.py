@@ -82,6 +82,8 @@ class Setup(Struct):
     umask: int | None = None
     source_notes: str | None = None  # a file for sources.py, under `run --reload`
     logs_as_json: bool = False
+    preload: tuple[str, ...] | None = None  # None: the key is not set
+    identity: dict[str, str] = {}  # the variables that differ between a worker's processes
 
 
 class Start(Struct):
@@ -160,8 +162,16 @@ class HasLogged(Struct):
     slot: int
 
 
+class Imports(NamedTuple):
+    """What a template could import for the next process. In a decoded frame it is a plain list."""
+
+    modules: list[str]
+    left_out: str | None  # why there are not more
+
+
 class Ready(Struct):
     concurrency: int
+    imports: Imports | None = None
 
 
 class LoadFailed(Struct):

@@ -20,6 +20,7 @@ from . import kernel, loading, run_logs, wire
 from .attempt import Handler, describe
 from .baseline import Baseline
 from .exiting import or_exit
+from .import_watch import ImportWatch
 from .serving import in_lane
 from .slots import Slots
 from .stacks import Stacks
@@ -43,21 +44,24 @@ def main(
 ) -> None:
     with or_exit():
         _attach(tag, output, lifeline)
-        run_logs.install(logs, as_json=setup.logs_as_json)
+        run_logs.install(as_json=setup.logs_as_json).connect(logs)
         link = Uplink(reports)
         slots = Slots(WorkQueue.reading_from(*queue), link, replies, setup.codec)
         start_new_thread(_obey, (control, slots, link, Stacks(stacks)))
         with _loading(link):
-            handler, loop = loading.load(setup)
+            loading.enter(setup)
+            with ImportWatch(setup) as watch:
+                handler, loop = loading.load(setup)
         concurrency = setup.concurrency or (DEFAULT_TASKS if loop else 1)
+        ready = wire.Ready(concurrency, watch.imports())
         if loop:
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                runner.run(_live_as_a_task(slots, link, handler, concurrency))
+                runner.run(_live_as_a_task(slots, link, handler, ready))
         else:
             with contextlib.ExitStack() as stack:
                 with _loading(link):
                     stack.enter_context(loading.entered_by_blocking(handler))
-                _become_ready(slots, link, concurrency)
+                _become_ready(slots, link, ready)
                 _serve_threads(slots, handler, concurrency)
 
 
@@ -65,8 +69,10 @@ def check(setup: wire.Setup, tag: int, reports: int, output: int, lifeline: int)
     """Imports the handler, builds no class, and reports how that went."""
     with or_exit():
         _attach(tag, output, lifeline)
+        run_logs.install(as_json=setup.logs_as_json)
         link = Uplink(reports)
         try:
+            loading.enter(setup)
             loading.find(setup)
         except BaseException as error:
             link.send(wire.LoadFailed(describe(error)[0], ""))
@@ -75,12 +81,12 @@ def check(setup: wire.Setup, tag: int, reports: int, output: int, lifeline: int)
         sys.exit()
 
 
-async def _live_as_a_task(slots: Slots, link: Uplink, handler: Handler, tasks: int) -> None:
+async def _live_as_a_task(slots: Slots, link: Uplink, handler: Handler, ready: wire.Ready) -> None:
     """One task enters the handler and leaves it, as a task group inside it requires."""
     async with contextlib.AsyncExitStack() as stack:
         with _loading(link):
             await stack.enter_async_context(loading.entered(handler))
-        _become_ready(slots, link, tasks)
+        _become_ready(slots, link, ready)
         await _serve_tasks(slots, handler)
 
 
@@ -93,20 +99,23 @@ def _loading(link: Uplink) -> Iterator[None]:
         sys.exit(1)
 
 
-def _become_ready(slots: Slots, link: Uplink, concurrency: int) -> None:
+def _become_ready(slots: Slots, link: Uplink, ready: wire.Ready) -> None:
     slots.baseline = Baseline()
     _drain_on_term(link)
-    link.send(wire.Ready(concurrency))
+    link.send(ready)
 
 
 def _attach(tag: int, output: int, lifeline: int) -> None:
     """Ties this process's life and its output to the supervisor."""
     kernel.set_tag(tag)
     kernel.die_with(lifeline)
+    send_output_to(output)
+
+
+def send_output_to(output: int) -> None:
     for fd in (1, 2):
         os.dup2(output, fd)
     os.close(output)
-    sys.stdout = os.fdopen(1, "w", buffering=1, errors="backslashreplace", closefd=False)
     faulthandler.enable(2)
     faulthandler.register(signal.SIGUSR2, 2)
 

@@ -16,6 +16,7 @@ from figures import benchmark, cost
 from harness import wait_for
 
 UNLIMITED = 'restart = { max_restarts = "unlimited", backoff.initial = 0 }'
+NO_MODEL = {"OPENAI_API_KEY": "unused", "OPENAI_BASE_URL": "http://127.0.0.1:1"}  # none is asked
 
 
 @contextlib.contextmanager
@@ -73,8 +74,10 @@ async def kill_to_next_event(node, events, kills, recovered):
     return statistics.median(times)
 
 
-def worker_restart(events, *keys, kills=21):
-    with stage.ours(stage.worker("w", "Victim", UNLIMITED, *keys)) as node:
+def worker_restart(events, *keys, kills=21, handler="Victim", until=""):
+    """It begins once `until` is in the node's log."""
+    with stage.ours(stage.worker("w", handler, UNLIMITED, *keys), env=NO_MODEL) as node:
+        wait_for(lambda: until in node.log)
 
         def recovered():
             return all(row["state"] == "running" for row in node.rows().values())
@@ -91,6 +94,18 @@ def worker_kill():
     yield cost("kill to next event, after 1,000,000 events", "ms", long, "after 10", short)
     spare = worker_restart(10, "spares = 1", "options.load = 3", kills=5)
     yield cost("kill to next event, 3 s to load, one spare", "ms", spare, "no load", short, 0.5)
+
+
+@benchmark
+def langgraph_kill():
+    work = "kill to next event, for a handler that imports LangGraph, with no spare"
+    for handler, kind, keys in [
+        ("graph_work:victim", "`preload`", ['preload = ["langgraph"]']),
+        ("graph_work:DurableVictim", "a `durable` agent, no setting", []),
+    ]:
+        plain = worker_restart(10, "preload = []", kills=3, handler=handler)
+        ours = worker_restart(10, *keys, handler=handler, until="libraries preloaded")
+        yield cost(f"{work}: {kind}", "ms", ours, "`preload = []`", plain, plain / 100)
 
 
 @benchmark

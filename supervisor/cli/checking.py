@@ -13,7 +13,6 @@ from supervisord_lite.runtime import wire, worker
 
 from ..config import Config, Worker
 from ..core.errors import ConfigError
-from ..processes.environment import identity
 from ..processes.lineage import Lineage
 from ..processes.waiting import process_end
 from ..workers.forkserver import Forkservers
@@ -62,7 +61,7 @@ async def _try_import(
             forked = await servers.for_env(one.env).fork(fds)
         lineage.enter(tag := lineage.new_tag(worker=True), forked.pid)
         try:
-            await forked.call(worker.check, setup_of(config, one, identity(name, 0)), tag)
+            await forked.call(worker.check, setup_of(config, name, one, 0), tag)
             await asyncio.wait_for(process_end(forked.pid), one.start_timeout)
         except TimeoutError:
             return "it takes longer than start_timeout"

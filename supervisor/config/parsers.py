@@ -74,6 +74,15 @@ def handler(value: object) -> str:
     return f"{module}:{name}"
 
 
+def modules(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise ValueError('write a list of modules, like ["langgraph", "numpy"]')
+    for name in (names := [item.strip() for item in value]):
+        if name.endswith(".py") or not all(map(str.isidentifier, name.split("."))):
+            raise ValueError(f'{name!r} is not a module; write it as after `import`, like "a_b.c"')
+    return tuple(dict.fromkeys(names))
+
+
 def command(value: object) -> tuple[str, ...]:
     try:
         words = shlex.split(value.replace("\\\n", "")) if isinstance(value, str) else None

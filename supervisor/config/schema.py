@@ -134,6 +134,7 @@ class Service(Struct, frozen=True, kw_only=True):
 class Worker(Service, frozen=True, kw_only=True):
     handler: Annotated[str, parsers.handler]
     options: dict[str, Any] = {}
+    preload: Annotated[tuple[str, ...] | None, parsers.modules] = None
     concurrency: Annotated[int, Meta(ge=1, le=30_000)] | None = None
     spares: Count = 0
     mailbox: Positive = 64

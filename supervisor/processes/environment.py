@@ -18,6 +18,7 @@ def inherited() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _OURS_ALONE}
 
 
-def identity(service: str, index: int) -> dict[str, str]:
-    """The variables that tell a process who it is."""
-    return {"SUPERVISORD_LITE_NAME": service, "SUPERVISORD_LITE_INDEX": str(index)}
+def identity(service: str, index: int | None = None) -> dict[str, str]:
+    """The variables that tell a process who it is. With no index, those that all replicas have."""
+    numbered = {} if index is None else {"SUPERVISORD_LITE_INDEX": str(index)}
+    return {"SUPERVISORD_LITE_NAME": service} | numbered

@@ -37,7 +37,7 @@ async def enforce_memory(tree: Tree, lineage: Lineage) -> None:
         members = lineage.members() if limited else {}
         for service in limited:
             limit = service.config.max_memory
-            for child in [child for child in service.children if child.gauge]:
+            for child in [one for one in (*service.children, *service.helpers) if one.gauge]:
                 if (used := await _memory(members.get(child.tag) or [child.pid], limit)) > limit:
                     child.outgrew(f"it used {show_size(used)}, past max_memory, {show_size(limit)}")
         await asyncio.sleep(_MEMORY_PAUSE if limited else _SHORTEST_PAUSE)

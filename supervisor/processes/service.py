@@ -80,6 +80,7 @@ class Service(ABC):
         self.wanted = False  # it was started, and nobody has stopped it since
         self.replicas: list[Replica] = []
         self.children: set[Child] = set()  # also those that are on their way in or out
+        self.helpers: list[Child] = []  # processes of no replica, to which `max_memory` applies too
         self.supervision = host.supervision
         self.history = History(host.folder.history(name))
         self._file = LogFile(host.folder.log(name), host.config.settings.logs, host.folder.mend)

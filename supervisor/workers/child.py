@@ -23,9 +23,9 @@ from ..sessions.dispatch import stacks
 from ..sessions.dispatch.process import Process
 from ..sessions.dispatch.scheduler import Scheduler
 from .downlink import Downlink
-from .forkserver import Forkserver
 from .stacks import Lanes, StackReader
 from .strays import Strays
+from .templates import Templates
 
 _PIPE = 2**18
 _LAST_WORDS = 1.0  # seconds for a hung process to give its stacks
@@ -43,12 +43,13 @@ class WorkerChild(Child):
         lineage: Lineage,
         setup: wire.Setup,
         scheduler: Scheduler,
-        forkserver: Forkserver,
+        templates: Templates,
     ) -> None:
         self.process: Process | None = None
         self._setup = setup
         self._scheduler = scheduler
-        self._forkserver = forkserver
+        self._templates = templates
+        self._preloading: asyncio.Task[Exit | None] | None = None
         self._capacity = (config.concurrency or worker.DEFAULT_TASKS) + 1
         self._work: WorkQueue | None = None
         self._connected = False
@@ -65,6 +66,11 @@ class WorkerChild(Child):
     @property
     def handled(self) -> int:
         return self.process.handled if self.process else 0
+
+    @property
+    def note(self) -> str | None:
+        modules = self._preloading and self._templates.awaited
+        return f"it is preloading {modules}" if modules else None
 
     @property
     def _is_idle(self) -> bool:
@@ -115,6 +121,11 @@ class WorkerChild(Child):
     def kill(self, cause: Cause, message: str, traceback: str | None = None) -> None:
         if self.process:
             self.process.close()
+        if self._preloading:
+            if cause == "start_timeout" and self.note:
+                message = f"{message}; {self.note}"
+            self._sentence(cause, message, traceback)
+            self._preloading.cancel()
         if cause in ("watchdog", "start_timeout") and self._verdict is None:
             self._sentence(cause, message)
             self._trusted = False  # its runs are charged, whatever they do in the time left
@@ -169,7 +180,20 @@ class WorkerChild(Child):
         elif self.process:
             self.process.receive_logs(pieces)
 
+    async def _wait_for_preload(self) -> None:
+        """It has no process yet, so `kill` ends this wait instead."""
+        if self._verdict is None:
+            self._preloading = waiting = asyncio.create_task(self._templates.wait())
+            await asyncio.wait([waiting])
+            self._preloading = None
+            if not waiting.cancelled() and (failure := waiting.result()):
+                self._sentence("start_failed", failure.message, failure.traceback)
+        if self._verdict:
+            raise OSError(self._verdict.message)
+
     async def _launch(self, output: int) -> int:
+        if self._setup.preload:
+            await self._wait_for_preload()
         with contextlib.ExitStack() as theirs:
             reports, their_reports = Pipe(duplex=False)
             their_control, control = Pipe(duplex=False)
@@ -186,7 +210,7 @@ class WorkerChild(Child):
             fds = [theirs.enter_context(end).fileno() for end in (*ends, their_logs, their_answers)]
             self._work = WorkQueue(self._capacity)
             theirs.callback(self._work.leave_to_the_child)
-            self._forked = await self._forkserver.fork([output, *fds, *self._work.readers_ends])
+            self._forked = await self._templates.fork([output, *fds, *self._work.readers_ends])
         self._lineage.enter(self.tag, self._forked.pid, output)
         await self._forked.call(worker.main, self._setup, self.tag)
         kernel.widen_pipe(self._reports, _PIPE)
@@ -220,6 +244,9 @@ class WorkerChild(Child):
             self._work.close()
             self._work = None
         exit.output += self._last_stacks
+        was_ended = exit.cause == "stopped" or (exit.cause, exit.signal) == ("signal", "SIGKILL")
+        if self.pid and self.ready_at is None and not was_ended:
+            self._templates.load_failed()
         if self.process:
             self.excused, self.has_served = self.process.died(exit), self.process.has_served
         # It is as large as the largest frame, and this object waits for the cycle collector.
@@ -254,6 +281,8 @@ class WorkerChild(Child):
                 self._strays = Strays(self._lineage, self.tag)
                 self.process = self._scheduler.add(self, frame.concurrency)
                 self._become_ready()
+                if frame.imports:
+                    self._templates.learn(wire.Imports(*frame.imports))
             elif isinstance(frame, wire.Terminated):
                 self.terminated()
         return None

@@ -84,7 +84,10 @@ class Forkserver:
     async def fork(self, fds: Sequence[int]) -> Forked:
         async with self._turn:
             for _ in range(3):
-                if forked := await self._try_fork(fds):
+                self.warm_up()
+                patience = _QUICK_ANSWER if self._has_answered else _ANSWER
+                if forked := await request_fork(self._requests, fds, patience):
+                    self._has_answered = True
                     return forked
                 self.close()
         raise OSError("the forkserver does not answer; see the supervisor's standard error")
@@ -96,22 +99,6 @@ class Forkserver:
             self._process.kill()
             self._process.wait()
         self._process, self._has_answered = None, False
-
-    async def _try_fork(self, fds: Sequence[int]) -> Forked | None:
-        self.warm_up()
-        with contextlib.ExitStack() as unless_forked:
-            line, theirs = socket.socketpair()
-            unless_forked.enter_context(line).setblocking(False)
-            with theirs, contextlib.suppress(ConnectionError):
-                socket.send_fds(self._requests, [b"."], [theirs.fileno(), *fds])
-            pid = await _read_number(line, _QUICK_ANSWER if self._has_answered else _ANSWER)
-            if pid is None:
-                return None
-            if pid < 0:
-                raise OSError(f"can't start a process: {os.strerror(-pid)}")
-            self._has_answered = True
-            unless_forked.pop_all()
-            return Forked(pid, line)
 
 
 class Forkservers:
@@ -130,6 +117,24 @@ class Forkservers:
     def close(self) -> None:
         for server in self._servers.values():
             server.close()
+
+
+async def request_fork(
+    requests: socket.socket, fds: Sequence[int], patience: float = _QUICK_ANSWER
+) -> Forked | None:
+    """None if the server at the socket's other end has died, or does not answer in time."""
+    with contextlib.ExitStack() as unless_forked:
+        line, theirs = socket.socketpair()
+        unless_forked.enter_context(line).setblocking(False)
+        with theirs, contextlib.suppress(ConnectionError):
+            socket.send_fds(requests, [b"."], [theirs.fileno(), *fds])
+        pid = await _read_number(line, patience)
+        if pid is None:
+            return None
+        if pid < 0:
+            raise OSError(f"can't start a process: {os.strerror(-pid)}")
+        unless_forked.pop_all()
+        return Forked(pid, line)
 
 
 async def _read_number(line: socket.socket, timeout: float) -> int | None:

@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from supervisord_lite.runtime import wire
 
 from ..config import Config, Worker
@@ -18,6 +20,7 @@ from ..processes.service import Host, Service
 from ..sessions.engine import Engine
 from .child import WorkerChild
 from .forkserver import Forkservers
+from .templates import Forker, Template, Templates
 
 log = logging.getLogger("supervisord_lite")
 
@@ -26,7 +29,7 @@ _ACCOUNTED_FOR = ("running", "stopping", "stopped")
 
 class WorkerService(Service):
     kind = "worker"
-    launch_keys = ("handler", "options", "env", "umask", "concurrency")
+    launch_keys = ("handler", "options", "preload", "env", "umask", "concurrency")
     config: Worker
 
     def __init__(
@@ -41,6 +44,7 @@ class WorkerService(Service):
         self._source_notes = source_notes
         self._engine = engine
         self._forkservers = forkservers
+        self._templates: Templates | None = None
         super().__init__(name, config, host)
 
     @property
@@ -70,7 +74,23 @@ class WorkerService(Service):
         if self.state == "failed":
             failure = f"the processes of {self.name} have failed; `status {self.name}` says why"
         self._engine.set_failure(self.name, failure)
+        if self.state in ("failed", "stopped"):
+            self._retire_templates()
         super().changed()
+
+    async def stop(self, *, now: bool = False) -> None:
+        self._retire_templates()
+        leaving = list(self.helpers)
+        await super().stop(now=now)
+        for helper in leaving:
+            helper.stop(0)
+        for helper in leaving:
+            await helper.ended.wait()
+
+    async def restart(self, replicas: list[Replica], *, now: bool = False) -> None:
+        if replicas:
+            self._retire_templates()  # a module may have read more than code as it was imported
+        await super().restart(replicas, now=now)
 
     async def stacks(self) -> list[dict[str, Any]]:
         """Of each of its processes, with those that are loading or on their way out."""
@@ -79,13 +99,31 @@ class WorkerService(Service):
         return await asyncio.gather(*(child.describe_stacks() for child in children))
 
     def _new_child(self, replica: Replica, label: str) -> Child:
-        setup = setup_of(self._host.config, self.config, identity(self.name, replica.index))
+        setup = setup_of(self._host.config, self.name, self.config, replica.index)
         setup.source_notes = str(self._source_notes) if self._source_notes else None
-        lineage, forkserver = self._host.lineage, self._forkservers.for_env(self.config.env)
-        scheduler = self._engine.schedulers[self.name]
+        templates = self._templates_for(replace(setup, identity={}))
+        lineage, scheduler = self._host.lineage, self._engine.schedulers[self.name]
         return WorkerChild(
-            replica, self.config, label, self._file, lineage, setup, scheduler, forkserver
+            replica, self.config, label, self._file, lineage, setup, scheduler, templates
         )
+
+    def _templates_for(self, setup: wire.Setup) -> Templates:
+        if not (self._templates and self._templates.suit(setup)):
+            self._retire_templates()
+            server = self._forkservers.for_env(self.config.env)
+            self._templates = Templates(self.name, setup, server, self._new_template)
+        return self._templates
+
+    def _new_template(self, setup: wire.Setup, batches: list[list[str]], fork: Forker) -> Template:
+        label, lineage = f"{self.name}/preload", self._host.lineage
+        template = Template(self.config, label, self._file, lineage, setup, batches, fork)
+        self.helpers = [*(one for one in self.helpers if not one.exit), template]
+        return template
+
+    def _retire_templates(self) -> None:
+        if self._templates:
+            self._templates.retire()
+            self._templates = None
 
     async def _renew(self, replica: Replica, grace: float | None) -> None:
         child = self.launch(replica)
@@ -100,14 +138,17 @@ class WorkerService(Service):
             old.stop(grace)
 
 
-def setup_of(config: Config, worker: Worker, env: dict[str, str]) -> wire.Setup:
+def setup_of(config: Config, name: str, worker: Worker, index: int) -> wire.Setup:
+    shared, own = identity(name), identity(name, index)
     return wire.Setup(
         worker.handler,
         worker.options,
         os.path.realpath(config.directory),  # it keeps the release that is current now
-        env | worker.env,
+        shared | worker.env,
         worker.concurrency,
         config.settings.limits.codec,
         worker.umask,
         logs_as_json=config.settings.logs.format == "json",
+        preload=worker.preload,
+        identity={key: own[key] for key in own.keys() - shared.keys() - worker.env.keys()},
     )

@@ -1,0 +1,82 @@
+"""Notes which libraries a handler imports as it loads, so that a template can import them instead.
+
+A template imports them before any of the handler's code has run. That gives the same result only if
+the handler had not prepared anything for them. So the notes end once it changes the environment or
+the import path, or patches the standard library. Only installed packages are noted, and never the
+handler's own.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Self
+
+from .fork_hazards import is_patched
+from .wire import Imports, Setup
+lazy from .sources import is_installed
+
+_AGENTS = f"{__package__}.agents"
+# The packages that `durable` agents are built from. Each also stands for those named `NAME_...`.
+_FRAMEWORKS = ("agents", "anthropic", "langchain", "langgraph", "langsmith", "openai", "pydantic")
+
+
+class ImportWatch:
+    """While it is entered it is an import hook, which finds nothing and sees each import begin."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._began: list[str] = []
+        self._change: str | None = None
+        self._began_before_change = 0
+
+    def __enter__(self) -> Self:
+        self._variables, self._path = dict(_variables()), list(sys.path)
+        if self._setup.preload != ():
+            sys.meta_path.insert(0, self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
+        self._began.append(name)
+        self._change = self._change or self._find_change()
+        if not self._change:
+            self._began_before_change = len(self._began)
+
+    def imports(self) -> Imports:
+        """Those inside the packages that `preload` names and, for an agent, its frameworks."""
+        early = self._began[: self._began_before_change]
+        late = self._began[self._began_before_change :]
+        first_late = next(filter(self._is_wanted, late), None)
+        left_out = first_late and f"it {self._change} before it imports {first_late}"
+        return Imports(list(filter(self._is_wanted, dict.fromkeys(early))), left_out)
+
+    def _find_change(self) -> str | None:
+        if _variables() != self._variables:
+            return "changes os.environ"
+        if sys.path != self._path:
+            return "changes sys.path"
+        return "patches the standard library" if is_patched() else None
+
+    def _is_wanted(self, name: str) -> bool:
+        if not (module := sys.modules.get(name)):
+            return False  # it was only looked for
+        if _is_inside(name, _AGENTS):
+            return True
+        package = name.partition(".")[0]
+        is_framework = _AGENTS in sys.modules and package.partition("_")[0] in _FRAMEWORKS
+        if not is_framework and not any(_is_inside(name, one) for one in self._setup.preload or ()):
+            return False
+        own_package = self._setup.handler.replace(":", ".").partition(".")[0]
+        return package != own_package and is_installed(str(vars(module).get("__file__")))
+
+
+def _is_inside(module: str, package: str) -> bool:
+    return f"{module}.".startswith(f"{package}.")
+
+
+def _variables() -> dict[bytes, bytes]:
+    """The dict behind `os.environ`, which is many times quicker to compare."""
+    return getattr(os.environ, "_data", os.environ)  # type: ignore[arg-type]
