@@ -3,7 +3,8 @@
 A worker's processes note the files that they load, each with its stamp at that moment
 (runtime/sources.py). Those files are polled, which also works on a folder that is mounted into a
 container. The notes are cleared before a restart, so they are always those of the latest attempt:
-if that fails, they include the file that has to be mended.
+if that fails, they include the file that has to be mended. If it hangs, the next change to
+one of them ends it.
 """
 
 import asyncio
@@ -78,6 +79,7 @@ class Reloader:
         self._directory = Path(os.path.realpath(directory))
         self._commands = commands
         self._sources: dict[str, Sources] = {}
+        self._restarting: dict[str, bool] = {}  # by worker, whether that restart is still wanted
 
     def watch(self, worker: str) -> Path:
         """Returns the file in which its processes are to note their sources."""
@@ -87,16 +89,33 @@ class Reloader:
     async def run(self, tree: Tree) -> None:
         while True:
             await asyncio.sleep(_LOOK_EVERY)
-            async with self._commands:
-                workers = [one for one in tree.services.values() if one.kind == "worker"]
-                await asyncio.gather(*(self._look_at(worker, tree) for worker in workers))
+            async with self._commands, asyncio.TaskGroup() as tasks:
+                while self._look(tree, tasks):  # a restart may hang, so the looking goes on
+                    await asyncio.sleep(_LOOK_EVERY)
 
-    async def _look_at(self, worker: Service, tree: Tree) -> None:
+    def _look(self, tree: Tree, tasks: asyncio.TaskGroup) -> bool:
+        """Restarts the workers whose code has changed. Returns True while any is restarting."""
+        for worker in [one for one in tree.services.values() if one.kind == "worker"]:
+            sources = self._sources[worker.name]
+            if not worker.wanted:
+                sources.clear()  # its next start loads whatever is there
+            elif changed := sources.changed():
+                if worker.name in self._restarting:
+                    self._give_up_on(worker)
+                else:
+                    self._restarting[worker.name] = True
+                    tasks.create_task(self._restart(worker, tree, changed))
+        return bool(self._restarting)
+
+    def _give_up_on(self, worker: Service) -> None:
+        """Ends its restart, which is loading old code. A later look begins the next."""
+        self._restarting[worker.name] = False
+        for child in worker.children:
+            if not child.settled.is_set():
+                child.stop(0)
+
+    async def _restart(self, worker: Service, tree: Tree, changed: list[str]) -> None:
         sources = self._sources[worker.name]
-        if not worker.wanted:
-            return sources.clear()  # its next start loads whatever is there
-        if not (changed := sources.changed()):
-            return None
         first = Path(changed[0])
         shown = (
             first.relative_to(self._directory) if first.is_relative_to(self._directory) else first
@@ -108,5 +127,7 @@ class Reloader:
             await tree.restart(worker.name, now=False)
         except Error as error:
             sources.expect_new_modules()
-            log.error("%s", error.message)
-        return None
+            if self._restarting[worker.name]:
+                log.error("%s", error.message)
+        finally:
+            del self._restarting[worker.name]

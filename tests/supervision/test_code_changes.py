@@ -1,5 +1,8 @@
 """`run --reload`."""
 
+import signal
+
+import pytest
 from supervision.tools import command, puppet, running, worker
 
 from harness import wait_for
@@ -17,12 +20,12 @@ FILES = {
     "late.py": "WORD = 'one'",
     "other.py": "def reply(ctx, message): return 'other'",
 }
-CONFIG = worker("app", "app:reply") + worker("other", "other:reply") + puppet("p")
 
 
-def watching(make_node, ready=True, **files):
+def watching(make_node, ready=True, keys="", **files):
+    config = worker("app", "app:reply", keys) + worker("other", "other:reply") + puppet("p")
     wrapper = ["sh", "-c", 'exec "$@" --reload', "sh"]
-    return make_node(CONFIG, files=FILES | files, wrapper=wrapper).start(ready)
+    return make_node(config, files=FILES | files, wrapper=wrapper).start(ready)
 
 
 def save(node, name, text):
@@ -56,6 +59,26 @@ def test_the_old_code_serves_until_the_new_is_mended(make_node):
     wait_for(lambda: "so the old goes on: can't load: ModuleNotFoundError" in node.log)
     save(node, "fresh.py", "WORD = 'three'")
     wait_for(lambda: node.ask("app/s") == "three")
+
+
+HANG = "import time; print('hanging', flush=True); time.sleep(600)"
+
+
+@pytest.mark.parametrize("keys", ["", 'preload = ["words"]'])
+def test_a_further_change_or_ctrl_c_gets_past_an_import_that_hangs(make_node, keys):
+    node = watching(make_node, ready=False, keys=keys, **{"words.py": HANG})
+    wait_for(lambda: "| hanging" in node.log)
+    for hangs, word in enumerate(("two", "three"), 2):
+        save(node, "words.py", HANG + "\n")
+        wait_for(lambda hangs=hangs: node.log.count("| hanging") >= hangs)
+        save(node, "other.py", f"def reply(ctx, message): return {word!r}")
+        wait_for(lambda word=word: node.ask("other/s") == word)
+        save(node, "words.py", f"WORD = {word!r}")
+        wait_for(lambda word=word: node.ask("app/s") == word)
+    hangs = node.log.count("| hanging")
+    save(node, "words.py", HANG)
+    wait_for(lambda: node.log.count("| hanging") > hangs)
+    assert node.stop(signal.SIGINT) == 0
 
 
 def test_a_worker_that_never_loaded_is_restarted_and_a_stopped_one_is_not(make_node):
