@@ -7,6 +7,7 @@ handler's own.
 """
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Self
@@ -16,8 +17,12 @@ from .wire import Imports, Setup
 lazy from .sources import is_installed
 
 _AGENTS = f"{__package__}.agents"
-# The packages that `durable` agents are built from. Each also stands for those named `NAME_...`.
-_FRAMEWORKS = ("agents", "anthropic", "langchain", "langgraph", "langsmith", "openai", "pydantic")
+# The packages that `durable` agents are built from, with their HTTP clients. Any other package may
+# do anything as it is imported, so it is preloaded only if `preload` names it.
+_FRAMEWORKS = re.compile(
+    r"(langchain|langgraph|pydantic)(_\w+)?|agents|anthropic|langsmith|openai"
+    r"|(httpx|httpcore)2?|anyio|h11|h2|hpack|hyperframe|truststore"
+)
 
 
 class ImportWatch:
@@ -63,10 +68,11 @@ class ImportWatch:
     def _is_wanted(self, name: str) -> bool:
         if not (module := sys.modules.get(name)):
             return False  # it was only looked for
-        if _is_inside(name, _AGENTS):
+        is_agent = f"{_AGENTS}.turn" in sys.modules  # as each framework's `durable` imports it
+        if is_agent and _is_inside(name, _AGENTS):
             return True
         package = name.partition(".")[0]
-        is_framework = _AGENTS in sys.modules and package.partition("_")[0] in _FRAMEWORKS
+        is_framework = is_agent and _FRAMEWORKS.fullmatch(package)
         if not is_framework and not any(_is_inside(name, one) for one in self._setup.preload or ()):
             return False
         own_package = self._setup.handler.replace(":", ".").partition(".")[0]

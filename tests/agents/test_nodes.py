@@ -7,6 +7,7 @@ import re
 import signal
 
 import openai
+import psutil
 import pytest
 
 from harness import Node, shown, wait_for
@@ -69,6 +70,15 @@ def wait_for_one_of_two_tools(node, session, run):
         return any(step["name"].startswith("tool") and step["status"] == "done" for step in steps)
 
     wait_for(lambda: "look_up jam" in node.lines("calls") and is_stored())
+
+
+def test_an_agent_is_preloaded_with_no_setting(node):
+    *_, template = wait_for(lambda: re.findall(r"w has its libraries .*pid (\d+)", node.log))
+    assert "supplier has its libraries" not in node.log
+    killed = pid_of(node)
+    os.kill(killed, signal.SIGKILL)
+    row = node.wait_row("/w/processes/0", state="running", pid=lambda pid: pid != killed)
+    assert psutil.Process(row["pid"]).ppid() == int(template)
 
 
 @pytest.mark.parametrize("kill", [kill_worker, kill_node])
