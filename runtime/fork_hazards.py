@@ -84,6 +84,8 @@ def _threads_outlast_a_fork() -> bool:
     with contextlib.suppress(ChildProcessError):  # a module may have set SIGCHLD to be ignored
         os.waitpid(pid, 0)
     give_up_at = time.monotonic() + _THREADS_END
-    while (has_more := kernel.count_threads() > 1) and time.monotonic() < give_up_at:
+    while time.monotonic() < give_up_at:
+        if (own := kernel.resources_of(os.getpid())) and own.threads == 1:
+            return False
         time.sleep(0.005)
-    return has_more
+    return True

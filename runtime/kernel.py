@@ -48,6 +48,13 @@ class Process(NamedTuple):
         return self.started + _TICK >= now - seconds
 
 
+class Resources(NamedTuple):
+    cpu_seconds: float
+    children_seconds: float  # the CPU time of those that it has waited for
+    rss_bytes: int
+    threads: int
+
+
 def list_processes() -> dict[int, int | None]:
     """Every pid, and if possible a number that changes when another process gets that pid."""
     if not LINUX:
@@ -59,7 +66,7 @@ def list_processes() -> dict[int, int | None]:
 def describe(pid: int) -> Process | None:
     """None if there is no such process."""
     if LINUX:
-        if not (fields := _read_proc(pid, "stat").rpartition(b") ")[2].split()):
+        if not (fields := _stat_fields(pid)):
             return None
         parent, session, started = int(fields[1]), int(fields[3]), int(fields[19]) * _TICK
         return Process(pid, parent, session, started, fields[0] in b"ZX")
@@ -68,6 +75,36 @@ def describe(pid: int) -> Process | None:
         is_zombie = found.status() == psutil.STATUS_ZOMBIE
         return Process(pid, found.ppid(), os.getsid(pid), found.create_time(), is_zombie)
     return None
+
+
+def resources_of(pid: int) -> Resources | None:
+    """None if it has gone or is hidden, or if no descriptor is left to look with.
+
+    On Linux psutil would take several times as long, which an idle node would spend all day.
+    """
+    with contextlib.suppress(OSError):
+        if LINUX:
+            if not (fields := _stat_fields(pid)) or not (pages := _read_proc(pid, "statm").split()):
+                return None
+            user, system, *children = map(int, fields[11:15])
+            rss, threads = int(pages[1]) * resource.getpagesize(), int(fields[17])
+            return Resources((user + system) * _TICK, sum(children) * _TICK, rss, threads)
+        with contextlib.suppress(psutil.Error), (found := psutil.Process(pid)).oneshot():
+            cpu, rss, threads = found.cpu_times(), found.memory_info().rss, found.num_threads()
+            waited_for = cpu.children_user + cpu.children_system
+            return Resources(cpu.user + cpu.system, waited_for, rss, threads)
+    return None
+
+
+def count_descriptors(pid: int) -> int:
+    """0 if that can't be known."""
+    with contextlib.suppress(OSError):
+        if LINUX:
+            # Since Linux 6.2 the folder's size is their number. Path would double the time.
+            return os.stat(path := f"/proc/{pid}/fd").st_size or len(os.listdir(path))  # noqa: PTH116, PTH208
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(pid).num_fds()
+    return 0
 
 
 def command_line(pid: int) -> bytes:
@@ -94,13 +131,6 @@ def open_descriptors() -> dict[int, str]:
             os.fstat(fd := int(entry.name))
             found[fd] = str(entry.readlink()) if LINUX else f"descriptor {fd}"
     return found
-
-
-def count_threads() -> int:
-    """Those of this process, including any that C code has started."""
-    if LINUX:
-        return len(list(Path("/proc/self/task").iterdir()))
-    return psutil.Process().num_threads()
 
 
 def set_tag(tag: int) -> None:
@@ -272,6 +302,11 @@ def _signal_on_close(fd: int, owner: int, number: int) -> None:
     fcntl.fcntl(fd, fcntl.F_SETOWN, owner)
     fcntl.fcntl(fd, fcntl.F_SETSIG, number)
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _stat_fields(pid: int) -> list[bytes]:
+    """Those after the command's name, which may itself hold spaces and brackets."""
+    return _read_proc(pid, "stat").rpartition(b") ")[2].split()
 
 
 def _read_proc(pid: int, name: str) -> bytes:

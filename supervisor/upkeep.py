@@ -6,6 +6,7 @@ The store looks after its own files, since it has to do so before each commit is
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
@@ -16,6 +17,7 @@ from .folder import FolderTaken, StateFolder, identity_of
 log = logging.getLogger("supervisord_lite")
 
 _LOOK_EVERY = 1.0  # seconds
+_COARSEST_TIME = 2.0  # seconds in which a file system may count
 
 type Server = Callable[[], AbstractAsyncContextManager[object]]
 
@@ -51,9 +53,11 @@ class Upkeep:
 
     async def run(self) -> None:
         """Raises FolderTaken."""
-        is_failing = False
+        is_failing, mended_at = False, None
         while True:
             await asyncio.sleep(_LOOK_EVERY)
+            if (stamps := self._stamps()) and stamps == mended_at:
+                continue
             try:
                 await self._mend()
             except FolderTaken:
@@ -63,12 +67,24 @@ class Upkeep:
                     log.error("can't keep the state folder whole: %s", error)
                 is_failing = True
             else:
-                is_failing = False
+                is_failing, mended_at = False, stamps
 
     async def close(self) -> None:
         async with self._turn, AsyncExitStack() as stack:
             while self._sockets:
                 stack.push_async_exit(self._sockets.pop(0).serving)
+
+    def _stamps(self) -> list[tuple[int, float]] | None:
+        """They differ after any change that could need mending, and are far cheaper to look at.
+
+        None if a file is missing, or is so new that another change could get the same time.
+        """
+        paths = self._folder.path, self.token and self._folder.token, self._usual_place
+        try:
+            stamps = [((found := path.stat()).st_ino, found.st_ctime) for path in paths if path]
+        except OSError:
+            return None
+        return stamps if all(time.time() - at > _COARSEST_TIME for _, at in stamps) else None
 
     async def _mend(self) -> None:
         async with self._turn:

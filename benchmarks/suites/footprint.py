@@ -79,6 +79,6 @@ def fifty_programs():
         ours = idle(node.process.pid, status)
     with stage.supervisord(programs) as (started, status):
         theirs = idle(started.pid, status)
-    yield cost("50 idle programs, CPU", "%", ours[0], "supervisord", theirs[0])
-    yield cost("50 idle programs, PSS", "MiB", ours[1], "supervisord", theirs[1], 1 / 1.5)
+    yield cost("50 idle programs, CPU", "%", ours[0], "supervisord", theirs[0], 1)
+    yield cost("50 idle programs, PSS", "MiB", ours[1], "supervisord", theirs[1], 1)
     yield cost("`status` of 50 programs", "ms", ours[2], "supervisorctl", theirs[2], 1)

@@ -10,7 +10,6 @@ import click
 from supervisord_lite.runtime.standard_streams import open_missing_streams
 
 from ..config import load
-from ..config.parsers import stop_signal
 from ..core.errors import Error
 from .options import (
     any_name,
@@ -21,6 +20,7 @@ from .options import (
 )
 from .remote import ANSWER_TIMEOUT, call
 from .text import describe_changes, printable
+lazy from ..config.parsers import stop_signal
 lazy from ..importing import convert
 lazy from . import run_views, views
 lazy from .checking import check_everything

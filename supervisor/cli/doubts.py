@@ -7,7 +7,6 @@ argument may be meant as it stands.
 import itertools
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -44,18 +43,23 @@ def _missing(config: Config, program: Program) -> Iterator[str]:
     path = str(directory / executable) if "/" in executable else executable
     if _ASSIGNMENT.match(executable):
         yield f"command: there is no shell, so {executable!r} sets nothing; move it to `env`"
-    elif not (found := shutil.which(path, path=os.pathsep.join(map(str, folders)))):
+    elif not (found := next(filter(_can_run, (folder / path for folder in folders)), None)):
         is_there = "/" in path and os.path.exists(path)  # noqa: PTH110
         yield (
             f"command: {path!r} is not executable" if is_there else f"command: can't find {path!r}"
         )
-    elif interpreter := _missing_interpreter(Path(found), directory):
+    elif interpreter := _missing_interpreter(found, directory):
         yield f"command: can't find {interpreter!r}, which the first line of {path!r} names"
     try:
         if program.user and os.geteuid() not in (0, find_user(program.user).pw_uid):
             yield f"user: only root can run a program as {program.user}"
     except OSError as error:
         yield f"user: {error}"
+
+
+def _can_run(file: Path) -> bool:
+    """Not `shutil.which`: that module would keep four compression libraries in a node's memory."""
+    return os.path.isfile(file) and os.access(file, os.X_OK)  # noqa: PTH113
 
 
 def _missing_interpreter(script: Path, directory: Path) -> str | None:

@@ -10,13 +10,14 @@ import click
 lazy from rich import progress as bars
 lazy from rich.console import Console, RenderableType
 
-from ..config import load, parsers
-from ..config.environments import withheld_since
+from ..config import load
 from ..core.units import show_duration, show_size
 from .options import config_option
 from .remote import call
 from .text import printable
 lazy from .. import moving
+lazy from ..config import parsers
+lazy from ..config.environments import withheld_since
 
 
 def _file(ctx: click.Context, _: click.Parameter, text: str) -> Path:

@@ -13,10 +13,10 @@ lazy from rich.live import Live
 lazy from rich.text import Text
 
 from ..core.errors import Error
-from ..core.records import key_of
 from ..core.units import show_duration, show_size
 from .tables import cell, columns, waited_for, when
 from .text import printable
+lazy from ..core.records import key_of
 
 type Row = dict[str, Any]
 

@@ -1,11 +1,11 @@
 """Parsers for the values that have a syntax of their own. Each error says what to write."""
 
-import ipaddress
 import re
 import shlex
 import signal
 from typing import NamedTuple
-from urllib.parse import urlsplit
+lazy import ipaddress
+lazy from urllib.parse import urlsplit
 
 from ..core.rights import RIGHTS
 

@@ -15,13 +15,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..core.errors import ConfigError
-from .environments import allowed_for, read_env_files
 from .files import included_by, parse
-from .links import check_links
 from .problems import BadKey
-from .releases import find_state, through_links
-from .schedules import with_scheduled_defaults
-from .schema import (
+from .releases import DEFAULT_STATE_DIR, find_state, through_links
+from .variables import expand, names_in
+lazy from .environments import allowed_for, read_env_files
+lazy from .links import check_links
+lazy from .schedules import with_scheduled_defaults
+
+# `status` and the like need only `find_state_dir`, and start much sooner without these.
+lazy from .schema import (
     Config,
     Group,
     Program,
@@ -33,15 +36,10 @@ from .schema import (
     Worker,
     resolve,
 )
-from .tables import TABLES, check_known, read_table
-from .variables import expand, names_in
+lazy from .tables import TABLES, check_known, read_table
 
 DEFAULT_FILE = "supervisord-lite.toml"
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
-
-_SHARED_KEYS = Shared.__struct_fields__
-_TOP_KEYS = TABLES | dict.fromkeys(_SHARED_KEYS)
-_SECTIONS = [section for section in TABLES if section != "supervisor"]
 
 
 def load(path: str | os.PathLike[str], moved_to: str | None = None) -> Config:
@@ -56,7 +54,7 @@ def load(path: str | os.PathLike[str], moved_to: str | None = None) -> Config:
 def find_state_dir(path: str | os.PathLike[str]) -> Path:
     """Reads that key alone: a running node must stay in reach while its file is being edited."""
     path = _absolute(path)
-    default = find_state(path.parent, path.parent / Settings().state_dir)
+    default = find_state(path.parent, path.parent / DEFAULT_STATE_DIR)
     try:
         settings = (raw := parse(path)).get("supervisor")
         given = settings.get("state_dir") if isinstance(settings, dict) else None
@@ -84,7 +82,7 @@ class _Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._variables = dict(os.environ)
-        self._tables: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
+        self._tables: dict[str, dict[str, Any]] = {section: {} for section in _sections()}
         self._files: dict[str, Path] = {}  # where each table is, by a key like "program.web"
 
     def file_with(self, key: str) -> Path:
@@ -92,7 +90,7 @@ class _Reader:
         return self._files.get(max(tables, key=len, default=""), self._path)
 
     def read(self, raw: dict[str, Any], moved_to: str | None) -> Config:
-        check_known(raw, _TOP_KEYS, "")
+        check_known(raw, _top_keys(), "")
         shared = _take_shared(self._path.parent, raw)
         self._variables |= shared.env
         self._collect(self._path, raw)
@@ -121,9 +119,9 @@ class _Reader:
     def _include(self, file: Path) -> None:
         raw = parse(file, 'include takes files, like "conf.d/*.toml"')
         try:
-            check_known(raw, _TOP_KEYS, "")
+            check_known(raw, _top_keys(), "")
             for key in raw:
-                if key not in _SECTIONS:
+                if key not in _sections():
                     raise BadKey(key, f"only the main file can have it; move it to {self._path}")
             self._collect(file, raw)
         except BadKey as error:
@@ -146,7 +144,7 @@ class _Reader:
 
 
 def _tables_in(raw: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    for section in _SECTIONS:
+    for section in _sections():
         tables = raw.get(section, {})
         if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
             raise BadKey(section, f"each one needs a table with a name; write [{section}.NAME]")
@@ -159,9 +157,9 @@ def _tables_in(raw: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]
 
 def _take_shared(directory: Path, raw: dict[str, Any]) -> Shared:
     """Removes the shared keys from the top of the file, and from under [supervisor]."""
-    found = {key: raw.pop(key) for key in _SHARED_KEYS if key in raw}
+    found = {key: raw.pop(key) for key in Shared.__struct_fields__ if key in raw}
     settings = raw.get("supervisor")
-    for key in _SHARED_KEYS:
+    for key in Shared.__struct_fields__:
         if isinstance(settings, dict) and key in settings:
             if key in found:
                 raise BadKey(f"supervisor.{key}", "it is at the top of the file too; keep one")
@@ -200,3 +198,11 @@ def _with_shared(config: Config, shared: Shared) -> Config:
 def _secret_variables(settings: dict[str, Any], tokens: dict[str, Any]) -> frozenset[str]:
     values = [token.get("value") for token in tokens.values()]
     return frozenset(names_in(f"{settings.get('token')} {settings.get('store')} {values}"))
+
+
+def _top_keys() -> dict[str, Any]:
+    return TABLES | dict.fromkeys(Shared.__struct_fields__)
+
+
+def _sections() -> list[str]:
+    return [section for section in TABLES if section != "supervisor"]

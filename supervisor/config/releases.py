@@ -11,6 +11,8 @@ from pathlib import Path
 
 from supervisord_lite.runtime.kernel import mount_of
 
+DEFAULT_STATE_DIR = ".supervisord-lite"
+
 _USUAL_NAME = "current"
 
 

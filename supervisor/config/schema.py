@@ -16,6 +16,7 @@ from ..core.restarts import Restart, Strategy, WorkerRestart
 from ..core.rights import Right
 from ..core.units import duration, positive_duration, size
 from . import parsers, timing
+from .releases import DEFAULT_STATE_DIR
 from .spelling import no_such_name
 
 Count = Annotated[int, Meta(ge=0, le=10_000)]
@@ -83,7 +84,7 @@ class Logs(Struct, frozen=True):
 
 class Settings(Struct, frozen=True):
     listen: Annotated[parsers.Listen | None, parsers.listen] = parsers.Listen("127.0.0.1", 9911)
-    state_dir: Annotated[str, Meta(min_length=1)] = ".supervisord-lite"
+    state_dir: Annotated[str, Meta(min_length=1)] = DEFAULT_STATE_DIR
     store: Annotated[str | None, parsers.store] = None
     schema: Annotated[str, Meta(pattern="^[a-z_][a-z0-9_]{0,62}$")] = "supervisord_lite"
     lease: Annotated[float, positive_duration] = 10

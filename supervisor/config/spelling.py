@@ -1,8 +1,8 @@
 """Suggests what a mistyped name may have been meant as."""
 
-import difflib
 import unicodedata
 from collections.abc import Collection, Iterable
+lazy import difflib
 
 
 def no_such_name(name: str, known: Collection[str], what: str = "nothing") -> str:

@@ -6,11 +6,10 @@ file from which the guardian, or else the next start, learns who the children we
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import math
 import os
-import secrets
+import random
 import subprocess
 from itertools import count
 from pathlib import Path
@@ -36,10 +35,11 @@ _AFTER_A_SHORTAGE = 0.1  # seconds to wait when there is no descriptor or proces
 class Lineage:
     def __init__(self, identity: str, register: Path, *, leased: bool) -> None:
         """`identity` is the same for each node that holds one state folder's lock."""
-        digest = hashlib.sha256(f"{identity} {kernel.boot_id()}".encode()).digest()
-        folder, span = int.from_bytes(digest) % _FOLDERS + _FOLDERS, 2 * _SERIALS
+        # A seed is hashed, and without hashlib, which would page in 2 MiB of OpenSSL.
+        folder = random.Random(f"{identity} {kernel.boot_id()}").randrange(_FOLDERS, 2 * _FOLDERS)
+        span = 2 * _SERIALS
         self._ancestors = range(folder * _STARTS * span, (folder + 1) * _STARTS * span)
-        first = self._ancestors.start + secrets.randbelow(_STARTS) * span
+        first = self._ancestors.start + random.SystemRandom().randrange(_STARTS) * span
         self._tags = range(first, first + span)
         self._families = Families(self._tags)
         self._register = os.open(register, os.O_RDWR | os.O_CREAT, 0o600)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 lazy import http.client  # few configurations need these two
 lazy import urllib.request
 
-import psutil
+lazy import psutil
 
 from ..config import Ready
 

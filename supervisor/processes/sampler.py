@@ -9,7 +9,8 @@ from .lineage import Lineage
 from .tree import Tree
 
 _SHORTEST_PAUSE = 2.0
-_CPU_SHARE = 0.0005  # with many processes, sampling slows down to stay within this
+_PAUSE_PER_PROCESS = 0.6  # so an idle node with many of them costs no more than one with a few
+_CPU_SHARE = 0.0005  # on a crowded machine, sampling slows down further to stay within this
 _MEMORY_PAUSE = 0.25
 _SAVE_EVERY = 300.0
 
@@ -19,11 +20,14 @@ async def record_usage(tree: Tree, lineage: Lineage) -> None:
     while True:
         await asyncio.sleep(pause)
         began, families = time.thread_time(), lineage.members()
+        sampled = 0
         for service in tree.services.values():
             for replica in service.replicas:
                 if replica.child and (usage := replica.child.usage(families)):
                     service.history.seat(replica.seat).sample(usage)
-        pause = max((time.thread_time() - began) / _CPU_SHARE, _SHORTEST_PAUSE)
+                    sampled += 1
+        cost = time.thread_time() - began
+        pause = max(_SHORTEST_PAUSE, sampled * _PAUSE_PER_PROCESS, cost / _CPU_SHARE)
         if time.monotonic() - saved_at > _SAVE_EVERY:
             saved_at = time.monotonic()
             for service in tree.services.values():

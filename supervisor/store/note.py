@@ -4,8 +4,8 @@ Its first two lines are the store's identity and where that was. `store copy` ad
 what a node needs to start on the copy. That can hold a password, so only the owner may read it.
 """
 
-import hashlib
 from pathlib import Path
+lazy import hashlib
 
 import msgspec
 
