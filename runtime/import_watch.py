@@ -76,7 +76,7 @@ class ImportWatch:
         if not is_framework and not any(_is_inside(name, one) for one in self._setup.preload or ()):
             return False
         own_package = self._setup.handler.replace(":", ".").partition(".")[0]
-        return package != own_package and is_installed(str(vars(module).get("__file__")))
+        return package != own_package and is_installed(str(getattr(module, "__file__", "")))
 
 
 def _is_inside(module: str, package: str) -> bool:

@@ -14,7 +14,11 @@ from typing import Any
 
 type Stamp = tuple[int, int] | None
 
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent) + os.sep)
+_LIBRARIES = tuple(
+    spelling + os.sep
+    for folder in (sysconfig.get_path("stdlib"), str(Path(__file__).parent))
+    for spelling in (folder, os.path.realpath(folder))
+)
 
 
 def stamp_of(path: str) -> Stamp:

@@ -121,9 +121,10 @@ class WorkerChild(Child):
     def kill(self, cause: Cause, message: str, traceback: str | None = None) -> None:
         if self.process:
             self.process.close()
-        if self._preloading:
-            if cause == "start_timeout" and self.note:
-                message = f"{message}; {self.note}"
+        if self._preloading and cause == "start_timeout":
+            # The template's time is up too. It is waited for, as it says where it hangs.
+            self._sentence(cause, f"{message}; {self.note}" if self.note else message)
+        elif self._preloading:
             self._sentence(cause, message, traceback)
             self._preloading.cancel()
         if cause in ("watchdog", "start_timeout") and self._verdict is None:

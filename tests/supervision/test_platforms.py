@@ -21,12 +21,16 @@ from supervision.tools import (
 from harness import wait_for
 from harness.node import ENV, LAUNCHER
 
+WORKERS = worker("w", "basics:chat") + worker("forked", "basics:chat", 'preload = ["basics"]')
+
 # It runs inside the sandbox, as nothing there can be reached from outside.
 IN_THE_SANDBOX = """
     set -e
     "$0" run > log 2>&1 &
     until grep -q "try: " log; do kill -0 $! || { cat log; exit 1; }; sleep 0.1; done
     "$0" send w s '{"crash_at": 5}' --text
+    "$0" send forked s '{}' --text
+    if grep "can't share" log; then exit 1; fi
     "$0" status
     until [ -s p.pids ]; do sleep 0.1; done
     kill -9 $!
@@ -40,7 +44,7 @@ def test_under_gvisor(make_node):
     sandbox = ["runsc", "--network=none", "--ignore-cgroups", "do"]
     if not shutil.which("runsc") or subprocess.run([*sandbox, "true"], check=False).returncode:
         sandbox = ["bash", "-c", 'ulimit -x 0; exec "$@"', "bash"]
-    node = make_node(worker("w", "basics:chat") + program("p", f"{DAEMONIZE}; sleep 600"))
+    node = make_node(WORKERS + program("p", f"{DAEMONIZE}; sleep 600"))
     command = [*sandbox, "sh", "-c", textwrap.dedent(IN_THE_SANDBOX), LAUNCHER]
     output = subprocess.check_output(command, cwd=node.folder, env=os.environ | ENV, text=True)
     assert "".join(f"tok-{number}" for number in range(20)) in output
@@ -78,13 +82,14 @@ signal.pause()"""
 def test_without_the_calls_that_only_linux_has(make_node, tmp_path):
     (site := tmp_path / "site").mkdir()
     (site / "sitecustomize.py").write_text(textwrap.dedent(LIKE_MACOS))
-    config = worker("w", "basics:chat") + python_program("p", NOTIFY, 'ready = "notify"')
+    config = WORKERS + python_program("p", NOTIFY, 'ready = "notify"')
     env = {"PYTHONPATH": f"{site}:{ENV['PYTHONPATH']}"}
     node = make_node(config, folder=tmp_path / ("long" * 40), env=env).start()
     assert node.cli("send", "w", "s", '{"crash_at": 5}').stdout.count(" token ") == 20
     running(node, "/p", other_than=crash(node, "/p"))
     wait_until_gone(lines_of(node, "p.pids")[:1])
     assert node.cli("status").returncode == 0
+    assert psutil.Process(running(node, "/forked/processes/0")).parent().ppid() != node.process.pid
     family = [process.pid for process in psutil.Process(node.process.pid).children(recursive=True)]
     node.kill()
     wait_until_gone(family)
