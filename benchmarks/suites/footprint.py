@@ -8,7 +8,7 @@ from pathlib import Path
 
 import client
 import stage
-from figures import benchmark, cost, median_of, milliseconds
+from figures import benchmark, cost, medians, timed
 
 from harness import wait_for
 from harness.node import ENV, LAUNCHER
@@ -48,16 +48,22 @@ def one_worker():
     yield cost("idle memory with one worker, PSS", "MiB", ours[1], "Redis stack", theirs[1], 1.25)
 
 
+def all_run(status):
+    answer = subprocess.run(
+        status, capture_output=True, env=os.environ | ENV, text=True, check=False
+    )
+    return answer.stdout.lower().count("running") >= 50
+
+
+def time_of(status):
+    took, is_right = timed(all_run, status)
+    assert is_right
+    return took
+
+
 def idle(pid, status):
-    """The CPU and memory of the supervisor's own processes, and the time that `status` takes."""
-
-    def ask():
-        answer = subprocess.run(
-            status, capture_output=True, env=os.environ | ENV, text=True, check=False
-        )
-        return answer.stdout.lower().count("running") >= 50
-
-    wait_for(ask)
+    """The CPU and memory of the supervisor's own processes."""
+    wait_for(lambda: all_run(status))
     own = [member for member in stage.family(pid) if member.name() != "sleep"]
 
     def cpu_seconds():
@@ -67,18 +73,24 @@ def idle(pid, status):
     before = cpu_seconds()
     time.sleep(IDLE_SECONDS)
     cpu = (cpu_seconds() - before) / IDLE_SECONDS * 100
-    return cpu, stage.pss(own), median_of(11, lambda: milliseconds(ask))
+    return cpu, stage.pss(own)
 
 
 @benchmark
 def fifty_programs():
     programs = {f"p{number}": "sleep 3600" for number in range(50)}
     config = "".join(f'[program.{name}]\ncommand = "{line}"\n' for name, line in programs.items())
+
+    def status_of(node):
+        return [LAUNCHER, "status", "-c", node.folder / "supervisord-lite.toml"]
+
     with stage.ours(config) as node:
-        status = [LAUNCHER, "status", "-c", node.folder / "supervisord-lite.toml"]
-        ours = idle(node.process.pid, status)
+        ours = idle(node.process.pid, status_of(node))
     with stage.supervisord(programs) as (started, status):
         theirs = idle(started.pid, status)
+        with stage.ours(config) as node:
+            wait_for(lambda: all_run(status_of(node)))
+            our_time, their_time = medians(21, lambda: (time_of(status_of(node)), time_of(status)))
     yield cost("50 idle programs, CPU", "%", ours[0], "supervisord", theirs[0], 1)
     yield cost("50 idle programs, PSS", "MiB", ours[1], "supervisord", theirs[1], 1)
-    yield cost("`status` of 50 programs", "ms", ours[2], "supervisorctl", theirs[2], 1)
+    yield cost("`status` of 50 programs", "ms", our_time, "supervisorctl", their_time, 1)

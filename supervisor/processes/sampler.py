@@ -36,6 +36,7 @@ async def record_usage(tree: Tree, lineage: Lineage) -> None:
 
 async def enforce_memory(tree: Tree, lineage: Lineage) -> None:
     """A process answers for its descendants too."""
+    await tree.limits_memory.wait()
     while True:
         limited = [service for service in tree.services.values() if service.config.max_memory]
         members = lineage.members() if limited else {}

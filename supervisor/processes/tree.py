@@ -36,6 +36,7 @@ class Tree:
         self._make_worker = make_worker
         self._blocked: set[Service] = set()
         self._closed = False
+        self.limits_memory = asyncio.Event()  # a service has, or has had, a `max_memory`
         self._adopt(config)
 
     @property
@@ -204,6 +205,8 @@ class Tree:
 
     def _adopt(self, config: Config) -> None:
         self._host.config = config
+        if any(service.max_memory for service in config.services.values()):
+            self.limits_memory.set()
         self._needs = {name: config.needs(name) for name in config.services}
         in_sequence = (g for g in config.groups.values() if g.strategy != "one_for_one")
         sequences = (list(map(config.services_in, group.members)) for group in in_sequence)

@@ -247,6 +247,13 @@ def test_memory_and_cpu_count_descendants(launch):
     wait_for(lambda: max(node.rows("p")["/p"]["samples"]["rss_bytes"], default=0) > 160_000_000)
 
 
+def test_the_first_max_memory_may_come_with_a_reload(launch):
+    node = launch(config := program("p", "sleep 600", 'restart.when = "never"'))
+    node.configure(f'{config}max_memory = "1KB"')
+    command(node, "reload")
+    assert wait_for(lambda: exits(node, "/p"))[0]["cause"] == "max_memory"
+
+
 def test_max_memory_counts_what_forks_share_once(launch):
     forks = (
         "import os, time\nhoard = b'x' * 100_000_000\nos.fork(), os.fork()\n"
