@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import threading
+import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, NamedTuple
@@ -42,6 +43,7 @@ class Attempt:
     ) -> None:
         self.slot, self.lane = start.slot, start.lane
         self.state = state  # as it was given, or as `done` left it
+        self.holds_up_the_line = False  # it was cut short, and runs may be lined up behind it
         self._start = start
         self._link = link
         self._bells = bells
@@ -93,7 +95,7 @@ class Attempt:
         )
 
     def _begin(self) -> Pass:
-        start = self._start
+        start, self._began_at = self._start, time.monotonic()
         self._serving = Serving(self.slot, self.lane, start.session, start.run, start.traceparent)
         SERVING.set(self._serving)
         self._span = tracing.span_of_pass(self._serving, start.attempt)
@@ -175,6 +177,7 @@ class Attempt:
         if ending := self._forced_ending():
             return ending
         done = self._journal.finish(current.result if output is None else output)
+        done.seconds = time.monotonic() - self._began_at
         self.state = self._journal.saved_state
         return done
 
@@ -204,6 +207,7 @@ class Attempt:
         return wire.Failed(self.slot, reason, text_of(failure)[:LONGEST_MESSAGE])
 
     def _end(self, ending: wire.Ending) -> None:
+        self.holds_up_the_line = self._start.has_line and isinstance(ending, wire.CutShort)
         if self._span:
             self._span.end(ending)
         self._serving.is_over = True

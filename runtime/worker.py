@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import faulthandler
 import os
-import select
 import signal
 import sys
 from _thread import start_new_thread  # by name, since gevent replaces the module's
@@ -53,7 +52,7 @@ def main(
             with ImportWatch(setup) as watch:
                 handler, loop = loading.load(setup)
         concurrency = setup.concurrency or (DEFAULT_TASKS if loop else 1)
-        ready = wire.Ready(concurrency, watch.imports())
+        ready = wire.Ready(concurrency, not loop and concurrency == 1, watch.imports())
         if loop:
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
                 runner.run(_live_as_a_task(slots, link, handler, ready))
@@ -154,6 +153,8 @@ def _obey(control: int, slots: Slots, link: Uplink, stacks: Stacks) -> None:
             for frame in decoder.feed(data):
                 if isinstance(frame, wire.Order):
                     slots.pass_on(frame)
+                elif isinstance(frame, wire.Proceed):
+                    slots.proceed()
                 elif isinstance(frame, wire.Look):
                     stacks.answer()
                 else:
@@ -163,8 +164,7 @@ def _obey(control: int, slots: Slots, link: Uplink, stacks: Stacks) -> None:
 
 def _serve_threads(slots: Slots, handler: Handler, concurrency: int) -> None:
     with ThreadPoolExecutor(concurrency, "handler") as threads, or_exit():
-        # Unlike a read, `select` lets signal handlers run, and under gevent other greenlets.
-        while select.select([slots.work], [], []) and (attempt := slots.take()):
+        while attempt := slots.take():
             run = in_lane(Slots.run, attempt.lane)
             if concurrency == 1:
                 run(slots, attempt, handler)  # many libraries work on the main thread only
@@ -188,6 +188,5 @@ async def _serve_tasks(slots: Slots, handler: Handler) -> None:
                 told_to_quit.set()
 
         loop.add_reader(slots.work.fileno(), take)
-        os.set_blocking(slots.work.fileno(), True)  # uvloop undid this, and a frame comes in pieces
         with or_exit():  # INT cancels this task, and the group would wait for its runs
             await told_to_quit.wait()

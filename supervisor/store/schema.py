@@ -38,7 +38,7 @@ ASKS = Table("asks", Ask)
 NOTICES = Table("notices", Notice)
 TIMERS = Table("timers", Timer, message=bytes)
 TICKS = Table("ticks", Tick)
-BATCHES = Table("batches", Batch)
+BATCHES = Table("batches", Batch, pieces=bytes)
 PARTS = Table("parts", Part)
 DELIVERIES = Table("deliveries", Delivery, message=bytes)
 REFUSALS = Table("refusals", Refusal, number=int)
@@ -47,11 +47,12 @@ NODES = Table("nodes", Node, format=int)
 SECRET = Table("secret", value=bytes)
 
 # SQLite only.
+JOURNAL = Table("journal", number=int, record=bytes)
 PROBES = Table("probes", count=int)
 CLOCK = Table("clock", boot=str, epoch=float)
 
 # PostgreSQL only.
-COMMITS = Table("commits", writer=str, number=int)
+COMMITS = Table("commits", writer=str, number=int, given_up=int)
 VERSIONS = Table("versions", version=int)
 
 

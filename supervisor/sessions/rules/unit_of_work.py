@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -52,6 +52,7 @@ class UnitOfWork:
         self.erased = False  # it removed rows of a deleted session
         self._cache = cache
         self._cached: dict[str, Cached] = {}  # those that match the store
+        self._stale: list[str] = []  # sessions that another node has changed since they were cached
         self._work: dict[str, dict[str, Work]] = defaultdict(dict)  # added or read, by session
         self._states: dict[str, bytes] = {}
         self._states_read: dict[str, bytes] = {}
@@ -208,16 +209,14 @@ class UnitOfWork:
         self.flush_runs()
         for session in self.changed.values():
             session.version += 1
-        if self._need_full_save:
-            store.sessions.save(list(self._need_full_save.values()))
-        if len(self._need_full_save) < len(self.changed):
-            store.sessions.advance(
-                [s for s in self.changed.values() if s.key not in self._need_full_save]
-            )
+        saved, batches = self._need_full_save, self.batches
+        if saved:
+            store.sessions.save(list(saved.values()))
+            store.log.append([batch for key in saved if key in batches for batch in batches[key]])
+        if len(saved) < len(self.changed):
+            store.log.extend([s for key, s in self.changed.items() if key not in saved], batches)
         if self._states:
             store.sessions.save_states(self._states)
-        if self.batches:
-            store.log.append([batch for batches in self.batches.values() for batch in batches])
         if self.parts:
             store.artifacts.add(self.parts)
         # On a shared store, locking a session makes a row for it, even if nothing comes of that.
@@ -234,6 +233,10 @@ class UnitOfWork:
         self._cache.keep(self.changed, self._cached, states, work, self.runs.values())
         for session in self._removed:
             self._cache.forget(session.key)
+        for key in self._stale:
+            self._cache.doubt()
+            if key not in self.changed:
+                self._cache.forget(key)
         for worker, more in self.more_runs.items():
             self.policy.open_runs[worker].add(more.count, more.size)
         for worker, more in self.more_deliveries.items():
@@ -241,17 +244,21 @@ class UnitOfWork:
 
     def lock(self, keys: Collection[str]) -> None:
         """Adds those that no one else has locked to `sessions`."""
-        missing = []
-        for key in keys:
-            if key in self.sessions:
-                continue
-            # A store that is not shared has no writer but this one.
-            if not self.store.shared and (cached := self._cache.get(key)):
-                self._cached[key], self.sessions[key] = cached, replace(cached.session)
-            else:
-                missing.append(key)
-        for session in self.store.sessions.lock(missing) if missing else ():
-            self._adopt(session)
+        store, cached_as = self.store, self._cache.get
+        wanted = [key for key in keys if key not in self.sessions]
+        known = {key: cached for key in wanted if (cached := cached_as(key))}
+        if store.shared and not (len(known) == len(wanted) and self._assume(known.values())):
+            known = {}
+        self._cached |= known
+        self.sessions |= {key: replace(cached.session) for key, cached in known.items()}
+        if len(known) < len(wanted):
+            for session in store.sessions.lock([key for key in wanted if key not in known]):
+                self._adopt(session)
+
+    def _assume(self, entries: Iterable[Cached]) -> bool:
+        """Spares a shared store a round trip. One that is not shared has no writer but this."""
+        sessions = [cached.session for cached in entries]
+        return self._cache.is_trusted and self.store.sessions.assume(sessions)
 
     def _count_for_worker(self, session: Session, sign: int) -> None:
         """A run that is parked with none behind it counts towards no limit."""
@@ -260,8 +267,11 @@ class UnitOfWork:
 
     def _adopt(self, session: Session) -> Session:
         """The one copy of a session that was locked just now."""
-        if (cached := self._cache.get(session.key)) and cached.session == session:
-            self._cached[session.key] = cached
+        if cached := self._cache.get(session.key):
+            if cached.session == session:
+                self._cached[session.key] = cached
+            elif session.key not in self.sessions:
+                self._stale.append(session.key)
         return self.sessions.setdefault(session.key, session)
 
     def look_up(self, run_ids: Mapping[str, str]) -> None:
