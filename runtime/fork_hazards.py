@@ -50,9 +50,10 @@ class Hazards:
 
 
 def reseed() -> None:
-    """Call it in a fork. `random` does this by itself, but NumPy would repeat its numbers."""
-    if generator := sys.modules.get("numpy.random"):
-        generator.seed()
+    """Call it in a fork. `random` does this by itself, but these would repeat their numbers."""
+    for name in ("numpy.random", "torch.random"):
+        if generator := sys.modules.get(name):
+            generator.seed()
 
 
 def _may_be_shared(fd: int, name: str) -> bool:
