@@ -100,7 +100,8 @@ class SqliteStore(Database, Repositories):
             raise cannot_open(error, path) from None
         self._rescue = Rescue(self._file, self._reserve, mend_folder, self._open_files)
         try:
-            journal.load()
+            with self.transaction():
+                journal.load()
         except StoreError as error:
             self._open.close()
             raise StartError(f"can't open {path}: {error}") from None

@@ -91,6 +91,6 @@ def test_runs_that_this_node_accepted_are_not_read_back(store, monkeypatch):
 def test_it_forgets_the_sessions_that_were_used_longest_ago(store):
     cache = Cache(0)
     for number in range(3):
-        messages = [message(f"w/{number}-{n}") for n in range(500)]
+        messages = [message(f"w/{number}-{n}") for n in range(1500)]
         commit(store, do.Accept(messages), cache=cache)
     assert [bool(cache.get(f"w/{number}-0")) for number in range(3)] == [False, True, True]

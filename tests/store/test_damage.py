@@ -50,15 +50,15 @@ def execute(node, postgres, text):
             connection.executescript(text.format(s=""))
 
 
-def refuse(node, postgres, table, condition, state="P0001"):
+def refuse(node, postgres, table, condition, state="P0001", name="refuse"):
     """From now on the store raises an error for a new row that meets the condition."""
     if node.settings.get("schema"):
         text = f"""CREATE OR REPLACE FUNCTION {{s}}refuse() RETURNS trigger LANGUAGE plpgsql AS
             $$ BEGIN RAISE 'not this one' USING ERRCODE = '{state}'; END $$;
-            CREATE TRIGGER refuse BEFORE INSERT ON {{s}}{table} FOR EACH ROW WHEN ({condition})
+            CREATE TRIGGER {name} BEFORE INSERT ON {{s}}{table} FOR EACH ROW WHEN ({condition})
             EXECUTE FUNCTION {{s}}refuse()"""
     else:
-        text = f"""CREATE TRIGGER refuse BEFORE INSERT ON {table} WHEN {condition}
+        text = f"""CREATE TRIGGER {name} BEFORE INSERT ON {table} WHEN {condition}
             BEGIN SELECT RAISE(ABORT, 'not this one'); END"""
     execute(node, postgres, text)
 
@@ -154,10 +154,12 @@ def test_an_event_that_is_always_refused_fails_its_run_and_leaves_no_gap(
     launch, either_store, postgres
 ):
     node = launch(WORKING, settings=either_store)
-    condition = "NEW.name = 'token' AND NEW.first_id <= 50 AND NEW.last_id >= 50"
+    condition = "NEW.name = 'token' AND NEW.first_id <= 250 AND NEW.last_id >= 250"
     refuse(node, postgres, "batches", f"NEW.key = 'chat/bad' AND {condition}")
+    if not either_store:
+        refuse(node, postgres, "journal", "instr(NEW.record, CAST('tok-250' AS BLOB))", name="too")
     node.send("chat/good", {"n": 200, "delay": 0.001})
-    *tokens, end = node.stream("chat/bad", {"n": 200, "delay": 0.001})
+    *tokens, end = node.stream("chat/bad", {"n": 300, "delay": 0.001})
     assert (end.event, end.data["reason"]) == ("failed", "store_refused")
     assert [token.data for token in tokens] == [f"tok-{i}" for i in range(len(tokens))]
     assert len(history(node, "chat/good")) == 201

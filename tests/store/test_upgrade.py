@@ -196,7 +196,7 @@ def test_the_migrations_make_the_tables_that_are_declared(store):
         columns = """SELECT column_name, CASE data_type WHEN 'double precision' THEN 'float8'
             WHEN 'integer' THEN 'bigint' ELSE data_type END FROM information_schema.columns
             WHERE table_schema = '{0}' AND table_name = '{1}' AND column_name <> 'client'"""
-        types, absent = SQL_TYPES, (schema.PROBES, schema.CLOCK)
+        types, absent = SQL_TYPES, (schema.PROBES, schema.CLOCK, schema.JOURNAL)
     else:
         columns = "SELECT name, type FROM pragma_table_info('{1}')"
         types = {str: "TEXT", bytes: "BLOB", int: "INTEGER", bool: "INTEGER", float: "REAL"}
