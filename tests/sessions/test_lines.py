@@ -5,6 +5,7 @@ import json
 import pytest
 
 from harness import wait_for
+from supervisord_lite.supervisor.cli.remote import call
 
 STEPS = '[worker.w]\nhandler = "flows:steps"\n'
 NOTED = [["note", "ran"]]
@@ -69,3 +70,12 @@ def test_a_graceful_stop_runs_each_job_once(launch):
     node.stop()
     assert ends(node.start(), runs) == ["done"] * 1000
     assert sorted(node.lines("ran")) == sorted(runs)
+
+
+def test_each_run_keeps_what_it_printed(launch):
+    node = with_quick_runs(launch)
+    runs = send_all(node, [[["print", number]] for number in range(100)])
+    ends(node, runs)
+    config = node.folder / "supervisord-lite.toml"
+    logs = [call(config, "show_run", run=run, steps_from=0)["logs"] for run in runs]
+    assert [[line["text"] for line in log] for log in logs] == [[str(n)] for n in range(100)]

@@ -57,6 +57,9 @@ class Line:
             place.run.leave_line = self.break_up
         return [place.run for place in offered]
 
+    def run_in(self, slot: int) -> ClaimedRun | None:
+        return next((place.run for place in self.places if place.slot == slot), None)
+
     def advance(self) -> None:
         """The first in line begins."""
         place = self.places.popleft()

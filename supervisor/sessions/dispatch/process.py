@@ -218,8 +218,9 @@ class Process:
             self._pool.make_room()
 
     def receive_logs(self, pieces: Iterable[wire.LogPiece]) -> None:
+        """Logs have a pipe of their own, so a run may have logged before it is seen to begin."""
         for piece in pieces:
-            if run := self.runs.get(piece.slot):
+            if run := self.runs.get(piece.slot) or self.line.run_in(piece.slot):
                 self._logs.take(run, piece)
 
     def park_idle_runs(self, idle_for: float) -> None:
