@@ -39,6 +39,8 @@ def steps(ctx, message):
                 wait_at(gate)
             case "note", [name]:
                 note(name, ctx.run)
+            case "note_state", []:
+                note("states", ctx.state)
             case "print", [text]:
                 print(text)
             case "fail", [why]:

@@ -79,3 +79,18 @@ def test_each_run_keeps_what_it_printed(launch):
     config = node.folder / "supervisord-lite.toml"
     logs = [call(config, "show_run", run=run, steps_from=0)["logs"] for run in runs]
     assert [[line["text"] for line in log] for log in logs] == [[str(n)] for n in range(100)]
+
+
+def test_no_run_is_given_the_state_of_another_session(launch):
+    """When one process goes idle, the other's line is broken up with some results still unread."""
+    node = with_quick_runs(launch, STEPS + "processes = 2")
+    for number in range(15):
+        node.ask(f"w/full-{number}", [["add", "secret"]])
+    sends = [
+        ["send", "w", f"{kind}-{number}", message]
+        for number in range(15)
+        for kind, message in [("empty", [["note_state"]]), ("full", [["fail", "no"]])]
+    ]
+    node.ask("w/sender", sends * 30)
+    wait_for(lambda: len(node.lines("states")) == 15 * 30)
+    assert set(node.lines("states")) == {"{}"}

@@ -324,6 +324,8 @@ class Process:
             self.end_line()
             self.channel.control(wire.Proceed())
         self._vacate(run)
+        if self.line.places and not self.runs:
+            self.line.advance()
         if type(frame) is wire.Raised:
             run.handle("broke_off", self._raised(run, frame) if run.state == "running" else Crash())
             return
@@ -331,14 +333,12 @@ class Process:
         self.handled += not is_parked
         self._passes += 1
         self.recycle_if_due()
-        if type(frame) is wire.Done:
+        if type(frame) is wire.Done and not self.runs:  # or the process has a later run's state
             self._keep_state(frame.state or run.session_state)
         if type(frame) is wire.Stopped:
             run.handle("broke_off", Crash())
         else:
             run.handle("parked" if is_parked else "finished", frame)
-        if self.line.places and not self.runs:
-            self.line.advance()
 
     def _flush(self, run: ClaimedRun) -> None:
         run.attempt.heard_at = self._heard_at
