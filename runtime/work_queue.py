@@ -31,7 +31,7 @@ from .kernel import pipe_size
 
 _PAGE = 4096  # an empty pipe takes this much at least
 _HEADER = 4  # bytes that give a frame's length
-_FED = 2**30  # the size that a frame counts for if it was left to the feeder thread
+_FED = 2**30  # the size counted for a frame given to the feeder thread, so none overtakes it
 
 
 class _Places:

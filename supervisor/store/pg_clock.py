@@ -1,4 +1,4 @@
-"""Foretells the server's time, so that a transaction need not wait a round trip to be told it."""
+"""Predicts the server's time, so that a transaction need not wait a round trip to be told it."""
 
 import time
 from collections import deque

@@ -2,7 +2,7 @@
 
 Writes cost no round trip of their own: they travel with the next read, or with COMMIT. So a
 transaction takes two trips, one to lock and read its sessions and one for the rest. If the node
-already knows the sessions, it takes one: it *assumes* that they are unchanged and foretells the
+already knows the sessions, it takes one: it *assumes* that they are unchanged and predicts the
 server's time, and the server checks both before it carries out the writes.
 """
 
@@ -54,10 +54,12 @@ _ASSUME_TIME = Statement(
     t"SELECT {_AS_ASSUMED}({NOW} - {TIME} BETWEEN {str(-MOST_AHEAD)} AND {str(MOST_BEHIND)})", TIME
 )
 _EMPTY = ", ".join(msgspec.json.encode(value).decode() for value in astuple(Session("", ""))[2:])
-# They tell two rows of one key apart. A job's session that is made again starts its version anew.
-_GIVEN_MARKS = [SESSIONS[name] for name in ("version", "used_at")]
-_MARKS = ", ".join(mark.name for mark in _GIVEN_MARKS)
-_key_and_marks = attrgetter("key", *(mark.name for mark in _GIVEN_MARKS))
+# These show that a session has changed. The version is not enough, as it starts again when a job's
+# session is removed and made again.
+_CHANGE_COLUMNS = [SESSIONS[name] for name in ("version", "used_at")]
+_STORED = ", ".join(column.name for column in _CHANGE_COLUMNS)
+_ASSUMED = joined(t"{column}" for column in _CHANGE_COLUMNS)
+_key_and_change_columns = attrgetter("key", *(column.name for column in _CHANGE_COLUMNS))
 
 
 class _Sessions(Sessions):
@@ -76,11 +78,11 @@ class _Sessions(Sessions):
     )
     _ASSUME = Statement(
         t"""SELECT {_AS_ASSUMED}((
-            SELECT ({_MARKS}) IS NOT DISTINCT FROM ({joined(t"{mark}" for mark in _GIVEN_MARKS)})
+            SELECT ({_STORED}) IS NOT DISTINCT FROM ({_ASSUMED})
             FROM {SESSIONS} WHERE key = {KEY} {SKIP_LOCKED}
         )) {FROM_ROWS}""",
         KEY,
-        *_GIVEN_MARKS,
+        *_CHANGE_COLUMNS,
     )
     # The server's own timeout does not cover a client that stops halfway through an exchange.
     _SILENT_SINCE = Parameter("since", float)
@@ -112,13 +114,14 @@ class _Sessions(Sessions):
 
     def assume(self, sessions: Collection[Session]) -> bool:
         if is_worth_it := self._store.assume_time():
-            self._db.write_each(self._ASSUME, list(map(_key_and_marks, sessions)))
+            self._db.write_each(self._ASSUME, list(map(_key_and_change_columns, sessions)))
         return is_worth_it
 
 
 class _Nodes(Nodes):
     _CHECK = Statement(_FORMAT)
-    # Where the commit must not happen, its number is NULL, which the table refuses.
+    # If the format is too new, or the writer has given up on this commit, the number becomes NULL.
+    # The table refuses that, which fails the transaction.
     _NUMBER_COMMIT = Statement(
         t"""INSERT INTO {COMMITS} AS t
         SELECT {_WRITER}, CASE WHEN ({_FORMAT}) <= {str(FORMAT)} THEN {_NUMBER} END {FROM_ROWS}
@@ -140,7 +143,7 @@ class _Nodes(Nodes):
         check_format(self._db.select(self._CHECK)[0][0], "the store")
 
     def probe(self) -> None:
-        """Numbering the commit is a write. This names the cause if the format will refuse it."""
+        """Numbering the commit is the test write. This gives a newer format a clear error."""
         self.check_format()
 
     def number_commit(self, writer: str, number: int) -> None:
@@ -193,7 +196,7 @@ class PostgresStore(Database, Repositories):
         return StoreTime(known or self.select(_NOW)[0][0])
 
     def assume_time(self) -> bool:
-        """Has `now` answer with no round trip, in this transaction. False if it can't."""
+        """Makes `now` return a predicted time in this transaction. Returns False if it can't."""
         connection = self._ambient
         # A pooler's server process must be known before it holds locks, to end it if it is lost.
         if not isinstance(connection, Connection) or connection.is_shared or connection.now:

@@ -45,8 +45,8 @@ class Stretch(Struct, array_like=True, gc=False):
     """It is replaced and never changed, as other threads read it."""
 
     id: int
-    began_in: int  # the record that has all of it that later ones don't
-    version: int  # these two are its session's
+    began_in: int  # the number of the oldest record that is needed to rebuild it
+    version: int  # the session's version and position, as of the last batch
     position: int
     batches: tuple[Batch, ...]
 
@@ -54,7 +54,7 @@ class Stretch(Struct, array_like=True, gc=False):
 class _Record(Struct, array_like=True):
     folded: list[int] = []
     begun: list[Stretch] = []
-    recorded_at: StoreTime | None = None  # of those that are added
+    recorded_at: StoreTime | None = None  # shared by all the batches in `added`
     # A stretch's id, its new version and position, and a batch's last id, time and data.
     added: list[tuple[int, int, int, int, NodeTime, bytes]] = []
 
@@ -73,7 +73,7 @@ class Journal:
 
     @property
     def stretches(self) -> Mapping[str, Stretch]:
-        """Take them before reading a table. Then the two may overlap, but leave no gap."""
+        """Read this before the tables. A fold in between then gives an overlap, never a gap."""
         is_own = self._changed is not None and self._db.in_transaction
         return self._changed or {} if is_own else self._committed
 
@@ -88,7 +88,7 @@ class Journal:
                 found.pop(id_, None)
             found |= {stretch.id: stretch for stretch in record.begun}
             for id_, version, position, last_id, occurred_at, events in record.added:
-                if old := found.get(id_):  # or it has been folded or written anew since
+                if old := found.get(id_):  # if not, a later record folds or rewrites the stretch
                     last = old.batches[-1]
                     batch = replace(last, first_id=last.last_id + 1, last_id=last_id, data=events)
                     batch = replace(batch, occurred_at=occurred_at, recorded_at=record.recorded_at)

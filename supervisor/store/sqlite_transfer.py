@@ -75,7 +75,7 @@ class SqliteSource:
 
     @property
     def needs_upgrade(self) -> bool:
-        """Whether its tables are not yet all that `rows` should give, in today's format."""
+        """Whether it has an older format, or events that are still in the journal."""
         return self.format < FORMAT or bool(self._execute(f"SELECT 1 FROM {JOURNAL.name} LIMIT 1"))
 
     def has_data(self) -> bool:
@@ -248,7 +248,7 @@ def _upgrade(writer: sqlite3.Connection, path: Path, progress: Progress) -> None
 
 
 def _empty_journal(writer: sqlite3.Connection, path: Path) -> None:
-    """After it the other tables hold everything, as those of PostgreSQL must."""
+    """Moves the journal's events into the other tables, as PostgreSQL has no journal."""
     journal = Journal(database := _Plain(writer))
     try:
         journal.load()

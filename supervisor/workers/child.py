@@ -224,7 +224,7 @@ class WorkerChild(Child):
             del self._control, self._replies
         self._connected = False
         if self.process:
-            self.process.close()  # which needs the queue, to tell the runs that had begun
+            self.process.close()  # first, as the queue shows which lined-up runs had begun
         self._while_open.close()
         if self._work:
             self._work.close()

@@ -18,7 +18,7 @@ _QUICK_FLUSH = 0.002
 class Writer:
     def __init__(self, store: Store, name: str) -> None:
         """Its commits are numbered in the store, under `name`."""
-        self.in_doubt: Transaction | None = None  # after a failure, the one whose COMMIT was sent
+        self.in_doubt: Transaction | None = None  # a failed one whose COMMIT may have been sent
         self._store = store
         self._name = name
         self._commits = 0

@@ -25,10 +25,10 @@ class Channel(Protocol):
     def submit(self, frames: Sequence[wire.Start]) -> None: ...
 
     def line_up(self, frames: Iterable[wire.Start]) -> int:
-        """Submits the first of them, as many as it could take back. Returns their number."""
+        """Submits as many frames as can later be taken back. Returns how many that was."""
 
     def take_back(self, most: int) -> int:
-        """Of those that were lined up last, the number that the process will now never see."""
+        """Removes up to `most` unread frames from the end of the queue. Returns how many."""
 
     def control(self, frame: wire.Control) -> None: ...
 

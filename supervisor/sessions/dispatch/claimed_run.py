@@ -41,7 +41,7 @@ class Attempt(Struct):
     out: Backpressure
     recorder: Recorder
     steps: StepRecorder
-    sent_at: float  # it may have begun at any time since
+    sent_at: float  # when it was written to the process's queue, where it may have waited
     began_at: float
     heard_at: float
     credit: int | None = None  # with `pace`, the events that it may log in all
@@ -88,7 +88,7 @@ class ClaimedRun:
 
     @property
     def is_fresh(self) -> bool:
-        """Whether this is its first pass, so that nothing is known against it."""
+        """Whether this is its first attempt, with nothing to read back and no crash suspected."""
         return self.work.run.attempts == 1 and not (self.tail or self.work.crashes.cohort)
 
     def handle(self, event: Event, detail: Any = None) -> None:

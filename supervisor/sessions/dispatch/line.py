@@ -45,7 +45,7 @@ class Line:
         self._give_back = give_back
 
     def extend(self, runs: Iterable[ClaimedRun]) -> list[ClaimedRun]:
-        """Takes the first of them, as many as fit, and returns those."""
+        """Lines up as many of the runs as fit, from the first on, and returns those."""
         now = time.monotonic()
         offered = [Place(run, next(self._slots), now) for run in takewhile(_may_line_up, runs)]
         count = self._channel.line_up(
@@ -61,7 +61,7 @@ class Line:
         return next((place.run for place in self.places if place.slot == slot), None)
 
     def advance(self) -> None:
-        """The first in line begins."""
+        """Records that the first run in line has begun."""
         place = self.places.popleft()
         place.run.leave_line = None
         self._begin(place)

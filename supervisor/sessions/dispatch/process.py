@@ -74,7 +74,7 @@ class Process:
         self.runs: dict[int, ClaimedRun] = {}  # by slot
         self._slots = count(1)
         self.line = Line(channel, self._slots, self._begin_in_turn, pool.give_back)
-        self.takes_a_line = False  # runs may be lined up behind those that it has
+        self.takes_a_line = False  # whether runs may be lined up behind its current one
         self.has_served = False
         self.handled = 0
         self.idle = asyncio.Event()
@@ -86,9 +86,9 @@ class Process:
         self._limits = limits
         self._open = self._closed = False
         self._takes_turns = ready.takes_turns
-        self._awaits_proceed = False  # if its attempt is cut short
+        self._awaits_proceed = False  # whether it waits for a Proceed after a run is cut short
         self._unsent: list[wire.Start] = []
-        self._turn_began_at = 0.0  # when its oldest run did, as far as is known here
+        self._turn_began_at = 0.0  # when its latest run was seen to begin
         self._free_lanes: list[int] = []
         self._passes = 0  # that have ended, for `max_runs`
         self._use = wire.Use(0, "")
@@ -110,7 +110,7 @@ class Process:
 
     @property
     def places(self) -> int:
-        """Its room, and the runs that it has."""
+        """How many runs it can hold at once, counting those that it has."""
         return max(self.room, 0) + len(self.runs)
 
     def open(self) -> None:
@@ -124,7 +124,7 @@ class Process:
         self.end_line()
 
     def end_line(self) -> None:
-        """None is lined up again until it has been idle."""
+        """Breaks its line up. No more runs are lined up until the process has been idle."""
         self.takes_a_line = False
         self.line.break_up()
 
@@ -173,7 +173,7 @@ class Process:
         """Takes all that one read of its pipe gave. A list is consecutive events."""
         self._heard_at, heard = time.monotonic(), set()
         ended: list[float] = []  # how long those attempts took
-        cut_short: list[float] = []  # when those were sent
+        cut_short: list[float] = []  # when the attempts that were cut short had been sent
         has_gone_idle = False
         for frame in frames:
             if isinstance(frame, list):
@@ -189,7 +189,7 @@ class Process:
             elif isinstance(frame, wire.Report) and (run := self.runs.get(frame.slot)):
                 heard.add(frame.slot)
                 if isinstance(frame, wire.Ending):
-                    # By the process's own clock, as this loop may have been slow to read it.
+                    # The process times a Done itself, as this loop may be slow to read it.
                     ended.append(
                         frame.seconds
                         if type(frame) is wire.Done

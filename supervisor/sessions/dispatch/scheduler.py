@@ -67,9 +67,7 @@ class Scheduler:
         self.is_open = True
         self.failure: str | None = None  # why its processes have been given up on
         self.runs: dict[str, ClaimedRun] = {}  # by session
-        self.recent: OrderedDict[str, None] = (
-            OrderedDict()
-        )  # sessions that were used here, besides those
+        self.recent: OrderedDict[str, None] = OrderedDict()  # other sessions that changed lately
         self._commits = commits
         self._lease = lease
         self._feeds = feeds
@@ -236,7 +234,7 @@ class Scheduler:
             process.send()
 
     def _line_up_runs(self) -> None:
-        """Deals the first queue out evenly."""
+        """Shares the runs of the highest rank evenly among the processes' lines."""
         queue = self._queues[rank := max(self._queues)]
         busy = [process for process in self._processes if process.takes_a_line and process.runs]
         for dealt, process in enumerate(busy):

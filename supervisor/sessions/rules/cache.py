@@ -37,7 +37,7 @@ class Cache:
         return self._doubted_for <= 0
 
     def doubt(self) -> None:
-        """An entry has been found out of date."""
+        """Call it when an entry proves out of date. Nothing is assumed for a while after that."""
         self._doubted_for = _DOUBTED_FOR
 
     def clear(self) -> None:

@@ -259,7 +259,7 @@ class UnitOfWork:
                 self._adopt(session)
 
     def _assume(self, entries: Iterable[Cached]) -> bool:
-        """Spares a shared store a round trip. One that is not shared has no writer but this."""
+        """Has a shared store check later that these are unchanged. False if they must be read."""
         sessions = [cached.session for cached in entries]
         return self._cache.is_trusted and self.store.sessions.assume(sessions)
 
