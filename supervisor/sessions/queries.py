@@ -173,7 +173,7 @@ class Queries:
             store = self._store
             if runs := store.runs.open([session], 2):
                 return runs[-1] if runs[0].id == session.cancelling else runs[0]
-            last = store.log.at([(key, session.next_id - 1)])
+            last = store.log.read({key: session.next_id - 1}, 1)[:1]  # it may be in a packed row
             runs = store.runs.get([batch.run for batch in last])
             return next(filter(session.has_events_of, runs), None)
 

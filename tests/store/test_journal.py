@@ -1,12 +1,15 @@
 """Slow streams' events go through SQLite's journal, and read back as if they had not."""
 
+import asyncio
 import contextlib
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from harness import stores
 from harness.stores import commit, message, open_store, sql
+from supervisord_lite.supervisor.sessions.queries import Queries
 from supervisord_lite.supervisor.sessions.rules import commands as do
 from supervisord_lite.supervisor.sessions.rules.cache import Cache
 from supervisord_lite.supervisor.store import schema, sqlite_journal
@@ -94,6 +97,21 @@ def test_slow_streams_cost_a_row_for_each_commit_and_leave_none_when_they_end(tm
         commit(store, *(do.Stop(stream.key, None, do.CANCELLED) for stream in streams))
         assert (rows(store, schema.JOURNAL), rows(store, schema.BATCHES)) == (0, 100)
         assert store.log.read({"w/7": 0}, 2**20)[:-1] == streams[7].batches
+
+
+def test_the_live_run_is_found_if_it_ends_between_two_reads(tmp_path):
+    async def read_and_then_end_the_run(function, *arguments):
+        found = function(*arguments)
+        if function == store.sessions.get:
+            stream.note(commit(store, stream.event()))
+            commit(store, do.Stop(stream.key, None, do.CANCELLED))
+        return found
+
+    with contextlib.closing(open_store({}, tmp_path)) as store:
+        stream = Stream(store, "w/s")
+        stream.note(commit(store, stream.event()))
+        queries = Queries(SimpleNamespace(store=store, read=read_and_then_end_the_run))
+        assert asyncio.run(queries.live_run("w/s")).id == stream.run
 
 
 def test_a_deleted_sessions_tokens_leave_the_journal_while_others_stream_on(launch):
