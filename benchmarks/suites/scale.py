@@ -260,18 +260,24 @@ int fdatasync(int fd) { usleep(DELAY); return syscall(SYS_fdatasync, fd); }
 """
 
 
-@scaled
-def slow_disk(launch, factor):
+@contextlib.contextmanager
+def slow_fsync(milliseconds):
+    """Each sync takes that much longer in the processes that are started meanwhile."""
     with stage.folder() as path, pytest.MonkeyPatch.context() as patch:
         path.chmod(0o755)
-        command = f"cc -shared -fPIC -DDELAY={5000 * factor} -xc - -o slow.so".split()
+        command = f"cc -shared -fPIC -DDELAY={1000 * milliseconds} -xc - -o slow.so".split()
         subprocess.run(command, cwd=path, input=SLOW_DISK, text=True, check=True)
         patch.setenv("LD_PRELOAD", str(path / "slow.so"))
-        with launch(CONFIG) as node:
-            for interface, send in INTERFACES.items():
-                for work, tokens in (("one token", 1), ("200,000 tokens", 200_000)):
-                    once = functools.partial(stream_time, node, send, {"n": tokens})
-                    yield f"fsync of 5 ms, {work}, {interface}", median_of(3, once)
-            many = client.events_per_second(node.port, {"n": 1000}, lambda: client.fresh("w"), 100)
-            yield "fsync of 5 ms, 100 streams of 1,000, HTTP", 100_000 / client.run(many) * 1000
-            yield "fsync of 5 ms, yield to client at p50, HTTP", median_delay(node.port)
+        yield
+
+
+@scaled
+def slow_disk(launch, factor):
+    with slow_fsync(5 * factor), launch(CONFIG) as node:
+        for interface, send in INTERFACES.items():
+            for work, tokens in (("one token", 1), ("200,000 tokens", 200_000)):
+                once = functools.partial(stream_time, node, send, {"n": tokens})
+                yield f"fsync of 5 ms, {work}, {interface}", median_of(3, once)
+        many = client.events_per_second(node.port, {"n": 1000}, lambda: client.fresh("w"), 100)
+        yield "fsync of 5 ms, 100 streams of 1,000, HTTP", 100_000 / client.run(many) * 1000
+        yield "fsync of 5 ms, yield to client at p50, HTTP", median_delay(node.port)
