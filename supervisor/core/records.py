@@ -55,6 +55,11 @@ class Session(Struct, gc=False):
         return name_of(self.key)
 
     @property
+    def is_parked(self) -> bool:
+        """As users see it: a run that is backing off is shown as waiting."""
+        return self.waiting_for not in (None, BACKOFF)
+
+    @property
     def exists(self) -> bool:
         return self.next_seq > self.first_seq
 
@@ -150,6 +155,7 @@ class Step(Struct, gc=False):
     turn: int = 0  # it rises in the order that a run's steps finish
     first_id: int | None = None  # none of its events has a lower one; None: it has none to void
     due_at: StoreTime | None = None
+    answered: bool = False  # the signal or the results came while it waited
     started: NodeTime | None = None
     finished: NodeTime | None = None
     result: bytes | None = None  # or the error

@@ -35,7 +35,8 @@ type _Samples = Iterable[tuple[list[str], float]]
 async def scrape(node: Node, accept: str) -> Response:
     rows, dead = await status.rows(node), []
     with suppress(Unavailable):  # the rest matters most while the store is down
-        dead = [await node.sessions.dead_letters.counts(name) for name in node.config.workers]
+        count = node.sessions.dead_letters.recent_counts
+        dead = [await count(name) for name in node.config.workers]
     registry = CollectorRegistry()  # the default one is the host application's
     registry.register(_Snapshot(node, rows, dead))
     encode, content_type = choose_encoder(accept)

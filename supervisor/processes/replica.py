@@ -39,7 +39,7 @@ class Owner(Protocol):
     def report_failure(self, replica: Replica, why: str) -> None:
         """Runs `on_failure`."""
 
-    def changed(self) -> None: ...
+    def replica_changed(self, replica: Replica) -> None: ...
 
 
 class Replica:
@@ -172,4 +172,4 @@ class Replica:
             self._timer.cancel()
             self._timer = None
         self.state, self.note = step(PROCESS, self.state, state), note
-        self._service.changed()
+        self._service.replica_changed(self)

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -25,6 +25,7 @@ from .lineage import Lineage
 from .output import LogFile
 from .program import ProgramChild
 from .replica import Replica
+from .roster import Roster
 
 log = logging.getLogger("supervisord_lite")
 
@@ -84,6 +85,7 @@ class Service(ABC):
         self.history = History(host.folder.history(name))
         self._file = LogFile(host.folder.log(name), host.config.settings.logs, host.folder.mend)
         self._host = host
+        self._roster = Roster()
         self._change = asyncio.Event()
         self._fill_seats()
 
@@ -99,13 +101,17 @@ class Service(ABC):
 
     @property
     def seats(self) -> list[str]:
-        return [f"processes/{number}" for number in range(self.config.processes)]
+        processes = [f"processes/{number}" for number in range(self.config.processes)]
+        return processes + [f"spares/{number}" for number in range(self._spare_count)]
+
+    @property
+    def _spare_count(self) -> int:
+        return 0
 
     @property
     def state(self) -> ProcessState:
-        states = {replica.state for replica in self.replicas}
         empty: ProcessState = "running" if self.wanted else "stopped"
-        return next((state for state in _LIVELIEST_FIRST if state in states), empty)
+        return next(filter(self._roster.has, _LIVELIEST_FIRST), empty)
 
     @property
     def ready(self) -> bool:
@@ -115,7 +121,7 @@ class Service(ABC):
     @property
     def is_busy(self) -> bool:
         """Whether it has a process, or is about to get one."""
-        return bool(self.children) or any(r.state in ("starting", "backoff") for r in self.replicas)
+        return bool(self.children) or self._roster.has("starting") or self._roster.has("backoff")
 
     @property
     def restarts(self) -> int:
@@ -157,9 +163,10 @@ class Service(ABC):
     async def reconfigure(self, config: Worker | Program) -> None:
         """If what was running fails with the new launch settings, it goes on with the old."""
         old, self.config = self.config, config
-        was_running = self.state == "running"
-        for replica in [r for r in self.replicas if r.seat not in self.seats]:
+        was_running, seats = self.state == "running", set(self.seats)
+        for replica in [r for r in self.replicas if r.seat not in seats]:
             self.replicas.remove(replica)
+            self._roster.remove(replica)
             replica.stop(None)
         try:
             await self.restart(self.replicas if self._differs(old) else self.outdated)
@@ -180,11 +187,11 @@ class Service(ABC):
 
     def may_recycle(self) -> bool:
         """One process at a time, so that the others go on serving."""
-        return not any(r.state == "starting" and not r.is_spare for r in self.replicas)
+        return not self._roster.processes("starting")
 
     def launch(self, replica: Replica) -> Child:
-        if replica.index >= len(self.seats):  # there were more replicas before a reload
-            replica.index = self._free_index()
+        if replica.index >= self.config.processes + self._spare_count:  # a reload has left fewer
+            replica.index = next(self._free_indexes())
         self.children.add(child := self._new_child(replica, self._label(replica)))
         return child
 
@@ -219,19 +226,26 @@ class Service(ABC):
             replica.start_after(delay, why)
         return True
 
-    def changed(self) -> None:
+    def replica_changed(self, replica: Replica) -> None:
+        if replica in self._roster:  # a reload may have removed it
+            self._roster.file(replica)
+        self.changed(replica)
+
+    def changed(self, replica: Replica | None = None) -> None:  # noqa: ARG002
+        """If it is given a replica, nothing else about the service has changed."""
         self.unblock()
         self._announce()
         self.supervision.changed(self)
 
     def unblock(self) -> None:
-        if blocked := [replica for replica in self.replicas if replica.blocked]:
+        if blocked := list(self._roster.blocked):
             blocker = self.supervision.blocker(self)
             for replica in blocked:
                 if blocker:
                     replica.note = f"it is waiting for {blocker}"
                 else:
                     replica.launch()
+                    self._roster.file(replica)
             self._announce()
 
     async def _stop_and_start(self, replica: Replica, grace: float | None) -> None:
@@ -270,15 +284,16 @@ class Service(ABC):
         return self.name if alone else f"{self.name}/{replica.seat.removeprefix('processes/')}"
 
     def _fill_seats(self) -> list[Replica]:
-        taken = {replica.seat for replica in self.replicas}
+        taken, indexes = {replica.seat for replica in self.replicas}, self._free_indexes()
         for seat in self.seats:
             if seat not in taken:
-                self.replicas.append(Replica(self, seat, self._free_index()))
+                self.replicas.append(replica := Replica(self, seat, next(indexes)))
+                self._roster.file(replica)
         return self.replicas[len(taken) :]
 
-    def _free_index(self) -> int:
+    def _free_indexes(self) -> Iterator[int]:
         taken = {replica.index for replica in self.replicas}
-        return next(index for index in itertools.count() if index not in taken)
+        return (index for index in itertools.count() if index not in taken)
 
     def _announce(self) -> None:
         self._change.set()
@@ -300,13 +315,13 @@ class ProgramService(Service):
             return self.wanted and all(replica.completed for replica in self.replicas)
         return super().ready
 
-    def changed(self) -> None:
+    def changed(self, replica: Replica | None = None) -> None:
         # Between its ticks, neither a reload nor its group may start a scheduled program again.
         config = self._host.config
-        has_ended = all(r.completed or r.state == "failed" for r in self.replicas)
-        if has_ended and not self.is_busy and config.schedules_of(self.name):
+        is_between_ticks = not self.is_busy and config.schedules_of(self.name)
+        if is_between_ticks and all(r.completed or r.state == "failed" for r in self.replicas):
             self.wanted &= any(self.name in config.needs(other) for other in config.services)
-        super().changed()
+        super().changed(replica)
 
     def is_failure(self, exit: Exit) -> bool:
         return exit.cause != "exit" or exit.code not in self.config.ok_exit_codes

@@ -1,5 +1,6 @@
 """Lists the runs that failed and the messages that were refused, newest first."""
 
+import time
 from collections.abc import Collection
 
 from supervisord_lite.runtime.values import decode_json
@@ -10,11 +11,15 @@ from .engine import Engine
 from .lists import Page, Place, cursor_of, place_of
 from .queries import View
 
+_ALWAYS_COUNTED = 1000  # failed runs
+_COUNTED_A_SECOND = 5000  # past those, on average
+
 
 class DeadLetters:
     def __init__(self, engine: Engine) -> None:
         self._letters = engine.store.dead_letters
         self._read = engine.read
+        self._large_counts: dict[str, tuple[int, float]] = {}  # by worker, each with its expiry
 
     async def of_worker(self, worker: str, limit: int) -> View:
         """Its counts, and up to `limit` of each kind."""
@@ -25,6 +30,18 @@ class DeadLetters:
         """Each failed run takes time to count, so `most` can stop that count."""
         failed, refused, dropped = await self._read(self._letters.count, worker, most)
         return {"worker": worker, "failed": failed, "refused": refused, "dropped": dropped}
+
+    async def recent_counts(self, worker: str) -> View:
+        """For a caller that polls. A large count is used again, for longer the larger it is."""
+        counts = await self.counts(worker, _ALWAYS_COUNTED)
+        if counts["failed"] < _ALWAYS_COUNTED:
+            self._large_counts.pop(worker, None)
+            return counts
+        failed, expires_at = self._large_counts.get(worker, (0, 0))
+        if expires_at <= time.monotonic():
+            failed = (await self.counts(worker))["failed"]
+            self._large_counts[worker] = failed, time.monotonic() + failed / _COUNTED_A_SECOND
+        return counts | {"failed": failed}
 
     async def failed(self, workers: Collection[str], before: str | None, limit: int) -> Page:
         place, latest = place_of(before), self._letters.latest

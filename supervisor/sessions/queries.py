@@ -341,7 +341,7 @@ class Queries:
 
 def _held_as(session: Session) -> str | None:
     """Why its first open run is out of line, if it is."""
-    return session.waiting_for if session.waiting_for in (None, BACKOFF) else "parked"
+    return "parked" if session.is_parked else session.waiting_for
 
 
 def _step_view(step: Step) -> View:

@@ -102,6 +102,9 @@ class Runs(Protocol):
 
     def delayed(self, key: str, limit: int) -> list[Run]: ...
 
+    def note_parked(self, sessions: Collection[Session]) -> None:
+        """Copies `is_parked` to the first open run of each, so that lists find it by an index."""
+
     def take_out(self, run: str) -> bytes:
         """Removes its row alone, to be added again, and gives its message."""
 
@@ -140,6 +143,11 @@ class Steps(Protocol):
     def get(self, run: str, names: Collection[str]) -> list[Step]: ...
 
     def unfinished(self, run: str) -> list[Step]: ...
+
+    def ending(self, run: str, now: StoreTime) -> list[Step]:
+        """The open waits that are answered or due, and the one that will be due next."""
+
+    def note_answered(self, run: str, names: Collection[str]) -> None: ...
 
     def page(
         self, run: str, from_number: int, limit: int, size: int

@@ -28,7 +28,7 @@ FORMAT = 2
 SESSIONS = Table("sessions_v2", Session)
 STATES = Table("states", key=str, data=bytes)
 TOMBSTONES = Table("tombstones", Tombstone)
-RUNS = Table("runs", Run, message=bytes)
+RUNS = Table("runs", Run, parked=bool, message=bytes)
 CHECKPOINTS = Table("checkpoints", Checkpoint)
 CRASHES = Table("crashes", run=str, record=bytes)
 RUN_LOGS = Table("run_logs", run=str, record=bytes)

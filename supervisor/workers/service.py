@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from supervisord_lite.runtime import wire
 from ..config import Config, Worker
 from ..core.errors import Error
 from ..core.exits import Exit
+from ..core.lifecycles import ProcessState
 from ..processes.child import Child
 from ..processes.environment import identity
 from ..processes.replica import Replica
@@ -21,7 +23,7 @@ from .forkserver import Forkservers
 
 log = logging.getLogger("supervisord_lite")
 
-_ACCOUNTED_FOR = ("running", "stopping", "stopped")
+_OUT_OF_SERVICE: tuple[ProcessState, ...] = ("failed", "backoff", "starting")
 
 
 class WorkerService(Service):
@@ -44,39 +46,44 @@ class WorkerService(Service):
         super().__init__(name, config, host)
 
     @property
-    def seats(self) -> list[str]:
-        spares = range(self.config.spares if self.config.processes else 0)
-        return super().seats + [f"spares/{number}" for number in spares]
+    def _spare_count(self) -> int:
+        return self.config.spares if self.config.processes else 0
 
     def is_failure(self, exit: Exit) -> bool:
         return True
 
-    def changed(self) -> None:
-        spares = [r for r in self.replicas if r.is_spare and r.state == "running"]
-        lost = [r for r in self.replicas if not r.is_spare and r.state not in _ACCOUNTED_FOR]
-        for spare, replica in zip(spares, lost, strict=False):
-            log.info("%s takes over as %s", self._label(spare), self._label(replica))
-            replica.seat, spare.seat = spare.seat, replica.seat
-            for moved in (replica, spare):
-                if moved.child:
-                    moved.child.label = self._label(moved)
-        for replica in self.replicas:
-            child = replica.child
-            serving = replica.state == "running" and not replica.is_spare
-            if serving and isinstance(child, WorkerChild) and child.process:
+    def changed(self, replica: Replica | None = None) -> None:
+        serving, promoted = self._roster.processes("running"), self._promote_spares()
+        # Any of them may have been waiting for its turn to be recycled.
+        concerns_all = replica is None or (self.config.max_runs and self.may_recycle())
+        for one in list(serving) if concerns_all else [*promoted, replica]:
+            if one in serving and isinstance(child := one.child, WorkerChild) and child.process:
                 child.process.open()
                 child.process.recycle_if_due()
         failure = None
         if self.state == "failed":
             failure = f"the processes of {self.name} have failed; `status {self.name}` says why"
         self._engine.set_failure(self.name, failure)
-        super().changed()
+        super().changed(replica)
 
     async def stacks(self) -> list[dict[str, Any]]:
         """Of each of its processes, with those that are loading or on their way out."""
         children = [one for one in self.children if isinstance(one, WorkerChild) and one.pid]
         children.sort(key=lambda child: (child.label, child.started_at))
         return await asyncio.gather(*(child.describe_stacks() for child in children))
+
+    def _promote_spares(self) -> list[Replica]:
+        """Each spare that is ready swaps seats with a replica that is not. Returns those spares."""
+        lost = chain.from_iterable(map(self._roster.processes, _OUT_OF_SERVICE))
+        pairs = list(zip(self._roster.spares("running"), lost, strict=False))
+        for spare, replica in pairs:
+            log.info("%s takes over as %s", self._label(spare), self._label(replica))
+            replica.seat, spare.seat = spare.seat, replica.seat
+            for moved in (replica, spare):
+                self._roster.file(moved)
+                if moved.child:
+                    moved.child.label = self._label(moved)
+        return [spare for spare, _ in pairs]
 
     def _new_child(self, replica: Replica, label: str) -> Child:
         setup = setup_of(self._host.config, self.config, identity(self.name, replica.index))

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-import sqlite3
 
 import pytest
 
@@ -69,6 +68,9 @@ def a_run_with_steps(store, commit, key):
     commit(store, do.Stop(claim.key, None, do.CANCELLED), do.Notify(claim.key))
     store.steps.page("r1", 100, 5, 1000)
     store.steps.unfinished("r1")
+    store.steps.get("r1", ["s5"])
+    store.steps.note_answered("r1", ["s5"])
+    store.steps.ending("r1", store.now())
     store.asks.still_open("w/1", ["wide"])
     store.notices.keys(9)
     store.timers.upcoming(store.now(), 9)
@@ -124,21 +126,6 @@ def a_days_work(store, number):
     store.sessions.count_parked("v", 9)
     store.lists.runs_of(Session("w/5", "w"), 9, 9)
     store.log.rewinds("w/long", 100, 109)
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """Gets an item for each 100 steps of SQLite's virtual machine."""
-    steps = []
-
-    class Counting(sqlite3.Connection):
-        def __init__(self, *args, **options):
-            super().__init__(*args, **options)
-            self.set_progress_handler(lambda: steps.append(1), 100)
-
-    connect = sqlite3.connect
-    monkeypatch.setattr(sqlite3, "connect", lambda *a, **k: connect(*a, **k, factory=Counting))
-    return steps
 
 
 def test_sqlite_takes_no_more_steps_with_many_sessions_stored(tmp_path, steps):

@@ -1,6 +1,12 @@
 """The processes of one worker: their indexes, and their turns at being recycled."""
 
+import asyncio
+
+import pytest
+
 from supervision.tools import command, crash, lines_of, running, worker
+from supervisord_lite.supervisor import Supervisor
+from supervisord_lite.supervisor.processes.replica import Replica
 
 FILES = {
     "model.py": """
@@ -57,3 +63,26 @@ def test_processes_that_reach_max_runs_are_recycled_one_at_a_time(launch):
 def test_with_max_runs_of_one_no_process_has_a_second_run(launch):
     node = launch(worker("w", "model:Model", "processes = 3", "max_runs = 1"), files=FILES)
     assert len({node.ask("w/s") for _ in range(12)}) == 12
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_start_does_not_look_at_each_other_process(
+    tmp_path, monkeypatch, caplog, anyio_backend
+):
+    count, looks = 24, []
+    caplog.set_level("INFO", "supervisord_lite")
+
+    def counted(replica, name):
+        if name == "state":
+            looks.append(replica)
+        return object.__getattribute__(replica, name)
+
+    path = tmp_path / "supervisord-lite.toml"
+    config = worker("w", "operator:is_", f"processes = {count}", "spares = 1")
+    path.write_text(f'[supervisor]\nlisten = "off"\n{config}')
+    monkeypatch.setattr(Replica, "__getattribute__", counted, raising=False)
+    async with Supervisor.from_file(path), asyncio.timeout(60):
+        while caplog.text.count(") is ready") < count + 1:  # `status` would look at them all
+            await asyncio.sleep(0.01)
+    assert count < len(looks) < 30 * count

@@ -53,6 +53,7 @@ class StepRecorder:
         self._to_look_at: set[str] = set()
         self._looks = 0  # commands about waits that are not yet answered
         self._is_polling = False
+        self._was_nudged = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0.0
         self._idle_since: float | None = None
@@ -93,9 +94,12 @@ class StepRecorder:
         """Call it after each read of the pipe."""
         if self._follows_checkpoint:
             self.announce()
-        if self._to_look_at and not self._is_polling:
-            self._is_polling, names, self._to_look_at = True, list(self._to_look_at), set()
-            self._look(do.Await(self._claim, self._run, names, node_time(), self.next_turn()))
+        if (self._to_look_at or (self._was_nudged and self._waits)) and not self._is_polling:
+            is_nudge, names = not self._to_look_at, self._to_look_at or self._waits.copy()
+            self._is_polling, self._to_look_at = True, set()
+            self._was_nudged &= not is_nudge
+            at, turn = node_time(), self.next_turn()
+            self._look(do.Await(self._claim, self._run, names, at, turn, only_ending=is_nudge))
 
     def announce(self) -> None:
         """Stores the steps that are running."""
@@ -104,7 +108,7 @@ class StepRecorder:
 
     def nudge(self) -> None:
         """Something has happened that may end a wait."""
-        self._to_look_at |= self._waits
+        self._was_nudged = bool(self._waits)
         self.flush()
 
     def offer_to_park(self, idle_for: float) -> None:

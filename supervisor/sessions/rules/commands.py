@@ -1,6 +1,6 @@
 """The changes that can be asked of the store. A command's outcome is what it "gives"."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
@@ -311,12 +311,13 @@ class SaveSteps(StepCommand):
 class Await(StepCommand):
     """Begins a wait if there is a new one, and gives those of the named waits that are over."""
 
-    names: Sequence[str]
+    names: Collection[str]
     at: NodeTime
     turn: int
     new: Step | None = None
     seconds: float | None = None
     asks: Sends | None = None
+    only_ending: bool = False  # all were looked at before, so only the answered or due are read
 
     def keys(self) -> Sequence[str]:
         return (self.claim.key, *self.asks.keys) if self.asks else (self.claim.key,)

@@ -60,8 +60,8 @@ def _take_answers(unit: UnitOfWork, session: Session, answers: dict[str, Notice]
     if failed := [ask for ask in asks if ask.status != "done"]:
         _abandon_the_rest(unit, session, failed)
     names = {ask.name for ask in asks}
-    if names - table.still_open(session.key, names):
-        runs.nudge(unit, session)
+    if answered := names - table.still_open(session.key, names):
+        runs.nudge(unit, session, asks[0].asker, answered)
 
 
 def _abandon_the_rest(unit: UnitOfWork, session: Session, failed: list[Ask]) -> None:

@@ -109,11 +109,12 @@ class Reports:
                 raise waits.RunMustFail(refusal.reason, refusal.message)
             if command.new:
                 waits.begin(unit, self._deliveries, run, command)
-            found = waits.settle(unit, run, command.names, command.at, command.turn)
+            found = waits.look(unit, run, command)
         except waits.RunMustFail as failure:
             self._fail(session, run, failure.ending, command.at)
             return None
-        due = [one.due_at - unit.now for one in found if one.status == "waiting" and one.due_at]
+        left = [one.due_at - unit.now for one in found if one.status == "waiting" and one.due_at]
+        due = [seconds for seconds in left if seconds > 0]  # the attempt has not named the others
         return do.Records([one for one in found if one.status != "waiting"], min(due, default=None))
 
     def _park(self, session: Session, command: do.Park) -> None:

@@ -4,7 +4,7 @@ Cancels and timeouts are decided here. `stop` records a cancel, and `forced_endi
 cancelled or overdue run ends so, whatever its attempt reports.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import json
 
@@ -114,8 +114,9 @@ def wake_if_due(unit: UnitOfWork, session: Session) -> None:
         unit.set_waiting_for(session, None)
 
 
-def nudge(unit: UnitOfWork, session: Session) -> None:
-    """One of its run's waits can end. A parked run is woken, and an owner sees the count change."""
+def nudge(unit: UnitOfWork, session: Session, run_id: str, waits: Collection[str]) -> None:
+    """Those waits can end. A parked run is woken, and an owner sees the count change."""
+    unit.store.steps.note_answered(run_id, waits)
     session.wakeups += 1
     unit.touch(session)
     if session.waiting_for not in (None, BACKOFF, RETRY):

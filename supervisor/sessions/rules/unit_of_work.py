@@ -59,6 +59,7 @@ class UnitOfWork:
         self._need_full_save: dict[str, Session] = {}  # changed by more than events
         self._new_runs: dict[str, Work] = {}
         self._changed_runs: dict[str, Run] = {}
+        self._parked_or_woken: dict[str, Session] = {}
         self._removed: list[Session] = []
         self.lock(keys)
         self.look_up(run_ids)
@@ -102,7 +103,9 @@ class UnitOfWork:
 
     def set_waiting_for(self, session: Session, waiting_for: str | None) -> None:
         self._count_for_worker(session, -1)
-        session.waiting_for = waiting_for
+        was_parked, session.waiting_for = session.is_parked, waiting_for
+        if session.is_parked != was_parked:
+            self._parked_or_woken[session.key] = session
         self._count_for_worker(session, +1)
         self.touch(session)
 
@@ -211,6 +214,8 @@ class UnitOfWork:
     def flush(self) -> None:
         store = self.store
         self.flush_runs()
+        if self._parked_or_woken:
+            store.runs.note_parked(self._parked_or_woken.values())
         for session in self.changed.values():
             session.version += 1
         saved, batches = self._need_full_save, self.batches

@@ -4,6 +4,9 @@ Signals and answers are stored apart from the wait, and only nudge its session. 
 ended by `settle`, which the run's owner asks for: when the wait begins, after each nudge, when its
 time is up, and last as the run is parked. All of that happens under the session's lock, so what
 comes before the parking is seen by it, and what comes after it wakes the run.
+
+A run may have thousands of waits at once. So a nudge marks the wait that it is for as `answered`,
+and the owner then reads only the waits that are marked or due.
 """
 
 from collections.abc import Collection, Sequence
@@ -47,12 +50,20 @@ def begin(unit: UnitOfWork, deliveries: Deliveries, run: Run, command: do.Await)
         deliveries.add(letters.values(), command.at, asker=run)
 
 
-def settle(
-    unit: UnitOfWork, run: Run, names: Collection[str], at: NodeTime, turn: int
-) -> list[Step]:
-    """Ends those of these waits that can end. Returns them all. Raises RunMustFail."""
+def look(unit: UnitOfWork, run: Run, command: do.Await) -> list[Step]:
+    """Returns the waits that it has read, of which some may have ended. Raises RunMustFail."""
+    if command.only_ending:
+        found = unit.store.steps.ending(run.id, unit.now)
+    else:
+        found = unit.store.steps.get(run.id, command.names)
+    named = [wait for wait in found if wait.name in command.names]
+    settle(unit, run, named, command.at, command.turn)
+    return found
+
+
+def settle(unit: UnitOfWork, run: Run, waits: Sequence[Step], at: NodeTime, turn: int) -> None:
+    """Ends those of these waits that can end. Raises RunMustFail."""
     store = unit.store
-    waits = store.steps.get(run.id, names)
     waiting = [wait for wait in waits if wait.status == "waiting"]
     for_signals = [wait.name for wait in waiting if wait.kind == "signal"]
     for_runs = [wait.name for wait in waiting if wait.kind not in ("signal", "sleep")]
@@ -74,18 +85,18 @@ def settle(
             wait.finished, wait.turn = at, turn
         store.steps.save(over)
         unit.has_written = True
-    return waits
 
 
 def park(unit: UnitOfWork, session: Session, run: Run, command: do.Park) -> None:
     """If one of the waits is over already, the run stays in line. Raises RunMustFail."""
     run.waking = True
-    waits = settle(unit, run, command.names, command.at, command.turn)
+    waits = unit.store.steps.get(run.id, command.names)
+    settle(unit, run, waits, command.at, command.turn)
     if not waits or any(wait.status != "waiting" for wait in waits):
         unit.go_to_back_of_line(session)
         return
     if any(wait.kind == "ask" for wait in waits):
-        _check_no_cycle(unit, session, command.names)
+        _check_no_cycle(unit, session, set(command.names))
     first = min(waits, key=lambda wait: wait.number)
     due_at = min((wait.due_at for wait in waits if wait.due_at is not None), default=None)
     runs.park(unit, session, f"{first.kind.removesuffix('_all')}:{first.name}", due_at)
@@ -112,7 +123,7 @@ def signal(unit: UnitOfWork, session: Session, command: do.Signal) -> Run | Erro
     store.signals.add(Signal(run.id, name, unit.now, command.value))
     unit.has_written = True
     if is_awaited:
-        runs.nudge(unit, session)
+        runs.nudge(unit, session, run.id, [name])
     return run
 
 
@@ -140,7 +151,7 @@ def _take_answers(unit: UnitOfWork, wait: Step) -> None:
         unit.store.asks.remove(wait.run, wait.name)
 
 
-def _check_no_cycle(unit: UnitOfWork, session: Session, names: Sequence[str]) -> None:
+def _check_no_cycle(unit: UnitOfWork, session: Session, names: Collection[str]) -> None:
     """An ask waits for its session's current run, and so for whatever that has asked.
 
     Of the runs in a cycle, the last to be parked sees all of it.

@@ -4,14 +4,15 @@ from collections.abc import Collection
 from itertools import starmap
 
 from ...core.clocks import StoreTime
-from ...core.records import BACKOFF, Run, Session
+from ...core.records import Run, Session
 from ..schema import RUNS, SESSIONS
 from ..sql import LIMIT, Parameter, Statement
 from .base import KEY, TIME, WORKER, WORKER_OF_KEY, Repository
 
-_UNPARKED = Parameter("unparked", bool)  # whether the runs that are not parked are wanted
+# A parked run is stored as waiting. The index `runs_listed` has this same expression.
+_LISTED_AS = "(CASE WHEN parked AND status = 'waiting' THEN 'parked' ELSE status END)"
 _END, _SINCE = Parameter("end_key", str), Parameter("since", float)
-_ID, _STATUS, _PARKED = RUNS["id"], RUNS["status"], Parameter("parked", bool)
+_ID, _STATUS = RUNS["id"], RUNS["status"]
 _FIRST, _BEFORE = Parameter("first_number", int), Parameter("end_number", int)
 
 
@@ -23,22 +24,14 @@ class Lists(Repository):
         _END,
         LIMIT,
     )
-    # A parked run is stored as waiting, and only its session's row tells the two apart. So a
-    # list that wants only one of the two also reads the other's rows, until its page is full.
     _RUNS = Statement(
         t"""SELECT submitted, id FROM {RUNS} AS r
-        WHERE {WORKER_OF_KEY} = {WORKER} AND status = {_STATUS}
+        WHERE {WORKER_OF_KEY} = {WORKER} AND {_LISTED_AS} = {_STATUS}
         AND submitted >= {_SINCE} AND (submitted, id) < ({TIME}, {_ID})
-        AND (
-            SELECT r.seq >= first_seq AND CASE
-                WHEN r.status = 'waiting' AND r.seq = open_seq AND waiting_for <> '{BACKOFF}'
-                THEN {_PARKED} ELSE {_UNPARKED} END
-            FROM {SESSIONS} AS s WHERE s.key = r.key
-        ) ORDER BY submitted DESC, id DESC LIMIT {LIMIT}""",
+        AND (SELECT r.seq >= first_seq FROM {SESSIONS} AS s WHERE s.key = r.key)
+        ORDER BY submitted DESC, id DESC LIMIT {LIMIT}""",
         WORKER,
         _STATUS,
-        _PARKED,
-        _UNPARKED,
         _SINCE,
         TIME,
         _ID,
@@ -68,9 +61,7 @@ class Lists(Repository):
         before: tuple[StoreTime, str],
         limit: int,
     ) -> list[tuple[StoreTime, str]]:
-        stored = {"waiting" if status == "parked" else status for status in statuses}
-        kinds = [(status, "parked" in statuses, status in statuses) for status in stored]
-        rows = [(worker, *kind, since, *before, limit) for worker in workers for kind in kinds]
+        rows = [(one, status, since, *before, limit) for one in workers for status in statuses]
         return sorted(map(tuple, self._db.select_each(self._RUNS, rows)), reverse=True)[:limit]
 
     def runs_of(self, session: Session, before: int, limit: int) -> list[Run]:

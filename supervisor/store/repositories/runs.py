@@ -23,7 +23,7 @@ from ..schema import (
     SIGNALS,
     STEPS,
 )
-from ..sql import LIMIT, Parameter, Statement, looked_up, singles
+from ..sql import FROM_ROWS, LIMIT, Parameter, Statement, looked_up, singles
 from .base import KEY, TIME, Repository
 
 _ID, _SEQ, _IDEMPOTENCY = RUNS["id"], RUNS["seq"], RUNS["idempotency"]
@@ -38,6 +38,13 @@ _changes_of = attrgetter(*_CHANGING)
 class Runs(Repository):
     _ADD = RUNS.insert()
     _SAVE = RUNS.update(*_CHANGING)
+    _NOTE_PARKED = Statement(
+        t"""UPDATE {RUNS} AS t SET parked = {RUNS["parked"]} {FROM_ROWS}
+        WHERE t.key = {looked_up(KEY)} AND t.seq = {looked_up(_SEQ)}""",
+        KEY,
+        _SEQ,
+        RUNS["parked"],
+    )
     _REMOVE_ROW = RUNS.delete("id")
     _REMOVE = (
         _REMOVE_ROW,
@@ -108,7 +115,7 @@ class Runs(Repository):
     )
 
     def add(self, runs: Sequence[tuple[Run, bytes]]) -> None:
-        self._db.write_each(self._ADD, [(*astuple(run), message) for run, message in runs])
+        self._db.write_each(self._ADD, [(*astuple(run), False, body) for run, body in runs])
 
     def get(self, ids: Collection[str]) -> list[Run]:
         return list(starmap(Run, self._db.select_each(self._GET, singles(ids))))
@@ -144,6 +151,10 @@ class Runs(Repository):
 
     def delayed(self, key: str, limit: int) -> list[Run]:
         return list(starmap(Run, self._db.select(self._DELAYED, key, limit)))
+
+    def note_parked(self, sessions: Collection[Session]) -> None:
+        rows = [(session.key, session.open_seq, session.is_parked) for session in sessions]
+        self._db.write_each(self._NOTE_PARKED, rows)
 
     def take_out(self, run: str) -> bytes:
         message = self.messages([run])[run]

@@ -5,10 +5,11 @@ from itertools import accumulate, starmap
 
 from msgspec.structs import astuple
 
+from ...core.clocks import StoreTime
 from ...core.records import Signal, Step
 from ..schema import SIGNALS, STEPS
 from ..sql import FROM_ROWS, LIMIT, Parameter, Statement, looked_up
-from .base import Repository
+from .base import TIME, Repository
 
 _RUN, _NAME, _NUMBER = STEPS["run"], STEPS["name"], STEPS["number"]
 _HEIR, _LAST = Parameter("heir", str), Parameter("last", int)
@@ -27,6 +28,22 @@ class Steps(Repository):
     )
     _GET = Statement(t"{_SELECT} AND name = {_NAME}", _RUN, _NAME)
     _UNFINISHED = Statement(t"{_SELECT} AND {_IS_UNFINISHED}", _RUN)
+    _WAITS = t"{_SELECT} AND {_IS_UNFINISHED} AND answered"
+    _ENDING = Statement(
+        t"""{_WAITS} = true
+        UNION ALL {_WAITS} = false AND due_at <= {TIME}
+        UNION ALL SELECT * FROM (
+            {_WAITS} = false AND due_at > {TIME} ORDER BY due_at LIMIT 1
+        ) AS next_due""",
+        _RUN,
+        TIME,
+    )
+    _ANSWERED = Statement(
+        t"""UPDATE {STEPS} AS t SET answered = true {FROM_ROWS}
+        WHERE t.run = {looked_up(_RUN)} AND t.name = {looked_up(_NAME)}""",
+        _RUN,
+        _NAME,
+    )
     _SIZES = Statement(
         t"""SELECT number, coalesce(length(result), 0) FROM {STEPS}
         WHERE run = {_RUN} AND number >= {_NUMBER} ORDER BY number LIMIT {LIMIT}""",
@@ -65,6 +82,12 @@ class Steps(Repository):
 
     def unfinished(self, run: str) -> list[Step]:
         return list(starmap(Step, self._db.select(self._UNFINISHED, run)))
+
+    def ending(self, run: str, now: StoreTime) -> list[Step]:
+        return list(starmap(Step, self._db.select(self._ENDING, run, now)))
+
+    def note_answered(self, run: str, names: Collection[str]) -> None:
+        self._db.write_each(self._ANSWERED, [(run, name) for name in names])
 
     def page(
         self, run: str, from_number: int, limit: int, size: int

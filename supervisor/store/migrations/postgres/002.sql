@@ -80,14 +80,20 @@ ALTER TABLE runs
     ADD priority bigint NOT NULL DEFAULT 0,
     ADD traceparent text,
     ADD has_steps boolean NOT NULL DEFAULT false,
-    ADD waking boolean NOT NULL DEFAULT false;
+    ADD waking boolean NOT NULL DEFAULT false,
+    ADD parked boolean NOT NULL DEFAULT false;
 UPDATE runs AS r
     SET error = (SELECT data FROM batches AS b WHERE b.key = r.key AND b.last_id = r.last_id)
     WHERE dead;
 DROP INDEX runs_dead;
 CREATE INDEX runs_timed ON runs (times_out_at) WHERE times_out_at IS NOT NULL AND last_id IS NULL;
 CREATE INDEX runs_called ON runs (caller) WHERE caller IS NOT NULL AND last_id IS NULL;
-CREATE INDEX runs_listed ON runs (split_part(key, '/', 1), status, submitted, id);
+CREATE INDEX runs_listed ON runs (
+    split_part(key, '/', 1),
+    (CASE WHEN parked AND status = 'waiting' THEN 'parked' ELSE status END),
+    submitted,
+    id
+);
 CREATE INDEX runs_failed ON runs (split_part(key, '/', 1), settled, seq) WHERE error IS NOT NULL;
 CREATE INDEX runs_dead_letters ON runs (split_part(key, '/', 1), settled, id) WHERE dead;
 
@@ -124,13 +130,15 @@ CREATE TABLE steps (
     turn bigint NOT NULL,
     first_id bigint,
     due_at float8,
+    answered boolean NOT NULL DEFAULT false,
     started float8,
     finished float8,
     result bytea,
     PRIMARY KEY (run, name)
 );
 CREATE INDEX steps_in_order ON steps (run, number);
-CREATE INDEX steps_unfinished ON steps (run) WHERE status IN ('running', 'waiting', 'interrupted');
+CREATE INDEX steps_unfinished ON steps (run, answered, due_at)
+    WHERE status IN ('running', 'waiting', 'interrupted');
 
 CREATE TABLE signals (
     run text COLLATE "C" NOT NULL,

@@ -73,6 +73,7 @@ CREATE TABLE runs (
     settled REAL,
     has_steps INTEGER NOT NULL DEFAULT 0,
     waking INTEGER NOT NULL DEFAULT 0,
+    parked INTEGER NOT NULL DEFAULT 0,
     message BLOB NOT NULL  -- last, so that reading the rest skips its overflow pages
 ) STRICT;
 INSERT INTO runs (
@@ -91,7 +92,12 @@ CREATE INDEX runs_idempotent ON runs (key, idempotency) WHERE idempotency IS NOT
 CREATE INDEX runs_due ON runs (deadline) WHERE deadline IS NOT NULL AND last_id IS NULL;
 CREATE INDEX runs_timed ON runs (times_out_at) WHERE times_out_at IS NOT NULL AND last_id IS NULL;
 CREATE INDEX runs_called ON runs (caller) WHERE caller IS NOT NULL AND last_id IS NULL;
-CREATE INDEX runs_listed ON runs (substr(key, 1, instr(key, '/') - 1), status, submitted, id);
+CREATE INDEX runs_listed ON runs (
+    substr(key, 1, instr(key, '/') - 1),
+    (CASE WHEN parked AND status = 'waiting' THEN 'parked' ELSE status END),
+    submitted,
+    id
+);
 CREATE INDEX runs_failed ON runs (substr(key, 1, instr(key, '/') - 1), settled, seq)
     WHERE error IS NOT NULL;
 CREATE INDEX runs_dead_letters ON runs (substr(key, 1, instr(key, '/') - 1), settled, id) WHERE dead;
@@ -133,13 +139,15 @@ CREATE TABLE steps (
     turn INTEGER NOT NULL,
     first_id INTEGER,
     due_at REAL,
+    answered INTEGER NOT NULL DEFAULT 0,
     started REAL,
     finished REAL,
     result BLOB,
     PRIMARY KEY (run, name)
 ) STRICT;
 CREATE INDEX steps_in_order ON steps (run, number);
-CREATE INDEX steps_unfinished ON steps (run) WHERE status IN ('running', 'waiting', 'interrupted');
+CREATE INDEX steps_unfinished ON steps (run, answered, due_at)
+    WHERE status IN ('running', 'waiting', 'interrupted');
 
 CREATE TABLE signals (
     run TEXT NOT NULL,
