@@ -14,7 +14,7 @@ import stage
 from feature_work import prose
 from figures import benchmark, cost, median_of, timed
 from interfaces import INTERFACES
-from suites.scale import post_many, scaled, slow_fsync
+from suites.scale import LIMITS, post_many, scaled, slow_fsync
 from suites.waits import post_all
 
 from harness import wait_for
@@ -51,11 +51,11 @@ def output(node, *arguments, **options):
     return answer.stdout
 
 
-def all_pages(node, path, field):
+def all_pages(node, path, field, following="next"):
     rows = []
     while path:
         page = node.http.get(path).raise_for_status().json()
-        rows, path = rows + page[field], page["next"]
+        rows, path = rows + page[field], page[following]
     return rows
 
 
@@ -133,7 +133,7 @@ def priorities(node, scale):
         node.wait_row("/ranked", handled=len(ranks))
 
     took, _ = timed(send_and_run)
-    runs = sorted(node.client.runs("ranked"), key=lambda run: run["started_at"])
+    runs = sorted(node.client.runs("ranked"), key=lambda run: run["times"]["node"]["started"])
     assert [run["priority"] for run in runs] == sorted(ranks, reverse=True)
     yield f"{scale.usual(50)} jobs of mixed priorities, HTTP", took
 
@@ -210,7 +210,7 @@ def descriptions(node, factor):
     count = 500 * factor
     run = node.send(session := fresh_session("parallel_steps"), count)
     node.wait_run(session, run, "done")
-    took, steps = timed(all_pages, node, f"/runs/{run}/steps", "steps")
+    took, steps = timed(all_pages, node, f"/runs/{run}/steps", "steps", "next_steps")
     assert len(steps) == count
     yield "reading a run's 500 steps, HTTP", took
     took, info = timed(node.client.run(run).info)
@@ -230,7 +230,7 @@ def schedules(node, factor):
         f'worker = "echo"\nmessage = {n}\n'
         for n in range(count)
     )
-    node.configure(CONFIG + "".join(tables))
+    node.configure(CONFIG + "".join(tables) + LIMITS)
 
     def planned():
         return sum(bool(row.get("next_at")) for row in node.rows().values()) == count

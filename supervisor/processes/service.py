@@ -231,7 +231,7 @@ class Service(ABC):
             self._roster.file(replica)
         self.changed(replica)
 
-    def changed(self, replica: Replica | None = None) -> None:  # noqa: ARG002
+    def changed(self, replica: Replica | None = None) -> None:
         """If it is given a replica, nothing else about the service has changed."""
         self.unblock()
         self._announce()

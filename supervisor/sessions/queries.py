@@ -12,7 +12,7 @@ from supervisord_lite.runtime.values import EMPTY_STATE, decode_json, unpack_sta
 
 from ..core.clocks import rfc3339
 from ..core.errors import Expired, NotFound
-from ..core.records import BACKOFF, Batch, Run, Session, Step
+from ..core.records import Batch, Run, Session, Step
 from ..core.run_logs import RunLog
 from ..core.urls import session_path
 from .engine import Engine

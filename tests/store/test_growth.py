@@ -5,9 +5,9 @@ import contextlib
 import types
 
 import pytest
+from store.test_plans import STORED, fill
 
 from harness.stores import commit, message, open_store, sql
-from store.test_plans import STORED, fill
 from supervisord_lite.supervisor.core.records import Step
 from supervisord_lite.supervisor.sessions import dead_letters
 from supervisord_lite.supervisor.sessions.rules import commands as do

@@ -3,8 +3,8 @@
 import asyncio
 
 import pytest
-
 from supervision.tools import command, crash, lines_of, running, worker
+
 from supervisord_lite.supervisor import Supervisor
 from supervisord_lite.supervisor.processes.replica import Replica
 

@@ -15,6 +15,7 @@ _RUN, _NAME, _NUMBER = STEPS["run"], STEPS["name"], STEPS["number"]
 _HEIR, _LAST = Parameter("heir", str), Parameter("last", int)
 _SELECT = t"SELECT {STEPS.fields} FROM {STEPS} WHERE run = {_RUN}"
 _IS_UNFINISHED = "status IN ('running', 'waiting', 'interrupted')"
+_BY_NUMBER = "number >= 0 AND number"  # with the condition of the index `steps_in_order`
 _AFTER_RUN = ", ".join(list(STEPS.columns)[1:])
 _REPLACED = ", ".join(
     f"{name} = excluded.{name}" for name in list(STEPS.columns)[2:] if name != "first_id"
@@ -46,13 +47,16 @@ class Steps(Repository):
     )
     _SIZES = Statement(
         t"""SELECT number, coalesce(length(result), 0) FROM {STEPS}
-        WHERE run = {_RUN} AND number >= {_NUMBER} ORDER BY number LIMIT {LIMIT}""",
+        WHERE run = {_RUN} AND {_BY_NUMBER} >= {_NUMBER} ORDER BY number LIMIT {LIMIT}""",
         _RUN,
         _NUMBER,
         LIMIT,
     )
     _BETWEEN = Statement(
-        t"{_SELECT} AND number BETWEEN {_NUMBER} AND {_LAST} ORDER BY number", _RUN, _NUMBER, _LAST
+        t"{_SELECT} AND {_BY_NUMBER} BETWEEN {_NUMBER} AND {_LAST} ORDER BY number",
+        _RUN,
+        _NUMBER,
+        _LAST,
     )
     _VOIDED = Statement(
         t"""UPDATE {STEPS} AS t SET first_id = NULL {FROM_ROWS}

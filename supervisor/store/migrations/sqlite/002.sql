@@ -145,7 +145,9 @@ CREATE TABLE steps (
     result BLOB,
     PRIMARY KEY (run, name)
 ) STRICT;
-CREATE INDEX steps_in_order ON steps (run, number);
+-- Its condition always holds. It keeps a search by name from using this index, and so reading all
+-- the steps of the run.
+CREATE INDEX steps_in_order ON steps (run, number) WHERE number >= 0;
 CREATE INDEX steps_unfinished ON steps (run, answered, due_at)
     WHERE status IN ('running', 'waiting', 'interrupted');
 
