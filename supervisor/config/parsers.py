@@ -1,11 +1,11 @@
 """Parsers for the values that have a syntax of their own. Each error says what to write."""
 
-import ipaddress
 import re
 import shlex
 import signal
 from typing import NamedTuple
-from urllib.parse import urlsplit
+lazy import ipaddress
+lazy from urllib.parse import urlsplit
 
 from ..core.rights import RIGHTS
 
@@ -72,6 +72,15 @@ def handler(value: object) -> str:
     if module.endswith(".py") or not all(map(str.isidentifier, f"{module}.{name}".split("."))):
         raise ValueError(f'{value!r} is not "module:name"; for reply() in chat.py, "chat:reply"')
     return f"{module}:{name}"
+
+
+def modules(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise ValueError('write a list of modules, like ["langgraph", "numpy"]')
+    for name in (names := [item.strip() for item in value]):
+        if name.endswith(".py") or not all(map(str.isidentifier, name.split("."))):
+            raise ValueError(f'{name!r} is not a module; write it as after `import`, like "a_b.c"')
+    return tuple(dict.fromkeys(names))
 
 
 def command(value: object) -> tuple[str, ...]:

@@ -9,7 +9,8 @@ from .lineage import Lineage
 from .tree import Tree
 
 _SHORTEST_PAUSE = 2.0
-_CPU_SHARE = 0.0005  # with many processes, sampling slows down to stay within this
+_PAUSE_PER_PROCESS = 0.6  # so an idle node with many of them costs no more than one with a few
+_CPU_SHARE = 0.0005  # on a crowded machine, sampling slows down further to stay within this
 _MEMORY_PAUSE = 0.25
 _SAVE_EVERY = 300.0
 
@@ -19,11 +20,14 @@ async def record_usage(tree: Tree, lineage: Lineage) -> None:
     while True:
         await asyncio.sleep(pause)
         began, families = time.thread_time(), lineage.members()
+        sampled = 0
         for service in tree.services.values():
             for replica in service.replicas:
                 if replica.child and (usage := replica.child.usage(families)):
                     service.history.seat(replica.seat).sample(usage)
-        pause = max((time.thread_time() - began) / _CPU_SHARE, _SHORTEST_PAUSE)
+                    sampled += 1
+        cost = time.thread_time() - began
+        pause = max(_SHORTEST_PAUSE, sampled * _PAUSE_PER_PROCESS, cost / _CPU_SHARE)
         if time.monotonic() - saved_at > _SAVE_EVERY:
             saved_at = time.monotonic()
             for service in tree.services.values():
@@ -32,12 +36,13 @@ async def record_usage(tree: Tree, lineage: Lineage) -> None:
 
 async def enforce_memory(tree: Tree, lineage: Lineage) -> None:
     """A process answers for its descendants too."""
+    await tree.limits_memory.wait()
     while True:
         limited = [service for service in tree.services.values() if service.config.max_memory]
         members = lineage.members() if limited else {}
         for service in limited:
             limit = service.config.max_memory
-            for child in [child for child in service.children if child.gauge]:
+            for child in [one for one in (*service.children, *service.helpers) if one.gauge]:
                 if (used := await _memory(members.get(child.tag) or [child.pid], limit)) > limit:
                     child.outgrew(f"it used {show_size(used)}, past max_memory, {show_size(limit)}")
         await asyncio.sleep(_MEMORY_PAUSE if limited else _SHORTEST_PAUSE)
