@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from harness import wait_for
 from harness.stores import checkpoint, commit, message, sends
 from supervisord_lite.runtime.values import EMPTY_STATE
 from supervisord_lite.supervisor.core.records import Crashes
@@ -94,3 +95,19 @@ def test_it_forgets_the_sessions_that_were_used_longest_ago(store):
         messages = [message(f"w/{number}-{n}") for n in range(1500)]
         commit(store, do.Accept(messages), cache=cache)
     assert [bool(cache.get(f"w/{number}-0")) for number in range(3)] == [False, True, True]
+
+
+def test_a_delayed_run_that_falls_due_as_a_run_ends_skips_no_message(store):
+    """The cache still has it at the place that it took when it was sent."""
+    cache = Cache(0)
+    sent = [message("w/a"), message("w/a", delay=1e-6), message("w/a")]
+    first, delayed, second = (one.run for one in sent)
+    [grant] = commit(store, do.Accept(sent), claim=1, cache=cache).grants
+    wait_for(lambda: store.timers.upcoming(store.now(), 1))
+    order = [first]
+    for more in ([do.Fire("w/a")], []):
+        claim = do.Claim("w/a", grant.session.claim)
+        end = do.Settle(claim, order[-1], do.Ending("done", result=b"0"), 1.0, 1.0)
+        [grant] = commit(store, *more, end, claim=1, cache=cache).grants
+        order.append(grant.work.run.id)
+    assert order == [first, second, delayed]

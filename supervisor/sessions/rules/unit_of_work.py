@@ -303,7 +303,9 @@ class UnitOfWork:
                 if work.run.seq == session.open_seq:
                     run = self.runs.get(work.run.id) or self.know(replace(work.run))
                     is_untried = run.status == "waiting" and not run.attempts
-                    return Work(run, work.message, work.checkpoint) if is_untried else None
+                    is_first = run.seq == session.open_seq  # a delayed run moves when it is due
+                    is_next = is_untried and is_first
+                    return Work(run, work.message, work.checkpoint) if is_next else None
         return None
 
 
