@@ -104,3 +104,13 @@ def echo(ctx, message):
 def talk(ctx, request):
     messages = chat.messages(request)
     yield f"{len(messages)} messages"
+
+
+class Register:
+    """Asked with True, it returns the sessions that it has served, in order."""
+
+    def __init__(self):
+        self.served = []
+
+    def __call__(self, ctx, is_question):
+        return self.served if is_question else self.served.append(ctx.session)

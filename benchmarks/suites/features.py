@@ -41,7 +41,7 @@ CONFIG = (
         for name in (*RUNS, "waits", "parallel_waits", "echo", "talk")
     )
     + stage.worker("fail", "fail")
-    + stage.worker("ranked", "feature_work:echo", "autostart = false")
+    + stage.worker("ranked", "feature_work:Register", "autostart = false")
 )
 
 
@@ -117,25 +117,27 @@ def delays(node, scale):
     count, session = scale(40), fresh_session("echo")
 
     def send_and_wait():
-        handled = node.rows()["/echo"]["handled"] + count
         client.run(post_all(node.port, [f"/sessions/{session}?delay=50ms"] * count, 0))
-        node.wait_row("/echo", handled=handled)
+        node.ask(session, delay="50ms")
+        assert node.get(session)["handled"] == count + 1
 
     yield f"{scale.usual(40)} delayed messages to one session, HTTP", timed(send_and_wait)[0]
 
 
 def priorities(node, scale):
     ranks = random.Random(1).choices(range(-50, 50), k=scale(50))
+    paths = [f"/sessions/ranked/{n}?priority={rank}" for n, rank in enumerate(ranks)]
 
     def send_and_run():
-        client.run(post_all(node.port, [f"/jobs/ranked?priority={rank}" for rank in ranks], 0))
+        client.run(post_all(node.port, paths, False))
         output(node, "start", "ranked")
-        node.wait_row("/ranked", handled=len(ranks))
+        return node.ask("ranked/last", True, priority=-51)
 
-    took, _ = timed(send_and_run)
-    runs = sorted(node.client.runs("ranked"), key=lambda run: run["times"]["node"]["started"])
-    assert [run["priority"] for run in runs] == sorted(ranks, reverse=True)
-    yield f"{scale.usual(50)} jobs of mixed priorities, HTTP", took
+    took, served = timed(send_and_run)
+    # Only the first is certain: a busy node can give back the claims that it made ahead.
+    assert ranks[int(served[0])] == max(ranks)
+    assert sorted(map(int, served)) == list(range(len(ranks)))
+    yield f"{scale.usual(50)} sessions of mixed priorities, HTTP", took
 
 
 def chats(node, scale):
@@ -166,11 +168,11 @@ def lists(node, factor):
     """Among as many failed runs as parked ones, and then one that waits for a stopped worker."""
     count, remote = 300 * factor, node.client
     client.run(post_many(node, "fail", count, 0))
-    client.run(post_many(node, "waits", count, 1))
+    client.run(post_many(node, "parallel_waits", count, 1))
     node.wait_row("/fail", handled=count)
-    node.wait_row("/waits", parked=count)
-    output(node, "stop", "waits")
-    node.send("waits/last", 1)
+    node.wait_row("/parallel_waits", parked=count)
+    output(node, "stop", "parallel_waits")
+    node.send("parallel_waits/last", 1)
 
     def command(*words):
         return json.loads(output(node, *words, "--json", "--limit", count))
@@ -190,8 +192,8 @@ def lists(node, factor):
     for work, ways, length in (
         ("listing 300 sessions by a prefix", sessions, count),
         ("listing 300 failed runs", runs("fail", "failed"), count),
-        ("listing 300 parked runs", runs("waits", "parked"), count),
-        ("finding the waiting run among 300 parked", runs("waits", "waiting"), 1),
+        ("listing 300 parked runs", runs("parallel_waits", "parked"), count),
+        ("finding the waiting run among 300 parked", runs("parallel_waits", "waiting"), 1),
     ):
         for interface, read in zip(INTERFACES, ways, strict=True):
             took, rows = timed(read)

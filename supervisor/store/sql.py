@@ -102,8 +102,9 @@ class Table:
         sql = t"DELETE FROM {self} AS t {USING_ROWS} WHERE {self._matches(*keys)}"
         return Statement(sql, *map(self.__getitem__, keys))
 
-    def _matches(self, *keys: str) -> Template:
-        return joined((t"t.{key} = {looked_up(self[key])}" for key in keys), " AND ")
+    def _matches(self, first: str, *others: str) -> Template:
+        rest = (t"t.{key} = {self[key]}" for key in others)
+        return joined((t"t.{first} = {looked_up(self[first])}", *rest), " AND ")
 
 
 @cache
@@ -120,6 +121,7 @@ def looked_up(value: Parameter | str) -> ByDialect:
     """The right side of a join's `=`, so that the left is looked up in its index for each row.
 
     Given a plain `=`, a plan that PostgreSQL made while the table was small may read all of it.
+    Use it only for an index's first column. With it, a later column may be left out of the search.
     """
     return ByDialect(t"{value}", t"ANY(ARRAY[{value}])")
 

@@ -70,6 +70,8 @@ def a_run_with_steps(store, commit, key):
     store.steps.unfinished("r1")
     store.steps.get("r1", ["s5"])
     store.steps.note_answered("r1", ["s5"])
+    store.steps.note_voided("r1", ["s5"])
+    store.steps.remove_some(["r1"], 1)
     store.steps.ending("r1", store.now())
     store.asks.still_open("w/1", ["wide"])
     store.notices.keys(9)

@@ -40,7 +40,7 @@ class Runs(Repository):
     _SAVE = RUNS.update(*_CHANGING)
     _NOTE_PARKED = Statement(
         t"""UPDATE {RUNS} AS t SET parked = {RUNS["parked"]} {FROM_ROWS}
-        WHERE t.key = {looked_up(KEY)} AND t.seq = {looked_up(_SEQ)}""",
+        WHERE t.key = {looked_up(KEY)} AND t.seq = {_SEQ}""",
         KEY,
         _SEQ,
         RUNS["parked"],

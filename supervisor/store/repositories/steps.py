@@ -41,7 +41,7 @@ class Steps(Repository):
     )
     _ANSWERED = Statement(
         t"""UPDATE {STEPS} AS t SET answered = true {FROM_ROWS}
-        WHERE t.run = {looked_up(_RUN)} AND t.name = {looked_up(_NAME)}""",
+        WHERE t.run = {looked_up(_RUN)} AND t.name = {_NAME}""",
         _RUN,
         _NAME,
     )
@@ -60,7 +60,7 @@ class Steps(Repository):
     )
     _VOIDED = Statement(
         t"""UPDATE {STEPS} AS t SET first_id = NULL {FROM_ROWS}
-        WHERE t.run = {looked_up(_RUN)} AND t.name = {looked_up(_NAME)}""",
+        WHERE t.run = {looked_up(_RUN)} AND t.name = {_NAME}""",
         _RUN,
         _NAME,
     )
