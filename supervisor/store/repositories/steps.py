@@ -22,6 +22,11 @@ _REPLACED = ", ".join(
 )
 
 
+def _change_by_name(change: str) -> Statement:
+    where = t"t.run = {looked_up(_RUN)} AND t.name = {_NAME}"
+    return Statement(t"UPDATE {STEPS} AS t SET {change} {FROM_ROWS} WHERE {where}", _RUN, _NAME)
+
+
 class Steps(Repository):
     _SAVE = STEPS.insert(
         ending=f"""ON CONFLICT (run, name) DO UPDATE SET {_REPLACED},
@@ -39,12 +44,7 @@ class Steps(Repository):
         _RUN,
         TIME,
     )
-    _ANSWERED = Statement(
-        t"""UPDATE {STEPS} AS t SET answered = true {FROM_ROWS}
-        WHERE t.run = {looked_up(_RUN)} AND t.name = {_NAME}""",
-        _RUN,
-        _NAME,
-    )
+    _ANSWERED = _change_by_name("answered = true")
     _SIZES = Statement(
         t"""SELECT number, coalesce(length(result), 0) FROM {STEPS}
         WHERE run = {_RUN} AND {_BY_NUMBER} >= {_NUMBER} ORDER BY number LIMIT {LIMIT}""",
@@ -58,12 +58,7 @@ class Steps(Repository):
         _NUMBER,
         _LAST,
     )
-    _VOIDED = Statement(
-        t"""UPDATE {STEPS} AS t SET first_id = NULL {FROM_ROWS}
-        WHERE t.run = {looked_up(_RUN)} AND t.name = {_NAME}""",
-        _RUN,
-        _NAME,
-    )
+    _VOIDED = _change_by_name("first_id = NULL")
     _INTERRUPT = Statement(
         t"UPDATE {STEPS} SET status = 'interrupted' WHERE run = {_RUN} AND {_IS_UNFINISHED}", _RUN
     )
