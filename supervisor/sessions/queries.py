@@ -12,7 +12,7 @@ from supervisord_lite.runtime.values import EMPTY_STATE, decode_json, unpack_sta
 
 from ..core.clocks import rfc3339
 from ..core.errors import Expired, NotFound
-from ..core.records import BACKOFF, Batch, Run, Session, Step
+from ..core.records import Batch, Run, Session, Step
 from ..core.run_logs import RunLog
 from ..core.urls import session_path
 from .engine import Engine
@@ -341,7 +341,7 @@ class Queries:
 
 def _held_as(session: Session) -> str | None:
     """Why its first open run is out of line, if it is."""
-    return session.waiting_for if session.waiting_for in (None, BACKOFF) else "parked"
+    return "parked" if session.is_parked else session.waiting_for
 
 
 def _step_view(step: Step) -> View:

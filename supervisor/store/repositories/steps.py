@@ -5,19 +5,26 @@ from itertools import accumulate, starmap
 
 from msgspec.structs import astuple
 
+from ...core.clocks import StoreTime
 from ...core.records import Signal, Step
 from ..schema import SIGNALS, STEPS
 from ..sql import FROM_ROWS, LIMIT, Parameter, Statement, looked_up
-from .base import Repository
+from .base import TIME, Repository
 
 _RUN, _NAME, _NUMBER = STEPS["run"], STEPS["name"], STEPS["number"]
 _HEIR, _LAST = Parameter("heir", str), Parameter("last", int)
 _SELECT = t"SELECT {STEPS.fields} FROM {STEPS} WHERE run = {_RUN}"
 _IS_UNFINISHED = "status IN ('running', 'waiting', 'interrupted')"
+_BY_NUMBER = "number >= 0 AND number"  # with the condition of the index `steps_in_order`
 _AFTER_RUN = ", ".join(list(STEPS.columns)[1:])
 _REPLACED = ", ".join(
     f"{name} = excluded.{name}" for name in list(STEPS.columns)[2:] if name != "first_id"
 )
+
+
+def _change_by_name(change: str) -> Statement:
+    where = t"t.run = {looked_up(_RUN)} AND t.name = {_NAME}"
+    return Statement(t"UPDATE {STEPS} AS t SET {change} {FROM_ROWS} WHERE {where}", _RUN, _NAME)
 
 
 class Steps(Repository):
@@ -27,22 +34,31 @@ class Steps(Repository):
     )
     _GET = Statement(t"{_SELECT} AND name = {_NAME}", _RUN, _NAME)
     _UNFINISHED = Statement(t"{_SELECT} AND {_IS_UNFINISHED}", _RUN)
+    _WAITS = t"{_SELECT} AND {_IS_UNFINISHED} AND answered"
+    _ENDING = Statement(
+        t"""{_WAITS} = true
+        UNION ALL {_WAITS} = false AND due_at <= {TIME}
+        UNION ALL SELECT * FROM (
+            {_WAITS} = false AND due_at > {TIME} ORDER BY due_at LIMIT 1
+        ) AS next_due""",
+        _RUN,
+        TIME,
+    )
+    _ANSWERED = _change_by_name("answered = true")
     _SIZES = Statement(
         t"""SELECT number, coalesce(length(result), 0) FROM {STEPS}
-        WHERE run = {_RUN} AND number >= {_NUMBER} ORDER BY number LIMIT {LIMIT}""",
+        WHERE run = {_RUN} AND {_BY_NUMBER} >= {_NUMBER} ORDER BY number LIMIT {LIMIT}""",
         _RUN,
         _NUMBER,
         LIMIT,
     )
     _BETWEEN = Statement(
-        t"{_SELECT} AND number BETWEEN {_NUMBER} AND {_LAST} ORDER BY number", _RUN, _NUMBER, _LAST
-    )
-    _VOIDED = Statement(
-        t"""UPDATE {STEPS} AS t SET first_id = NULL {FROM_ROWS}
-        WHERE t.run = {looked_up(_RUN)} AND t.name = {looked_up(_NAME)}""",
+        t"{_SELECT} AND {_BY_NUMBER} BETWEEN {_NUMBER} AND {_LAST} ORDER BY number",
         _RUN,
-        _NAME,
+        _NUMBER,
+        _LAST,
     )
+    _VOIDED = _change_by_name("first_id = NULL")
     _INTERRUPT = Statement(
         t"UPDATE {STEPS} SET status = 'interrupted' WHERE run = {_RUN} AND {_IS_UNFINISHED}", _RUN
     )
@@ -65,6 +81,12 @@ class Steps(Repository):
 
     def unfinished(self, run: str) -> list[Step]:
         return list(starmap(Step, self._db.select(self._UNFINISHED, run)))
+
+    def ending(self, run: str, now: StoreTime) -> list[Step]:
+        return list(starmap(Step, self._db.select(self._ENDING, run, now)))
+
+    def note_answered(self, run: str, names: Collection[str]) -> None:
+        self._db.write_each(self._ANSWERED, [(run, name) for name in names])
 
     def page(
         self, run: str, from_number: int, limit: int, size: int
