@@ -229,6 +229,8 @@ def each_run_ends_once(history):
 @promise(4)
 def each_ending_has_a_cause(history):
     unwanted = history.cancels_asked | step_rules.abandoned_runs(history)
+    upgraded = max((fault.ended for fault in history.faults if fault.kind == "upgrade"), default=0)
+    on_the_first_release = {pulse.run for pulse in history.pulses[:upgraded]}
     for name, run in runs_in(history):
         kind = run.message["kind"]
         explained = {
@@ -237,6 +239,7 @@ def each_ending_has_a_cause(history):
             "cancelled": run.id in unwanted,
             "deadline": "timeout" in run.message,
             "fail": kind == "refuse",
+            "mailbox_full": "forward" in run.message and run.id in on_the_first_release,
             "max_restarts": True,  # for the rule below
         }
         if not explained.get(reason_of(run)):
@@ -272,7 +275,7 @@ def nothing_unexpected_happens(history):
 
 
 def _cuts_a_node_off(fault):
-    return "postgres" in fault or fault.startswith("freeze_supervisor_")
+    return "postgres" in fault or fault.startswith(("freeze_supervisor_", "upgrade"))
 
 
 def _checksums(checksum, run):

@@ -11,9 +11,10 @@ import psutil
 import psycopg
 
 from harness import wait_for
+from harness.support import signal_all
 
 from .inside.actors import LINGER, STEP
-from .stage import LEASE
+from .stage import LEASE, own_postgres
 
 #: How often each comes, relative to the others.
 ONE_NODE = {
@@ -41,13 +42,24 @@ ENDS_A_SUPERVISOR = ("kill_supervisor", "stop_supervisor")
 
 
 class Faults:
-    """A fault counts once it has landed. Freezes last while later faults come."""
+    """Kills and freezes. A subclass sets another stage up, and has other kinds in its `weights`.
 
-    def __init__(self, stage, seed):
+    Each kind is a method, which returns something true once the fault has landed. Only then does it
+    count. Freezes last while later faults come.
+    """
+
+    spares_supervisors = True  # in some of its kinds, so that a leak can be looked for
+
+    @classmethod
+    def set_up(cls, stack, make_stage, cluster):
+        """`make_stage` takes Stage's last arguments. `stack` is closed when the trial is over."""
+        return cls(make_stage(stack.enter_context(own_postgres()) if cluster else None))
+
+    def __init__(self, stage):
         self.landed = Counter()
-        self._stage = stage
-        self._seed = seed
-        self._random = Random(seed)
+        self.stage = stage
+        self.weights = CLUSTER if stage.postgres else ONE_NODE
+        self._random = Random(stage.seed)
         self._frozen = {}  # the timer that will wake each pid
         self._under_way = None  # a kind, and the count of pulses as it began
         self._thawed = []  # the same, of freezes that have ended
@@ -55,20 +67,30 @@ class Faults:
     def deal(self, weights, count):
         """Yields after each. Every kind comes at least once, if the count allows."""
         # The kinds have a generator to themselves, so that they depend on the seed alone.
-        schedule = Random(f"{self._seed} {self.landed.total()}")
+        schedule = Random(f"{self.stage.seed} {self.landed.total()}")
         untried = [kind for kind in weights if not self.landed[kind]]
         kinds = [*untried, *schedule.choices(list(weights), list(weights.values()), k=count)]
         kinds = schedule.sample(kinds[:count], count)
-        gap = 0.1 if self._stage.postgres else 0.03
+        gap = 0.1 if self.stage.postgres else 0.03
         for kind in kinds:
             time.sleep(schedule.uniform(0, gap))
-            self._under_way = kind, self._stage.pulses.count()
-            wait_for(lambda kind=kind: self._try(kind), timeout=60, what=f"a chance to {kind}")
-            self._stage.pulses.note_fault(*self._under_way)
-            self._note_thaws()
-            self.landed[kind] += 1
+            self.land(kind)
             yield kind
         self.wait_for_thaw()
+
+    def land(self, kind):
+        self._under_way = kind, self.stage.pulses.count()
+        wait_for(lambda: self._try(kind), timeout=60, what=f"a chance to {kind}")
+        self.stage.pulses.note_fault(*self._under_way)
+        self._note_thaws()
+        self.landed[kind] += 1
+
+    def possible_clients(self, crowd):
+        return crowd
+
+    def figures(self):
+        """Counts for the report, by what each is of, which show that the faults had an effect."""
+        return {}
 
     def wait_for_thaw(self):
         while self._frozen:
@@ -77,7 +99,7 @@ class Faults:
 
     def kill_worker(self):
         if worker := self._busy_worker():
-            self._stage.pulses.forget(worker.pid)
+            self.stage.pulses.forget(worker.pid)
             worker.kill()
         return worker
 
@@ -118,32 +140,14 @@ class Faults:
 
     def freeze_supervisor_until_taken_over(self):
         """The same, but it counts only once another node runs a session that this one has."""
-        if not (node := self._busy_node()):
-            return False
-        pulses, supervisor = self._stage.pulses, _supervisor(node)
-        own = {process.pid for process in supervisor.children(recursive=True)}
-        (linger := node.folder / LINGER).touch()
-        supervisor.suspend()
-        try:
-            held = {session for session, pid in pulses.attempts().items() if pid in own}
-            give_up = time.monotonic() + 3 * LEASE  # they may all have been cancelled
-
-            def taken():
-                return any(pid not in own for one, pid in pulses.attempts().items() if one in held)
-
-            wait_for(lambda: not held or taken() or time.monotonic() > give_up)
-            landed = bool(held) and time.monotonic() < give_up
-            time.sleep(5 * STEP)
-        finally:
-            supervisor.resume()
-            linger.unlink(missing_ok=True)
-        return landed
+        node = self._busy_node()
+        return node and self._until_taken_over(node, _frozen(_supervisor(node)))
 
     def reload(self):
         if worker := self._busy_worker():
-            node = self._stage.node_of(worker)
+            node = self.stage.node_of(worker)
             if node:
-                self._stage.reconfigure(node, self._random.choice(("solo", "threads", "tasks")))
+                self.stage.reconfigure(node, self._random.choice(("solo", "threads", "tasks")))
                 node.process.send_signal(signal.SIGHUP)
             return node
         return None
@@ -151,8 +155,8 @@ class Faults:
     def crash_postgres(self):
         """With no checkpoint, so that it recovers from its log."""
         if busy := self._busy_worker() and self._store_is_up():
-            self._stage.postgres.stop("immediate")
-            self._stage.postgres.start()
+            self.stage.postgres.stop("immediate")
+            self.stage.postgres.start()
         return busy
 
     def kill_postgres_backend(self):
@@ -171,29 +175,54 @@ class Faults:
     def freeze_postgres_past_lease(self):
         return self._busy_worker() and self._freeze(self._postgres_processes(), self._past_lease())
 
+    def _until_taken_over(self, node, outage):
+        """Stays in `outage`. Returns True if another node came to run one of this one's sessions."""
+        pulses = self.stage.pulses
+        own = {process.pid for process in _supervisor(node).children(recursive=True)}
+        (linger := node.folder / LINGER).touch()
+        with contextlib.ExitStack() as stack:
+            stack.callback(linger.unlink, missing_ok=True)
+            stack.enter_context(outage)
+            held = {session for session, pid in pulses.attempts().items() if pid in own}
+            give_up = time.monotonic() + 3 * LEASE  # they may all have been cancelled
+
+            def taken():
+                return any(pid not in own for one, pid in pulses.attempts().items() if one in held)
+
+            wait_for(lambda: not held or taken() or time.monotonic() > give_up)
+            landed = bool(held) and time.monotonic() < give_up
+            time.sleep(5 * STEP)
+        return landed
+
+    def _let_it_work(self):
+        """Gives a node that is busy, once the nodes have had time to get on since the last fault."""
+        if self._busy_node():
+            time.sleep(self._random.uniform(0.1, 0.7))
+        return self._busy_node()
+
     def _note_thaws(self):
         while self._thawed:
-            self._stage.pulses.note_fault(*self._thawed.pop())
+            self.stage.pulses.note_fault(*self._thawed.pop())
 
     def _try(self, kind):
-        for node in self._stage.nodes:
+        for node in self.stage.nodes:
             assert node.process.poll() is None, f"a supervisor ended by itself:\n{node.log[-3000:]}"
         with contextlib.suppress(psutil.NoSuchProcess):
             return getattr(self, kind)()
         return False
 
     def _busy_worker(self):
-        pulses = self._stage.pulses
+        pulses = self.stage.pulses
         pids = [pid for pid in pulses.busy() if not self._is_frozen(pid)]
         for pid in self._random.sample(pids, len(pids)):
             with contextlib.suppress(psutil.NoSuchProcess):
-                if self._stage.node_of(worker := psutil.Process(pid)):
+                if self.stage.node_of(worker := psutil.Process(pid)):
                     return worker
             pulses.forget(pid)
         return None
 
     def _busy_node(self):
-        node = (worker := self._busy_worker()) and self._stage.node_of(worker)
+        node = (worker := self._busy_worker()) and self.stage.node_of(worker)
         return node if node and not self._is_frozen(node.process.pid) else None
 
     def _forkserver(self):
@@ -207,20 +236,20 @@ class Faults:
 
     def _restart(self, number):
         if node := self._busy_node():
-            self._stage.stop(node, number)
+            self.stage.stop(node, number)
             wait_for(self._store_is_up, what="PostgreSQL")
-            self._stage.start(node)
+            self.stage.start(node)
         return node
 
     def _freeze(self, processes, seconds, on_waking=lambda: None):
         def wake(fault=self._under_way):
-            _signal_all(processes, signal.SIGCONT)
+            signal_all(processes, signal.SIGCONT)
             on_waking()
             self._thawed.append(fault)
 
         if self._is_frozen(leader := processes[0].pid):
             return False
-        _signal_all(processes, signal.SIGSTOP)
+        signal_all(processes, signal.SIGSTOP)
         self._frozen[leader] = threading.Timer(seconds, wake)
         self._frozen[leader].start()
         return True
@@ -229,11 +258,10 @@ class Faults:
         return pid in self._frozen and self._frozen[pid].is_alive()
 
     def _postgres_processes(self):
-        postmaster = psutil.Process(self._stage.postgres.pid)
-        return [postmaster, *postmaster.children()]
+        return self.stage.postgres.processes()
 
     def _store_is_up(self):
-        if not (postgres := self._stage.postgres):
+        if not (postgres := self.stage.postgres):
             return True
         with contextlib.suppress(psycopg.OperationalError):
             return not self._is_frozen(postgres.pid) and not psycopg.connect(postgres.url).close()
@@ -246,11 +274,14 @@ class Faults:
         return LEASE * self._random.uniform(1.1, 1.8)
 
 
+@contextlib.contextmanager
+def _frozen(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
 def _supervisor(node):
     return psutil.Process(node.process.pid)
-
-
-def _signal_all(processes, number):
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)

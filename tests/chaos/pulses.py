@@ -37,6 +37,11 @@ class Pulses:
         self.catch_up()
         return {session: pulse.pid for session, pulse in self._latest.items()}
 
+    def runs(self):
+        """All that have begun."""
+        self.catch_up()
+        return {pulse.run for pulse in self._history.pulses}
+
     def busy(self):
         return sorted(set(self.attempts().values()))
 

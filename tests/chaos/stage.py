@@ -9,7 +9,8 @@ from random import Random
 
 import psutil
 
-from harness import Node, alive, wait_for
+from harness import Node, alive, need, wait_for
+from harness.postgres import Postgres, find_binaries
 from supervisord_lite.supervisor.cli.remote import call
 
 from .census import semaphores_of
@@ -44,10 +45,19 @@ command = ["sh", "-c", "setsid sleep 3600 & exec sleep 3600"]
 """
 
 
-class Stage:
-    """One node on SQLite or, with a `postgres` of its own, three."""
+def own_postgres(**options):
+    return contextlib.closing(Postgres(need(find_binaries(), "PostgreSQL's initdb"), **options))
 
-    def __init__(self, folder, history, seed, postgres=None, bug=None):
+
+class Stage:
+    """One node on SQLite or, with a `postgres` of its own, three.
+
+    `machines` are those of network.py, one for each node. `settings` are for [supervisor].
+    """
+
+    def __init__(self, folder, history, seed, bug, postgres=None, machines=None, **settings):
+        self.folder = folder
+        self.seed = seed
         self.postgres = postgres
         self.pulses = Pulses(folder / "pulses", history)
         self._notes = folder / "notes"
@@ -55,7 +65,8 @@ class Stage:
         self._history = history
         self._random = Random(seed)
         self._editions = dict.fromkeys(_WORKERS, 0)
-        settings = {**postgres.settings(), "lease": LEASE} if postgres else {}
+        if postgres:
+            settings = postgres.settings() | {"lease": LEASE} | settings
         env = {
             "PYTHONPATH": f"{_INSIDE}:{_INSIDE.parent}",
             "CHAOS_PULSES": str(self.pulses.path),
@@ -69,14 +80,15 @@ class Stage:
                 self._config(),
                 settings=settings,
                 env={**env, "CHAOS_NODE": str(home), "CHAOS_BUG": bug or ""},
+                **({"host": machine.host, "wrapper": machine.inside} if machine else {}),
             )
-            for number in range(3 if postgres else 1)
+            for number, machine in enumerate(machines or [None] * (3 if postgres else 1))
         ]
         self.addresses = [node.url.removeprefix("http://") for node in self.nodes]
 
     def start(self, node):
         node.env["CHAOS_SKEW"] = str(self._random.randint(-7200, 7200))
-        node.start(ready=False)
+        return node.start(ready=False)
 
     def stop(self, node, number):
         """Notes all that is still there a moment later, before a new start could clear it away."""

@@ -6,13 +6,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 from harness import wait_for
-from harness.postgres import Postgres, find_binaries
 
 from .audit import audit, drain
 from .census import Census, growth, take_census
 from .checker import Violation, check
 from .clients import Client, Laggard, traffic
-from .faults import CLUSTER, ENDS_A_SUPERVISOR, ONE_NODE, Faults
+from .faults import ENDS_A_SUPERVISOR, Faults
 from .history import History
 from .planner import Planner
 from .rules import reason_of
@@ -36,6 +35,7 @@ class Report:
     start: Census
     end: Census
     grown: list[str]
+    figures: dict[str, int]  # of this sort of faults
 
     @property
     def passed(self):
@@ -50,6 +50,7 @@ class Report:
         lines = [
             f"{total:,} faults in {self.seconds:.0f} s ({total / self.seconds:.1f} a second)",
             *(f"  {n:>7,}  {kind.replace('_', ' ')}" for kind, n in self.faults.most_common()),
+            *(f"{n:,} {what}" for what, n in self.figures.items()),
             f"{len(runs):,} runs: " + ", ".join(f"{n:,} {how}" for how, n in endings.most_common()),
             f"{sum(run.attempts > 1 for run in runs):,} runs took more than one attempt",
             f"{sum(len(run.events) for run in runs):,} events logged, "
@@ -58,17 +59,17 @@ class Report:
             f"{sum(not run.attempts for run in runs):,} runs were stopped before they began",
             f"{padded:,} runs had a large event, message or state",
             *_of_plans(history),
-            f"before and after the last {self.measured:,} faults, with no supervisor restarted:",
-            *(
-                f"  {name:<12}{before:>9,}{after:>9,}"
-                + " KiB" * (name == "memory")
-                + "  NOT FLAT" * (name in self.grown)
-                for name, before, after in zip(Census._fields, self.start, self.end, strict=True)
-            ),
+            *(self._of_resources() if self.measured else ()),
             f"{len(self.violations):,} violations",
             *(f"  {violation}"[:500] for violation in self.violations[:30]),
         ]
         return "\n".join(lines)
+
+    def _of_resources(self):
+        yield f"before and after the last {self.measured:,} faults, with no supervisor restarted:"
+        for name, before, after in zip(Census._fields, self.start, self.end, strict=True):
+            remarks = " KiB" * (name == "memory") + "  NOT FLAT" * (name in self.grown)
+            yield f"  {name:<12}{before:>9,}{after:>9,}{remarks}"
 
 
 def _of_plans(history):
@@ -96,7 +97,9 @@ def run_trial(
     count,
     *,
     seed,
+    sort=Faults,
     cluster=False,
+    settings=frozendict(),
     weights=None,
     crowd=CROWD,
     large=True,
@@ -111,22 +114,27 @@ def run_trial(
     Before each census, the runs that are still open get `draining` seconds to end. The traffic goes
     on `until` its history has enough in it, as on a busy machine the faults may outrun it.
     """
-    weights = weights or (CLUSTER if cluster else ONE_NODE)
-    sparing = {kind: n for kind, n in weights.items() if kind not in ENDS_A_SUPERVISOR}
     storm, warm_up = round(count * _STORM), round(count * _WARM_UP)
+    if not sort.spares_supervisors:
+        storm, warm_up = count, 0
     measured = count - storm - warm_up
     history, began = History(), time.monotonic()
     with contextlib.ExitStack() as stack:
-        postgres = None
-        if cluster:
-            postgres = stack.enter_context(contextlib.closing(Postgres(find_binaries())))
-        stage = stack.enter_context(contextlib.closing(Stage(folder, history, seed, postgres, bug)))
-        faults = Faults(stage, seed)
+
+        def make_stage(*args, **more_settings):
+            stage = Stage(folder, history, seed, bug, *args, **settings, **more_settings)
+            return stack.enter_context(contextlib.closing(stage))
+
+        faults = sort.set_up(stack, make_stage, cluster)
         stack.callback(faults.wait_for_thaw)
+        stage, weights = faults.stage, weights or faults.weights
+        sparing = {kind: n for kind, n in weights.items() if kind not in ENDS_A_SUPERVISOR}
 
         def endure(*stretches, large):
             name = f"{seed}.{faults.landed.total()}"
-            with traffic(stage.addresses, history, name, crowd, large=large):
+            with traffic(
+                stage.addresses, history, name, faults.possible_clients(crowd), large=large
+            ):
                 for stretch in stretches:
                     for _ in faults.deal(*stretch):
                         if on_fault:
@@ -139,10 +147,12 @@ def run_trial(
             stage.start(node)
         start = endure((weights, storm), (sparing, warm_up), large=large)
         # A connection to PostgreSQL keeps buffers for the largest value that it has carried.
-        end = endure((sparing, measured), large=False)
+        end = endure((sparing, measured), large=False) if measured else start
+        figures = faults.figures()
         audit(stage.addresses, history)
         stage.pulses.catch_up()
         stage.read_notes()
     grown = growth(start, end, len(stage.nodes))
     seconds = time.monotonic() - began
-    return Report(faults.landed, seconds, history, check(history), measured, start, end, grown)
+    violations = check(history)
+    return Report(faults.landed, seconds, history, violations, measured, start, end, grown, figures)

@@ -64,12 +64,14 @@ class Node:
 
     handlers = ENV["PYTHONPATH"]
 
-    def __init__(self, folder, config, *, settings=None, files=None, env=None, wrapper=()):
+    def __init__(
+        self, folder, config, *, settings=None, files=None, env=None, wrapper=(), host="127.0.0.1"
+    ):
         self.folder = folder
         self.env = env or {}
         self.wrapper = wrapper  # a command that runs the launcher, such as faketime
         self.process = None
-        self.url = f"http://127.0.0.1:{free_port()}"
+        self.url = f"http://{host}:{free_port()}"
         self.settings = {"token": TOKEN, **(settings or {})}
         if "[worker" in config:
             self.settings.setdefault("listen", self.url.removeprefix("http://"))
@@ -77,6 +79,7 @@ class Node:
             base_url=self.url,
             headers={"Authorization": f"Bearer {TOKEN}"},
             timeout=60,
+            trust_env=False,
             verify=False,  # there is no TLS here, and loading certificates is slow
             limits=httpx.Limits(max_connections=None),
         )

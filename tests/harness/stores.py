@@ -31,7 +31,7 @@ def stored(node, table):
     if url := node.settings.get("store"):
         connection, name = psycopg.connect(url), f"{node.settings['schema']}.{table.name}"
     else:
-        path = node.folder / ".supervisord-lite" / "store.db"
+        path = node.folder / node.settings.get("state_dir", ".supervisord-lite") / "store.db"
         connection, name = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True), table.name
     with contextlib.closing(connection):
         return connection.execute(f"SELECT * FROM {name}").fetchall()

@@ -1,5 +1,6 @@
 """Waiting, ports and outside tools."""
 
+import contextlib
 import os
 import random
 import socket
@@ -26,6 +27,12 @@ def alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def signal_all(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def free_port():

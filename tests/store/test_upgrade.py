@@ -1,24 +1,21 @@
 """Stores that the first release wrote, and clusters in which it still runs."""
 
-import io
 import json
 import os
-import subprocess
-import tarfile
 from itertools import islice
 
 import httpx
 import psycopg
 import pytest
 
-from harness import ROOT, Node, alive, need, wait_for
+from harness import Node, alive, wait_for
 from harness.moving import succeeds
+from harness.release import install
 from harness.stores import sql, stored
 from supervisord_lite.supervisor.store import schema
 from supervisord_lite.supervisor.store.pg_rendering import SQL_TYPES
 from supervisord_lite.supervisor.store.sql import Table
 
-RELEASE = "10a9e9d"
 CONFIG = """
 [worker.w]
 handler = "flows:steps"
@@ -51,14 +48,7 @@ sqlite3.connect = connect
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
     """The environment in which the launcher runs the release's code."""
-    command = ["git", "archive", RELEASE, "runtime", "supervisor"]
-    archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=False).stdout
-    need(archive, f"the commit {RELEASE} in the checkout's history")
-    package = tmp_path_factory.mktemp("release") / "supervisord_lite"
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(package)
-    (package / "__init__.py").touch()
-    return {"PYTHONPATH": f"{package.parent}:{Node.handlers}"}
+    return {"PYTHONPATH": f"{install(tmp_path_factory.mktemp('release'))}:{Node.handlers}"}
 
 
 def kill_during_the_migration(node, request):

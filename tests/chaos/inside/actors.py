@@ -13,12 +13,13 @@ import zlib
 from pathlib import Path
 from random import Random
 
-from supervisord_lite.runtime import Event, Fail, Retry
-from supervisord_lite.runtime.bells import run_now
-from supervisord_lite.runtime.errors import Parked
+from supervisord_lite.runtime import Event, Fail
+
+# Only plans need these. The first release lacks them, and runs this module before an upgrade.
+lazy from supervisord_lite.runtime.bells import run_now
 
 from .notes import append, noise, note
-from .performer import Performer
+lazy from .performer import Performer, is_a_pause
 
 _BIRTH = time.monotonic_ns()
 STEP = 0.02  # seconds
@@ -45,7 +46,8 @@ def plain(ctx, message):
             yield item
             time.sleep(STEP)
             pulse("step")
-        run_now(_follow_plan(ctx, message, pulse))
+        if "plan" in message:
+            run_now(_follow_plan(ctx, message, pulse))
         while _lingers(pulse):
             time.sleep(STEP)
         return _conclude(ctx, message, shown)
@@ -58,7 +60,8 @@ async def asynchronous(ctx, message):
             yield item
             await asyncio.sleep(STEP)
             pulse("step")
-        await _follow_plan(ctx, message, pulse)
+        if "plan" in message:
+            await _follow_plan(ctx, message, pulse)
         while _lingers(pulse):
             await asyncio.sleep(STEP)
         ctx.result = _conclude(ctx, message, shown)
@@ -70,8 +73,7 @@ def tally(ctx, message):
 
 
 async def _follow_plan(ctx, message, pulse):
-    if "plan" in message:
-        await Performer(ctx, pulse).follow(message, functools.partial(_apply, ctx))
+    await Performer(ctx, pulse).follow(message, functools.partial(_apply, ctx))
 
 
 def _lingers(pulse):
@@ -181,7 +183,7 @@ def _attempt(ctx, message):
     try:
         yield pulse
     except BaseException as error:
-        if BaseExceptionGroup("", [error]).subgroup((Parked, Retry)):  # a task group may wrap it
+        if "plan" in message and is_a_pause(error):
             pulse("paused")
         raise
     finally:

@@ -150,5 +150,10 @@ class Performer:
         self._pulse("step")
 
 
+def is_a_pause(error):
+    """A task group may have wrapped it."""
+    return BaseExceptionGroup("", [error]).subgroup((Parked, Retry)) is not None
+
+
 def _failure(error):
     return {"failed": error.run}
