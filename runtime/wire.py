@@ -333,6 +333,10 @@ def decode(data: bytes) -> Frame:
     return _build(msgpack.unpackb(data))
 
 
+class Garbled(ValueError):
+    """Something other than an Encoder has written to the stream."""
+
+
 class Decoder:
     """Takes a stream in pieces of any size. A frame that is cut short is never given out."""
 
@@ -342,11 +346,15 @@ class Decoder:
     def feed(self, data: bytes) -> Iterator[Frame | list[bytes]]:
         """The frames that `data` completes, with consecutive events as one list."""
         self._unpacker.feed(data)
-        for kind, items in groupby(self._unpacker, type):
-            if kind is bytes:
-                yield list(items)
-            else:
-                yield from map(_build, items)
+        try:
+            for kind, items in groupby(self._unpacker, type):
+                if kind is bytes:
+                    yield list(items)
+                else:
+                    yield from map(_build, items)
+        # Five stray bytes can announce a list of gigabytes, for which msgpack makes room at once.
+        except (ValueError, TypeError, LookupError, MemoryError) as error:
+            raise Garbled("the pipe has bytes that are not a frame") from error
 
 
 def _build(fields: list[Any]) -> Frame:

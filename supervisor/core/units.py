@@ -10,6 +10,7 @@ _BYTES = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for infix, base in (("", 1000), ("i", 1024))
 }
+_MOST_DIGITS = 60
 
 
 def positive_duration(value: object) -> float:
@@ -34,7 +35,8 @@ def size(value: object) -> int:
     found = QUANTITY.fullmatch(str(value))
     if not found or found[2].lower() not in _BYTES:
         raise ValueError(f'{value!r} is not a size; write bytes, or like "512MB" or "2GiB"')
-    count = int(float(found[1]) * _BYTES[found[2].lower()])
+    whole, _, decimals = found[1][:_MOST_DIGITS].partition(".")  # a float would miss by a byte
+    count: int = int(whole + decimals) * _BYTES[found[2].lower()] // 10 ** len(decimals)
     if count < 1:
         raise ValueError("it must be a byte at least")
     return count

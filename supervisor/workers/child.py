@@ -161,7 +161,7 @@ class WorkerChild(Child):
             pieces = [one for one in self._log_decoder.feed(data) if type(one) is wire.LogPiece]
         except BlockingIOError:
             return
-        except ValueError, TypeError, LookupError:
+        except wire.Garbled:
             self._log_decoder = wire.Decoder()  # something other than the runtime wrote to it
             return
         if not data:
@@ -237,7 +237,7 @@ class WorkerChild(Child):
         elif self._trusted:
             try:
                 frames = list(self._decoder.feed(data))
-            except ValueError, TypeError, LookupError:
+            except wire.Garbled:
                 self._trusted = False
                 self.kill("exit", "something other than the runtime wrote to its pipe")
             else:
