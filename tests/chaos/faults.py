@@ -176,7 +176,7 @@ class Faults:
         return self._busy_worker() and self._freeze(self._postgres_processes(), self._past_lease())
 
     def _until_taken_over(self, node, outage):
-        """Stays in `outage`. Returns True if another node came to run one of this one's sessions."""
+        """Returns True if, during `outage`, another node came to run one of this one's sessions."""
         pulses = self.stage.pulses
         own = {process.pid for process in _supervisor(node).children(recursive=True)}
         (linger := node.folder / LINGER).touch()
@@ -195,7 +195,7 @@ class Faults:
         return landed
 
     def _let_it_work(self):
-        """Gives a node that is busy, once the nodes have had time to get on since the last fault."""
+        """Gives a busy node, once there has been time for some work since the last fault."""
         if self._busy_node():
             time.sleep(self._random.uniform(0.1, 0.7))
         return self._busy_node()

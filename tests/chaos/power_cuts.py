@@ -60,6 +60,8 @@ class PowerCuts(Faults):
         if not (self._store_is_up() and self._let_it_work()):
             return False
         self._cut(self.stage.postgres.processes())
+        # Its old pid may still be a zombie's, as it could not be after a real power cut.
+        (self.stage.postgres.folder / "data" / "postmaster.pid").unlink(missing_ok=True)
         self.stage.postgres.start()
         return True
 

@@ -132,9 +132,8 @@ def run_trial(
 
         def endure(*stretches, large):
             name = f"{seed}.{faults.landed.total()}"
-            with traffic(
-                stage.addresses, history, name, faults.possible_clients(crowd), large=large
-            ):
+            clients = faults.possible_clients(crowd)
+            with traffic(stage.addresses, history, name, clients, large=large):
                 for stretch in stretches:
                     for _ in faults.deal(*stretch):
                         if on_fault:

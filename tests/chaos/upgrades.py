@@ -6,7 +6,7 @@ The same clients go on throughout, and one history is checked across both versio
 import signal
 import time
 
-from harness import release, wait_for
+from harness import release
 
 from .faults import Faults
 from .planner import Planner
@@ -42,7 +42,7 @@ class Upgrade(Faults):
             assert not _runs_todays_code(node)
             self.stage.stop(node, self._random.choice((signal.SIGKILL,) * 3 + (signal.SIGTERM,)))
             node.env["PYTHONPATH"] = path
-            wait_for(lambda node=self.stage.start(node): _runs_todays_code(node))
+            assert _runs_todays_code(self.stage.start(node))
             if self._old_nodes:  # clients go on calling them
                 time.sleep(self._random.uniform(0, LEASE))
         return True

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from supervisor.options import ServerOptions
 
 from harness import ROOT
+from harness.damage import examples
 from supervisord_lite.supervisor import ConfigError
 from supervisord_lite.supervisor.cli import main
 from supervisord_lite.supervisor.config import load
@@ -163,7 +164,7 @@ def as_supervisord_reads(path):
         return None
 
 
-@settings(max_examples=400)
+@examples(4)
 @given(command=TEXT, value=TEXT, quote=st.sampled_from(['"', "'", ""]), count=st.integers(1, 2))
 def test_any_command_and_environment_are_refused_or_read_as_supervisord_does(
     folder, command, value, quote, count
@@ -183,7 +184,7 @@ def test_any_command_and_environment_are_refused_or_read_as_supervisord_does(
         assert as_supervisord_reads(folder / "supervisord.conf") in (ours, None)
 
 
-@settings(max_examples=200)
+@examples(2)
 @given(sample=st.sampled_from(SAMPLES), data=st.data())
 def test_a_damaged_file_is_refused_or_gives_a_valid_configuration(folder, sample, data):
     text = sample.read_text()
