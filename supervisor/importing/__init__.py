@@ -6,7 +6,7 @@ from pathlib import Path
 from ..config.files import read_text
 from ..core.errors import ConfigError
 from . import procfile, supervisord
-from .draft import Draft, Refusal
+from .draft import Draft, Refusal, one_line
 
 __all__ = ["Draft", "convert"]
 
@@ -18,5 +18,5 @@ def convert(path: Path) -> Draft:
     try:
         (supervisord if _SECTION.search(text) else procfile).convert(path, text, draft)
     except Refusal as error:
-        raise ConfigError(f"{path}: {error}") from None
+        raise ConfigError(f"{path}: {one_line(str(error))}") from None
     return draft

@@ -75,7 +75,7 @@ class Draft:
         for (where, advice), things in self._notes.items():
             places[", ".join(things), advice].append(where)
         return [
-            _one_line(f"{' '.join([*filter(None, where), what]).strip()}: {advice}")
+            one_line(f"{' '.join([*filter(None, where), what]).strip()}: {advice}")
             for (what, advice), where in places.items()
         ]
 
@@ -97,7 +97,7 @@ class Draft:
         return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -65,7 +65,9 @@ class Disk:
 
     def restore_power(self):
         """It waits for the processes that had files open to be gone."""
-        wait_for(lambda: run("umount", self.path, check=False, capture_output=True), what="the unmount")
+        wait_for(
+            lambda: run("umount", self.path, check=False, capture_output=True), what="the unmount"
+        )
         self._mount()
 
     def _mount(self):

@@ -9,8 +9,6 @@ from chaos.faults import CLUSTER, ONE_NODE
 from chaos.planner import Planner
 from chaos.traces import traces
 from chaos.trial import PADDED, WITHOUT_PLANS, run_trial
-from harness import need
-from harness.postgres import find_binaries
 
 # With small events only: a large one fills the pipe to a frozen supervisor, and stops its worker.
 TAKEOVERS = {
@@ -26,16 +24,10 @@ def trial(tmp_path):
     def run(count, cluster=False, **options):
         if "bug" in options:
             options.setdefault("crowd", WITHOUT_PLANS)
-        if cluster:
-            need(find_binaries(), "PostgreSQL's initdb")
         print(report := run_trial(tmp_path, count, seed=1, cluster=cluster, **options))
         return report
 
     return run
-
-
-def broken(report):
-    return {violation.rule for violation in report.violations}
 
 
 def padded(report):
@@ -71,43 +63,43 @@ def test_acknowledging_before_the_commit_is_caught(trial):
     report = trial(
         10, weights={"kill_supervisor": 1, "kill_worker": 1}, bug="acknowledge_before_commit"
     )
-    assert "acknowledged_messages_are_kept" in broken(report)
+    assert "acknowledged_messages_are_kept" in report.broken
 
 
 def test_skipping_the_fence_is_caught(trial):
     report = trial(4, bug="skip_the_fence", **TAKEOVERS)
-    assert "each_step_is_logged_once" in broken(report)
+    assert "each_step_is_logged_once" in report.broken
 
 
 def test_workers_that_outstay_their_lease_are_caught(trial):
     report = trial(3, bug="outstay_the_lease", **TAKEOVERS)
-    assert broken(report) == {"attempts_never_overlap"}
+    assert report.broken == {"attempts_never_overlap"}
 
 
 def test_reconnecting_one_event_off_is_caught(trial):
     report = trial(20, weights={"kill_worker": 1}, bug="reconnect_one_off")
-    assert "readers_see_no_gap_and_no_repeat" in broken(report)
+    assert "readers_see_no_gap_and_no_repeat" in report.broken
 
 
 def test_a_hole_among_a_feeds_recent_events_is_caught(trial):
     traffic = {"crowd": [Laggard] * 8, "until": lambda history: len(history.readings) >= 150}
     report = trial(60, weights={"freeze_worker": 1}, bug="leave_a_hole_in_a_feed", **traffic)
-    assert broken(report) == {"readers_see_no_gap_and_no_repeat"}
+    assert report.broken == {"readers_see_no_gap_and_no_repeat"}
 
 
 def test_resuming_one_event_off_is_caught(trial):
     report = trial(60, weights={"kill_worker": 1}, bug="resume_one_off")
-    assert broken(report) == {"each_step_is_logged_once", "state_changes_apply_once"}
+    assert report.broken == {"each_step_is_logged_once", "state_changes_apply_once"}
 
 
 def test_executing_a_run_again_for_no_reason_is_caught(trial):
     report = trial(30, weights={"freeze_worker": 1}, bug="forget_a_result")
-    assert broken(report) == {"nothing_executes_twice_without_a_fault"}
+    assert report.broken == {"nothing_executes_twice_without_a_fault"}
 
 
 def test_a_daemon_that_outlives_its_supervisor_is_caught(trial):
     report = trial(2, weights={"kill_worker": 1}, bug="spare_daemons")
-    assert broken(report) == {"nothing_outlives_its_supervisor"}
+    assert report.broken == {"nothing_outlives_its_supervisor"}
 
 
 def test_a_leak_is_caught(trial):
@@ -117,7 +109,7 @@ def test_a_leak_is_caught(trial):
 
 def test_running_a_finished_step_again_is_caught(trial):
     report = trial(10, weights={"kill_worker": 1}, bug="forget_a_step", **planning("step", "retry"))
-    assert broken(report) >= {
+    assert report.broken >= {
         "a_step_that_has_returned_never_runs_again",
         "every_attempt_gets_the_same_result",
     }
@@ -125,13 +117,13 @@ def test_running_a_finished_step_again_is_caught(trial):
 
 def test_a_rewind_that_loses_a_finished_steps_events_is_caught(trial):
     report = trial(10, weights={"kill_worker": 1}, bug="rewind_too_much", **planning("overtaken"))
-    assert broken(report) == {"clients_are_left_with_the_events_of_finished_steps"}
+    assert report.broken == {"clients_are_left_with_the_events_of_finished_steps"}
 
 
 def test_careless_timers_are_caught(trial):
     traffic = planning("delay", "replace", "unsend")
     report = trial(20, weights={"freeze_worker": 1}, bug="keep_timers_badly", **traffic)
-    assert broken(report) == {"no_timer_fires_early", "a_timer_that_was_taken_back_never_fires"}
+    assert report.broken == {"no_timer_fires_early", "a_timer_that_was_taken_back_never_fires"}
 
 
 def test_a_lost_wake_up_is_caught(trial):
@@ -141,4 +133,4 @@ def test_a_lost_wake_up_is_caught(trial):
 
     traffic = planning("ask", "map") | {"until": has_tried_the_bug}
     report = trial(4, weights={"freeze_worker": 1}, bug="lose_a_wake_up", draining=1, **traffic)
-    assert "no_wake_up_is_lost" in broken(report)
+    assert "no_wake_up_is_lost" in report.broken

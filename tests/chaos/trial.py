@@ -41,12 +41,18 @@ class Report:
     def passed(self):
         return not self.violations and not self.grown
 
+    @property
+    def broken(self):
+        """The names of those rules."""
+        return {violation.rule for violation in self.violations}
+
     def __str__(self):
         history, total = self.history, self.faults.total()
         runs = [run for session in history.sessions.values() for run in session.runs]
         endings = Counter(map(reason_of, runs))
         padded = sum(not PADDED.isdisjoint(run.message) for run in runs)
         bursts = sum("burst" in run.message and run.status == "done" for run in runs)
+        by_rule = Counter(violation.rule for violation in self.violations)
         lines = [
             f"{total:,} faults in {self.seconds:.0f} s ({total / self.seconds:.1f} a second)",
             *(f"  {n:>7,}  {kind.replace('_', ' ')}" for kind, n in self.faults.most_common()),
@@ -61,6 +67,7 @@ class Report:
             *_of_plans(history),
             *(self._of_resources() if self.measured else ()),
             f"{len(self.violations):,} violations",
+            *(f"  {n:>7,}  {rule.replace('_', ' ')}" for rule, n in by_rule.most_common()),
             *(f"  {violation}"[:500] for violation in self.violations[:30]),
         ]
         return "\n".join(lines)

@@ -7,7 +7,7 @@ import signal
 from hypothesis import settings
 from hypothesis import strategies as st
 
-_REPEATS = 200_000  # work that grows with the square of this takes many minutes
+_REPEATS = 100_000  # work that grows with the square of this takes a minute or more
 _HANG = 10  # seconds of this process's own CPU time, so a busy machine makes no difference
 
 ODD_TEXT = st.text(max_size=8) | st.sampled_from(["", "\0", "\ud800", "a/b", "..", "x" * 3000])

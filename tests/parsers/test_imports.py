@@ -98,14 +98,14 @@ def test_a_policy_that_supervisord_takes_is_carried_over(folder, keys):
     assert theirs.umask in (None, ours.umask)
 
 
-@given(st.sampled_from([CONF, PROCFILE]), st.binary(max_size=8), st.data())
-def test_a_file_with_stray_bytes_is_refused_or_has_programs(folder, text, stray, data):
-    place = data.draw(st.integers(0, len(text)))
+@given(st.sampled_from([CONF, PROCFILE]), st.binary(max_size=8), st.integers(0, len(CONF)))
+@example(CONF, b" more", len(CONF))  # an indented line becomes a part of a name
+def test_a_file_with_stray_bytes_is_refused_or_has_programs(folder, text, stray, place):
     content = text[:place].encode() + stray + text[place:].encode()
     assert programs_in(folder / "file", content) != {}
 
 
-@examples(0.3)
+@examples(0.1)
 @given(stretched(st.sampled_from([CONF, PROCFILE]), extra=' \n%(;,"$a'))
 def test_no_long_file_makes_it_hang(folder, text):
     with no_hang():

@@ -68,6 +68,16 @@ def outstay_the_lease():
 
 
 @_in_the_supervisor
+def ignore_the_lease():
+    """A node that can't reach the store goes on with its runs."""
+    outstay_the_lease()
+
+    @_replace("supervisor.sessions.dispatch.scheduler:Scheduler.fence")
+    def _(fence, scheduler):
+        pass
+
+
+@_in_the_supervisor
 def reconnect_one_off():
     """A client that comes back with Last-Event-ID misses an event."""
 

@@ -1,0 +1,108 @@
+"""Short runs of the faults that go beyond killing a process, and proof that each can do harm."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+
+from chaos.clients import Client
+from chaos.disk import own_disk
+from chaos.failovers import Failovers
+from chaos.network import own_network
+from chaos.partitions import Partitions
+from chaos.planner import Planner
+from chaos.power_cuts import PowerCuts
+from chaos.trial import run_trial
+from chaos.upgrades import Upgrade
+
+SMALL = {"crowd": [Client] * 6 + [Planner] * 4, "large": False}
+
+
+class AsynchronousFailovers(Failovers):
+    standby_names = ""
+
+
+@pytest.fixture
+def trial(tmp_path):
+    def run(sort, count, **options):
+        print(report := run_trial(tmp_path, count, seed=1, sort=sort, **SMALL | options))
+        return report
+
+    return run
+
+
+def test_a_cut_keeps_what_was_synced_and_drops_the_rest():
+    with own_disk() as disk:
+        with (disk.path / "file").open("wb", buffering=0) as file:
+            file.write(b"synced")
+            os.fsync(file)
+            file.seek(0)
+            file.write(b"only written")
+            disk.cut_power()
+            with pytest.raises(
+                OSError, check=lambda error: error.errno in (errno.EIO, errno.EROFS)
+            ):
+                os.fsync(file)
+        disk.restore_power()
+        assert (disk.path / "file").read_bytes() == b"synced"
+
+
+def test_the_disk_and_the_network_are_seen_only_inside_the_trial():
+    def seen():
+        return [Path("/proc/thread-self/ns", kind).readlink() for kind in ("mnt", "net")]
+
+    before = seen()
+    with own_disk() as disk, own_network(1):
+        assert set(seen()).isdisjoint(before)
+        assert str(disk.path) not in Path(f"/proc/{os.getppid()}/mounts").read_text()
+    assert (seen(), disk.path.exists()) == (before, False)
+
+
+def test_power_cuts_lose_nothing(trial):
+    report = trial(PowerCuts, 3)
+    assert len(report.faults) == 3
+    assert report.violations == []
+
+
+def test_a_power_cut_of_postgres_loses_nothing(trial):
+    assert trial(PowerCuts, 1, cluster=True).violations == []
+
+
+def test_without_fsync_a_power_cut_loses_what_was_shown_and_repeats_steps(trial):
+    report = trial(PowerCuts, 3, settings={"sync": "os"}, draining=1)
+    assert report.broken >= {"what_was_shown_is_kept", "a_step_that_has_returned_never_runs_again"}
+
+
+def test_partitions_both_ways_and_one_way_break_no_promise(trial):
+    report = trial(Partitions, 5)
+    assert len(report.faults) == 5
+    assert all(report.figures.values())
+    assert (report.violations, report.grown) == ([], [])
+
+
+def test_a_node_that_works_on_while_it_is_cut_off_is_caught(trial):
+    weights, crowd = {"cut_a_node_off_from_postgres_until_taken_over": 1}, [Client] * 12
+    report = trial(Partitions, 2, weights=weights, crowd=crowd, bug="ignore_the_lease")
+    assert "attempts_never_overlap" in report.broken
+
+
+def test_failovers_to_a_synchronous_standby_break_no_promise(trial):
+    report = trial(Failovers, 2)
+    assert len(report.faults) == 2
+    assert all(report.figures.values())
+    assert (report.violations, report.grown) == ([], [])
+
+
+def test_a_failover_to_an_asynchronous_standby_loses_what_was_shown(trial):
+    weights = {"fail_over_from_a_postgres_that_crashed": 1}
+    report = trial(AsynchronousFailovers, 2, weights=weights, draining=1)
+    assert "what_was_shown_is_kept" in report.broken
+
+
+@pytest.mark.parametrize("cluster", [False, True], ids=["sqlite", "cluster"])
+def test_a_store_that_the_first_release_left_under_load_is_taken_over_whole(trial, cluster):
+    report = trial(Upgrade, 10, cluster=cluster)
+    assert report.faults["upgrade"] == 1
+    assert all(report.figures.values())
+    assert (report.violations, report.grown) == ([], [])
