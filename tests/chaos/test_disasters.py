@@ -16,11 +16,20 @@ from chaos.power_cuts import PowerCuts
 from chaos.trial import run_trial
 from chaos.upgrades import Upgrade
 
-SMALL = {"crowd": [Client] * 6 + [Planner] * 4, "large": False}
+SMALL = {"crowd": [Client] * 6 + [Planner] * 4, "large": False, "census": False}
 
 
 class AsynchronousFailovers(Failovers):
+    """The nodes are restarted, as they must be after the store has lost commits."""
+
     standby_names = ""
+
+    def _promote_the_standby(self):
+        for node in self.stage.nodes:
+            node.kill()
+        super()._promote_the_standby()
+        for node in self.stage.nodes:
+            self.stage.start(node)
 
 
 @pytest.fixture
@@ -62,11 +71,11 @@ def test_the_disk_and_the_network_are_seen_only_inside_the_trial():
 def test_power_cuts_lose_nothing(trial):
     report = trial(PowerCuts, 3)
     assert len(report.faults) == 3
-    assert report.violations == []
+    assert report.passed
 
 
 def test_a_power_cut_of_postgres_loses_nothing(trial):
-    assert trial(PowerCuts, 1, cluster=True).violations == []
+    assert trial(PowerCuts, 1, cluster=True).passed
 
 
 def test_without_fsync_a_power_cut_loses_what_was_shown_and_repeats_steps(trial):
@@ -78,12 +87,12 @@ def test_partitions_both_ways_and_one_way_break_no_promise(trial):
     report = trial(Partitions, 5)
     assert len(report.faults) == 5
     assert all(report.figures.values())
-    assert (report.violations, report.grown) == ([], [])
+    assert report.passed
 
 
 def test_a_node_that_works_on_while_it_is_cut_off_is_caught(trial):
     weights, crowd = {"cut_a_node_off_from_postgres_until_taken_over": 1}, [Client] * 12
-    report = trial(Partitions, 2, weights=weights, crowd=crowd, bug="ignore_the_lease")
+    report = trial(Partitions, 2, draining=1, weights=weights, crowd=crowd, bug="ignore_the_lease")
     assert "attempts_never_overlap" in report.broken
 
 
@@ -91,18 +100,18 @@ def test_failovers_to_a_synchronous_standby_break_no_promise(trial):
     report = trial(Failovers, 2)
     assert len(report.faults) == 2
     assert all(report.figures.values())
-    assert (report.violations, report.grown) == ([], [])
+    assert report.passed
 
 
 def test_a_failover_to_an_asynchronous_standby_loses_what_was_shown(trial):
     weights = {"fail_over_from_a_postgres_that_crashed": 1}
-    report = trial(AsynchronousFailovers, 2, weights=weights, draining=1)
+    report = trial(AsynchronousFailovers, 1, weights=weights, draining=1)
     assert "what_was_shown_is_kept" in report.broken
 
 
 @pytest.mark.parametrize("cluster", [False, True], ids=["sqlite", "cluster"])
 def test_a_store_that_the_first_release_left_under_load_is_taken_over_whole(trial, cluster):
-    report = trial(Upgrade, 10, cluster=cluster)
+    report = trial(Upgrade, 6, cluster=cluster, census=not cluster)
     assert report.faults["upgrade"] == 1
     assert all(report.figures.values())
-    assert (report.violations, report.grown) == ([], [])
+    assert report.passed

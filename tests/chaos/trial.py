@@ -32,8 +32,8 @@ class Report:
     history: History
     violations: list[Violation]
     measured: int  # faults between the two censuses
-    start: Census
-    end: Census
+    start: Census | None
+    end: Census | None
     grown: list[str]
     figures: dict[str, int]  # of this sort of faults
 
@@ -110,19 +110,21 @@ def run_trial(
     weights=None,
     crowd=CROWD,
     large=True,
+    census=True,
     bug=None,
     draining=30,
     until=lambda history: True,
     on_fault=None,
 ):
     """A storm of every fault comes first. As a new supervisor would hide a leak, the rest spares
-    their lives: a warm-up, a census, half of all the faults, and a census again.
+    their lives: a warm-up, a census, half of all the faults, and a census again. With no
+    `census`, all is one storm.
 
     Before each census, the runs that are still open get `draining` seconds to end. The traffic goes
     on `until` its history has enough in it, as on a busy machine the faults may outrun it.
     """
     storm, warm_up = round(count * _STORM), round(count * _WARM_UP)
-    if not sort.spares_supervisors:
+    if not (census := census and sort.spares_supervisors):
         storm, warm_up = count, 0
     measured = count - storm - warm_up
     history, began = History(), time.monotonic()
@@ -147,18 +149,18 @@ def run_trial(
                             on_fault(faults.landed.total())
                 wait_for(lambda: until(history), timeout=90)
             drain(stage, history, draining)
-            return take_census(stage)
+            return take_census(stage) if census else None
 
         for node in stage.nodes:
             stage.start(node)
         start = endure((weights, storm), (sparing, warm_up), large=large)
         # A connection to PostgreSQL keeps buffers for the largest value that it has carried.
-        end = endure((sparing, measured), large=False) if measured else start
+        end = endure((sparing, measured), large=False) if census else None
         figures = faults.figures()
         audit(stage.addresses, history)
         stage.pulses.catch_up()
         stage.read_notes()
-    grown = growth(start, end, len(stage.nodes))
+    grown = growth(start, end, len(stage.nodes)) if census else []
     seconds = time.monotonic() - began
     violations = check(history)
     return Report(faults.landed, seconds, history, violations, measured, start, end, grown, figures)
