@@ -88,7 +88,8 @@ class _Nodes(Nodes):
     _CHECK = Statement(_FORMAT)
     _NUMBER_COMMIT = Statement(
         t"""INSERT INTO {COMMITS} VALUES ({_WRITER}, {_NUMBER})
-        ON CONFLICT (writer) DO UPDATE SET number = {_NUMBER} RETURNING ({_FORMAT})""",
+        ON CONFLICT (writer) DO UPDATE SET number = {_NUMBER}
+        RETURNING ({_FORMAT}), (SELECT number FROM {COMMITS} WHERE writer = {_WRITER})""",
         _WRITER,
         _NUMBER,
     )
@@ -106,9 +107,11 @@ class _Nodes(Nodes):
     def probe(self) -> None:
         """Numbering the commit is a write."""
 
-    def number_commit(self, writer: str, number: int) -> None:
+    def number_commit(self, writer: str, number: int) -> int | None:
         # Not `write_each`, which may travel with COMMIT: `last_commit` waits only for a locked row.
-        check_format(self._db.write(self._NUMBER_COMMIT, writer, number)[0][0], "the store")
+        [(found, previous)] = self._db.write(self._NUMBER_COMMIT, writer, number)
+        check_format(found, "the store")
+        return None if previous is None else int(previous)
 
     def last_commit(self, writer: str) -> int:
         return int(self._db.write(self._LAST_COMMIT, writer)[0][0])

@@ -357,8 +357,11 @@ class Nodes(Protocol):
     def probe(self) -> None:
         """Makes sure that a numbered transaction writes, and so shows whether the store works."""
 
-    def number_commit(self, writer: str, number: int) -> None:
-        """Numbers the current transaction, and checks the format. Call it last."""
+    def number_commit(self, writer: str, number: int) -> int | None:
+        """Numbers the current transaction, and checks the format. Call it last.
+
+        A store that can lose commits while the node runs returns the writer's previous number.
+        """
 
     def last_commit(self, writer: str) -> int:
         """The number of the writer's last commit, waiting for one that is still under way."""

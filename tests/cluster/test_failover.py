@@ -176,3 +176,35 @@ def test_the_database_crashes_and_restarts(postgres, cluster, trio, listener):
         listener.until(lambda event: event.data["pid"] != owner.worker, *nodes)
         listener.check_whole(*nodes)
         assert [first, *patient] == listener.seen
+
+
+def test_a_node_whose_store_has_lost_commits_stops_and_a_new_start_frees_its_sessions(
+    launch, postgres
+):
+    with (
+        contextlib.closing(Postgres(find_binaries())) as primary,
+        contextlib.closing(Postgres(find_binaries(), standby_of=primary)) as standby,
+    ):
+        url = f"postgresql://tester@127.0.0.1:{primary.port},127.0.0.1:{standby.port}/postgres"
+        settings = {"store": f"{url}?target_session_attrs=read-write", "lease": LEASE}
+        node = launch('[worker.chat]\nhandler = "basics:chat"', settings=settings)
+        run = node.send("chat/s", {"pause_at": 5})
+        assert len(list(itertools.islice(node.events("chat/s"), 5))) == 5
+        [(written,)] = primary.execute("SELECT pg_current_wal_lsn()::text")
+        wait_for(lambda: standby.execute(f"SELECT 1 WHERE pg_last_wal_replay_lsn() >= '{written}'"))
+        standby.stop()
+        node.touch("gate")
+        node.wait_run("chat/s", run, "done")  # the standby still has it as claimed by this node
+        primary.stop()
+        standby.start()
+        standby.promote()
+
+        def has_stopped():
+            with contextlib.suppress(httpx.TransportError):
+                assert node.post("chat/s", {"n": 1}).status_code == 503
+            return node.process.poll() is not None
+
+        wait_for(has_stopped)
+        assert (node.process.returncode, "has lost commits" in node.log) == (1, True)
+        assert node.start().ask("chat/s", {"n": 1}) == "generated 1 tokens"
+        node.kill()

@@ -8,11 +8,17 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ...core.errors import stopping
+from ...core.errors import StartError, stopping
 from ...store.port import Store
 from ..rules.transaction import Transaction
 
 _QUICK_FLUSH = 0.002
+# The node's memory is then ahead of the store, which also has claims that the node has given up.
+# No one would ever free those, so their sessions would wait for as long as the node ran.
+_WENT_BACK = (
+    "the store has lost commits that this node had made, as after a failover to an asynchronous "
+    'standby, or a database crash with sync = "os". Start the node again to go on with what is left'
+)
 
 
 class Writer:
@@ -22,6 +28,7 @@ class Writer:
         self._store = store
         self._name = name
         self._commits = 0
+        self._last_stored = 0  # the number of the last commit that is known to have happened
         self._is_closed = False
         self._flushes = deque([math.inf], maxlen=5)  # seconds that the last COMMITs took
         self._thread = ThreadPoolExecutor(1, "store-writer")
@@ -43,12 +50,14 @@ class Writer:
             if probing:
                 self._store.nodes.probe()
             if transaction.close() or probing:
-                self._store.nodes.number_commit(self._name, self._commits)
+                previous = self._store.nodes.number_commit(self._name, self._commits)
+                if previous is not None and previous < self._last_stored:
+                    raise StartError(_WENT_BACK)
                 self.in_doubt = transaction
             written_at = time.monotonic()
         if self.in_doubt:
             self._flushes.append(time.monotonic() - written_at)
-            self.in_doubt = None
+            self.in_doubt, self._last_stored = None, self._commits
         return transaction
 
     async def last_one_happened(self) -> bool:
