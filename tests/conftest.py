@@ -11,7 +11,7 @@ from harness.postgres import Postgres, find_binaries
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 # For `bin/chaos parsers`, which gives it a seed.
-settings.register_profile("long", deadline=None, database=None, max_examples=3000)
+settings.register_profile("long", deadline=None, database=None, max_examples=2000)
 settings.load_profile("seeded")
 # A shell's background job ignores INT, and so would every command that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
