@@ -195,9 +195,13 @@ class Faults:
         return landed
 
     def _let_it_work(self):
-        """Gives a busy node, once there has been time for some work since the last fault."""
+        """Gives a busy node, once there has been time for some work since the last fault.
+
+        Every tenth pause is long. A poison message must crash a few processes to be given up on,
+        and on a node that never lasted a second it would hold its session's clients for minutes.
+        """
         if self._busy_node():
-            time.sleep(self._random.uniform(0.1, 0.7))
+            time.sleep(4 if self.landed.total() % 10 == 9 else self._random.uniform(0.1, 0.7))
         return self._busy_node()
 
     def _note_thaws(self):

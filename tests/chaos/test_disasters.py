@@ -83,9 +83,10 @@ def test_without_fsync_a_power_cut_loses_what_was_shown_and_repeats_steps(trial)
     assert report.broken >= {"what_was_shown_is_kept", "a_step_that_has_returned_never_runs_again"}
 
 
-def test_partitions_both_ways_and_one_way_break_no_promise(trial):
-    report = trial(Partitions, 5)
-    assert len(report.faults) == 5
+@pytest.mark.parametrize(("sort", "kinds"), [(Partitions, 5), (Failovers, 2)])
+def test_no_kind_of_partition_or_failover_breaks_a_promise(trial, sort, kinds):
+    report = trial(sort, kinds)
+    assert len(report.faults) == kinds
     assert all(report.figures.values())
     assert report.passed
 
@@ -94,13 +95,6 @@ def test_a_node_that_works_on_while_it_is_cut_off_is_caught(trial):
     weights, crowd = {"cut_a_node_off_from_postgres_until_taken_over": 1}, [Client] * 12
     report = trial(Partitions, 2, draining=1, weights=weights, crowd=crowd, bug="ignore_the_lease")
     assert "attempts_never_overlap" in report.broken
-
-
-def test_failovers_to_a_synchronous_standby_break_no_promise(trial):
-    report = trial(Failovers, 2)
-    assert len(report.faults) == 2
-    assert all(report.figures.values())
-    assert report.passed
 
 
 def test_a_failover_to_an_asynchronous_standby_loses_what_was_shown(trial):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import re
 from datetime import UTC, datetime, timedelta, timezone
 from fractions import Fraction
 from functools import partial
@@ -117,4 +118,4 @@ def test_any_time_in_a_request_makes_a_run_that_can_be_shown_or_is_refused(node,
         assert node.get(f"{session}/runs/{response.json()['run']}")["message"] == "hello"
     else:
         assert response.status_code == 400
-        assert name in response.json()["error"]["message"]
+        assert re.search(f"^{name}: |100 years", response.json()["error"]["message"])
