@@ -86,7 +86,7 @@ def test_a_policy_that_supervisord_takes_is_carried_over(folder, keys):
         )
     except ValueError:
         return
-    if theirs.startsecs < 0 or theirs.stopwaitsecs < 0 or (theirs.umask or 0) > 0o777:
+    if theirs.startsecs < 0 or theirs.stopwaitsecs < 0 or theirs.stopsignal == 0:
         assert ours is None  # supervisord takes these, though they mean nothing
         return
     ours = ours["p"]
