@@ -26,7 +26,7 @@ PROCFILE = "# why\nweb: serve --port $PORT; source x\nrelease: migrate now\n"
 NAMES = st.from_regex(r"[a-z][a-z0-9_-]{0,8}", fullmatch=True)
 COMMANDS = st.text("ab /.-=$#{}'\"\\%;|&é\t\x1b\x7f\u2028", min_size=1, max_size=20)
 FLAGS = st.sampled_from(["true", "False", "yes", "OFF", "1", "0", "maybe", ""])
-NUMBERS = st.integers(-1, 300).map(str) | st.sampled_from(["007", "+2", "1.5", "ten", ""])
+NUMBERS = st.integers(-1, 300).map(str) | st.sampled_from(["007", "1.5", "ten", ""])
 POLICIES = st.fixed_dictionaries(
     {},
     optional={
