@@ -115,8 +115,9 @@ def _with_variables(value: str) -> str:
     *parts, last = value.split(MARK)
     written = ""
     for text, name in itertools.batched(parts, 2, strict=True):
-        # `$` and then `${NAME}` would read as an escaped `${`, so that dollar is a default.
-        written += re.sub(r"\$\Z", "${_DOLLAR:-$}", escape(text)) + f"${{{name}}}"
+        # `$` and then `${NAME}` would read as an escaped `${`, so such dollars are a default.
+        dollars = text[len(plain := text.rstrip("$")) :]
+        written += escape(plain) + (dollars and f"${{_DOLLAR:-{dollars}}}") + f"${{{name}}}"
     return written + escape(last)
 
 

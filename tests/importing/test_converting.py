@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from supervisor.options import ServerOptions
 
@@ -166,6 +166,7 @@ def as_supervisord_reads(path):
 
 @examples(4)
 @given(command=TEXT, value=TEXT, quote=st.sampled_from(['"', "'", ""]), count=st.integers(1, 2))
+@example(command="", value="$$%(ENV_PORT)s", quote='"', count=1)
 def test_any_command_and_environment_are_refused_or_read_as_supervisord_does(
     folder, command, value, quote, count
 ):
