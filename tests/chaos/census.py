@@ -1,6 +1,7 @@
 """Counts what the supervisors hold, to show that it does not grow."""
 
 import os
+import signal
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +26,13 @@ _SETTLING = 3.0  # seconds
 
 
 def take_census(stage):
-    """Waits for the counts, memory aside, to stand still for a few looks."""
+    """Waits for the counts, memory aside, to stand still for a few looks.
+
+    The supervisors collect their garbage first. The store's errors leave cycles that hold large
+    values, and where a supervisor is between two collections says nothing of a leak.
+    """
+    for node in stage.nodes:
+        node.process.send_signal(signal.SIGURG)  # see inside/sitecustomize.py
     stage.make_whole()
     looks, give_up_at = [], time.monotonic() + _SETTLING
     while len(looks) < 4 or (looks[-1][:-1] != looks[-4][:-1] and time.monotonic() < give_up_at):
