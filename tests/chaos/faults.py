@@ -195,14 +195,14 @@ class Faults:
         return landed
 
     def _let_it_work(self):
-        """Gives a busy node, once there has been time for some work since the last fault.
+        """Gives a busy node, once new runs show that the nodes have got over the last fault.
 
         Every tenth pause is long. A poison message must crash a few processes to be given up on,
         and on a node that never lasted a second it would hold its session's clients for minutes.
         """
-        if self._busy_node():
-            time.sleep(4 if self.landed.total() % 10 == 9 else self._random.uniform(0.1, 0.7))
-        return self._busy_node()
+        self.stage.pulses.wait_for_new_runs(10)
+        time.sleep(4 if self.landed.total() % 10 == 9 else self._random.uniform(0, 0.5))
+        return wait_for(self._busy_node, timeout=60, what="a node to be busy")
 
     def _note_thaws(self):
         while self._thawed:

@@ -31,15 +31,15 @@ class Partitions(Faults):
         }
 
     def cut_a_node_off_from_postgres(self):
-        return (node := self._let_it_work()) and self._cut_for_a_while([node], _BOTH)
+        return self._cut_for_a_while([self._let_it_work()], _BOTH)
 
     def drop_what_a_node_sends_to_postgres(self):
         """It still hears of the others' commits."""
-        return (node := self._let_it_work()) and self._cut_for_a_while([node], ["to"])
+        return self._cut_for_a_while([self._let_it_work()], ["to"])
 
     def drop_what_postgres_sends_to_a_node(self):
         """A commit that it has sent takes effect, and it is not told."""
-        return (node := self._let_it_work()) and self._cut_for_a_while([node], ["from"])
+        return self._cut_for_a_while([self._let_it_work()], ["from"])
 
     def cut_a_node_off_from_postgres_until_taken_over(self):
         ways = self._random.choice((_BOTH, ["to"], ["from"]))
@@ -47,7 +47,8 @@ class Partitions(Faults):
         return node and self._until_taken_over(node, self._cut([node], ways))
 
     def cut_all_nodes_off_from_postgres(self):
-        return self._let_it_work() and self._cut_for_a_while(self.stage.nodes, _BOTH)
+        self._let_it_work()
+        return self._cut_for_a_while(self.stage.nodes, _BOTH)
 
     def figures(self):
         machines = list(self._machines.values())

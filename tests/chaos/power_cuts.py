@@ -39,17 +39,20 @@ class PowerCuts(Faults):
             self.weights = {"cut_the_power_of_postgres": 1}
 
     def cut_the_power(self):
-        return self._cut_under_load() and self.stage.start(self.stage.nodes[0])
+        self._let_it_work()
+        self._cut_the_nodes_power(tear=False)
+        return self.stage.start(self.stage.nodes[0])
 
     def cut_the_power_after_some_writes(self):
         """Parts of what was not synced have reached the disk, so a commit can be torn."""
-        return self._cut_under_load(tear=True) and self.stage.start(self.stage.nodes[0])
+        self._let_it_work()
+        self._cut_the_nodes_power(tear=True)
+        return self.stage.start(self.stage.nodes[0])
 
     def cut_the_power_again_as_it_starts(self):
         """The second cut comes once the store is open, while the node recovers from the first."""
-        if not self._cut_under_load():
-            return False
-        [node] = self.stage.nodes
+        node = self._let_it_work()
+        self._cut_the_nodes_power(tear=False)
         supervisor = psutil.Process(node.launch().process.pid)
         wait_for(lambda: _has_a_store_open(supervisor), longest_pause=0.002)
         time.sleep(self._random.uniform(0, 0.05))
@@ -57,18 +60,12 @@ class PowerCuts(Faults):
         return self.stage.start(node)
 
     def cut_the_power_of_postgres(self):
-        if not (self._store_is_up() and self._let_it_work()):
-            return False
+        self._let_it_work()
         self._cut(self.stage.postgres.processes())
         # Its old pid may still be a zombie's, as it could not be after a real power cut.
         (self.stage.postgres.folder / "data" / "postmaster.pid").unlink(missing_ok=True)
         self.stage.postgres.start()
         return True
-
-    def _cut_under_load(self, tear=False):
-        if is_busy := self._let_it_work():
-            self._cut_the_nodes_power(tear)
-        return is_busy
 
     def _cut_the_nodes_power(self, tear):
         [node] = self.stage.nodes

@@ -1,5 +1,7 @@
 """Follows the file in which handlers leave their signs of life."""
 
+from harness import wait_for
+
 from .history import Fault, Pulse
 
 
@@ -9,6 +11,7 @@ class Pulses:
         self.path = path
         self._history = history
         self._offset = 0
+        self._runs = set()  # all that have begun
         self._latest = {}  # of each session with an attempt under way
 
     def catch_up(self):
@@ -23,6 +26,7 @@ class Pulses:
             if pulse != self._latest.pop(session, None):
                 self._history.pulses.append(pulse)
             if sign == "step":
+                self._runs.add(run)
                 self._latest[session] = pulse
 
     def count(self):
@@ -37,10 +41,10 @@ class Pulses:
         self.catch_up()
         return {session: pulse.pid for session, pulse in self._latest.items()}
 
-    def runs(self):
-        """All that have begun."""
+    def wait_for_new_runs(self, count):
         self.catch_up()
-        return {pulse.run for pulse in self._history.pulses}
+        enough = len(self._runs) + count
+        wait_for(lambda: self.catch_up() or len(self._runs) >= enough, 90, "new runs to begin")
 
     def busy(self):
         return sorted(set(self.attempts().values()))

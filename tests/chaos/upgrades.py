@@ -34,8 +34,7 @@ class Upgrade(Faults):
             self.land("upgrade")
 
     def upgrade(self):
-        if not self._let_it_work():
-            return False
+        self._let_it_work()
         self._open_runs = len(self.stage.pulses.attempts())
         while self._old_nodes:
             node, path = self._old_nodes.popitem()

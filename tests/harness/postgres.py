@@ -100,8 +100,12 @@ class Postgres:
     def pid(self):
         return int((self.folder / "data" / "postmaster.pid").read_text().split()[0])
 
+    @property
+    def is_gone(self):
+        return not (self.folder / "data" / "postmaster.pid").exists()
+
     def close(self):
-        if (self.folder / "data" / "postmaster.pid").exists():
+        if not self.is_gone:
             self.stop()
         shutil.rmtree(self.folder)
 
