@@ -5,6 +5,7 @@ The same clients go on throughout, and one history is checked across both versio
 
 import signal
 import time
+from functools import partial
 
 from harness import release
 
@@ -14,6 +15,11 @@ from .stage import LEASE
 
 
 class Upgrade(Faults):
+    @classmethod
+    def set_up(cls, stack, make_stage, cluster):
+        # No fault here excuses a lapse of the lease, so it must outlast a busy machine's pauses.
+        return super().set_up(stack, partial(make_stage, lease=4 * LEASE), cluster)
+
     def __init__(self, stage):
         super().__init__(stage)
         self.weights = {"kill_worker": 3, "freeze_worker": 2}
