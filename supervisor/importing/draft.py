@@ -75,7 +75,7 @@ class Draft:
         for (where, advice), things in self._notes.items():
             places[", ".join(things), advice].append(where)
         return [
-            _one_line(f"{' '.join([*filter(None, where), what]).strip()}: {advice}")
+            one_line(f"{' '.join([*filter(None, where), what]).strip()}: {advice}")
             for (what, advice), where in places.items()
         ]
 
@@ -97,7 +97,7 @@ class Draft:
         return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -115,8 +115,9 @@ def _with_variables(value: str) -> str:
     *parts, last = value.split(MARK)
     written = ""
     for text, name in itertools.batched(parts, 2, strict=True):
-        # `$` and then `${NAME}` would read as an escaped `${`, so that dollar is a default.
-        written += re.sub(r"\$\Z", "${_DOLLAR:-$}", escape(text)) + f"${{{name}}}"
+        # `$` and then `${NAME}` would read as an escaped `${`, so such dollars are a default.
+        dollars = text[len(plain := text.rstrip("$")) :]
+        written += escape(plain) + (dollars and f"${{_DOLLAR:-{dollars}}}") + f"${{{name}}}"
     return written + escape(last)
 
 

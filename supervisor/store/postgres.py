@@ -120,15 +120,19 @@ class _Sessions(Sessions):
 
 class _Nodes(Nodes):
     _CHECK = Statement(_FORMAT)
-    # If the format is too new, or the writer has given up on this commit, the number becomes NULL.
-    # The table refuses that, which fails the transaction.
+    _AFTER = Parameter("after", int)
+    _LAST = Statement(t"SELECT number FROM {COMMITS} WHERE writer = {_WRITER}", _WRITER)
+    # If the format is too new, the writer has given up on this commit, or an earlier one was lost,
+    # the number becomes NULL. The table refuses that, which fails the transaction.
     _NUMBER_COMMIT = Statement(
         t"""INSERT INTO {COMMITS} AS t
         SELECT {_WRITER}, CASE WHEN ({_FORMAT}) <= {str(FORMAT)} THEN {_NUMBER} END {FROM_ROWS}
         ON CONFLICT (writer) DO UPDATE
-        SET number = CASE WHEN excluded.number > t.given_up THEN excluded.number END""",
+        SET number = CASE WHEN excluded.number > t.given_up AND t.number >= {_AFTER}
+            THEN excluded.number END""",
         _WRITER,
         _NUMBER,
+        _AFTER,
     )
     # It waits for a transaction that holds the row, and shuts out one that is still on its way.
     _GIVE_UP = Statement(
@@ -146,8 +150,11 @@ class _Nodes(Nodes):
         """Numbering the commit is the test write. This gives a newer format a clear error."""
         self.check_format()
 
-    def number_commit(self, writer: str, number: int) -> None:
-        self._db.write_each(self._NUMBER_COMMIT, [(writer, number)])
+    def number_commit(self, writer: str, number: int, after: int = 0) -> None:
+        self._db.write_each(self._NUMBER_COMMIT, [(writer, number, after)])
+
+    def has_lost(self, writer: str, number: int) -> bool:
+        return any(last < number for (last,) in self._db.select(self._LAST, writer))
 
     def has_committed(self, writer: str, number: int) -> bool:
         return bool(self._db.write(self._GIVE_UP, writer, number)[0][0] == number)

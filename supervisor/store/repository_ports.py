@@ -373,8 +373,11 @@ class Nodes(Protocol):
     def probe(self) -> None:
         """Makes sure that a numbered transaction writes, and so shows whether the store works."""
 
-    def number_commit(self, writer: str, number: int) -> None:
-        """Numbers the current transaction. It can't commit if the store has a newer format."""
+    def number_commit(self, writer: str, number: int, after: int = 0) -> None:
+        """Numbers the transaction. It is refused if the format is newer, or `after` was lost."""
+
+    def has_lost(self, writer: str, number: int) -> bool:
+        """Whether that commit, which had happened, is no longer in the store."""
 
     def has_committed(self, writer: str, number: int) -> bool:
         """Whether the writer's latest transaction did. If it did not, it never will."""

@@ -58,8 +58,11 @@ class _Nodes(Nodes):
     def probe(self) -> None:
         self._db.write(self._PROBE)
 
-    def number_commit(self, writer: str, number: int) -> None:
+    def number_commit(self, writer: str, number: int, after: int = 0) -> None:
         self.pending[writer] = number
+
+    def has_lost(self, writer: str, number: int) -> bool:
+        return False
 
     def has_committed(self, writer: str, number: int) -> bool:
         # A commit whose fsync failed lies unseen in the WAL, and would count after a crash. Any

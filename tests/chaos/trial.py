@@ -6,13 +6,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 from harness import wait_for
-from harness.postgres import Postgres, find_binaries
 
 from .audit import audit, drain
 from .census import Census, growth, take_census
 from .checker import Violation, check
 from .clients import Client, Laggard, traffic
-from .faults import CLUSTER, ENDS_A_SUPERVISOR, ONE_NODE, Faults
+from .faults import ENDS_A_SUPERVISOR, Faults
 from .history import History
 from .planner import Planner
 from .rules import reason_of
@@ -33,13 +32,19 @@ class Report:
     history: History
     violations: list[Violation]
     measured: int  # faults between the two censuses
-    start: Census
-    end: Census
+    start: Census | None
+    end: Census | None
     grown: list[str]
+    figures: dict[str, int]  # of this sort of faults
 
     @property
     def passed(self):
         return not self.violations and not self.grown
+
+    @property
+    def broken(self):
+        """The names of those rules."""
+        return {violation.rule for violation in self.violations}
 
     def __str__(self):
         history, total = self.history, self.faults.total()
@@ -47,9 +52,11 @@ class Report:
         endings = Counter(map(reason_of, runs))
         padded = sum(not PADDED.isdisjoint(run.message) for run in runs)
         bursts = sum("burst" in run.message and run.status == "done" for run in runs)
+        by_rule = Counter(violation.rule for violation in self.violations)
         lines = [
             f"{total:,} faults in {self.seconds:.0f} s ({total / self.seconds:.1f} a second)",
             *(f"  {n:>7,}  {kind.replace('_', ' ')}" for kind, n in self.faults.most_common()),
+            *(f"{n:,} {what}" for what, n in self.figures.items()),
             f"{len(runs):,} runs: " + ", ".join(f"{n:,} {how}" for how, n in endings.most_common()),
             f"{sum(run.attempts > 1 for run in runs):,} runs took more than one attempt",
             f"{sum(len(run.events) for run in runs):,} events logged, "
@@ -58,17 +65,18 @@ class Report:
             f"{sum(not run.attempts for run in runs):,} runs were stopped before they began",
             f"{padded:,} runs had a large event, message or state",
             *_of_plans(history),
-            f"before and after the last {self.measured:,} faults, with no supervisor restarted:",
-            *(
-                f"  {name:<12}{before:>9,}{after:>9,}"
-                + " KiB" * (name == "memory")
-                + "  NOT FLAT" * (name in self.grown)
-                for name, before, after in zip(Census._fields, self.start, self.end, strict=True)
-            ),
+            *(self._of_resources() if self.measured else ()),
             f"{len(self.violations):,} violations",
+            *(f"  {n:>7,}  {rule.replace('_', ' ')}" for rule, n in by_rule.most_common()),
             *(f"  {violation}"[:500] for violation in self.violations[:30]),
         ]
         return "\n".join(lines)
+
+    def _of_resources(self):
+        yield f"before and after the last {self.measured:,} faults, with no supervisor restarted:"
+        for name, before, after in zip(Census._fields, self.start, self.end, strict=True):
+            remarks = " KiB" * (name == "memory") + "  NOT FLAT" * (name in self.grown)
+            yield f"  {name:<12}{before:>9,}{after:>9,}{remarks}"
 
 
 def _of_plans(history):
@@ -96,53 +104,63 @@ def run_trial(
     count,
     *,
     seed,
+    sort=Faults,
     cluster=False,
+    settings=frozendict(),
     weights=None,
     crowd=CROWD,
     large=True,
+    census=True,
     bug=None,
     draining=30,
     until=lambda history: True,
     on_fault=None,
 ):
     """A storm of every fault comes first. As a new supervisor would hide a leak, the rest spares
-    their lives: a warm-up, a census, half of all the faults, and a census again.
+    their lives: a warm-up, a census, half of all the faults, and a census again. With no
+    `census`, all is one storm.
 
     Before each census, the runs that are still open get `draining` seconds to end. The traffic goes
     on `until` its history has enough in it, as on a busy machine the faults may outrun it.
     """
-    weights = weights or (CLUSTER if cluster else ONE_NODE)
-    sparing = {kind: n for kind, n in weights.items() if kind not in ENDS_A_SUPERVISOR}
     storm, warm_up = round(count * _STORM), round(count * _WARM_UP)
+    if not (census := census and sort.spares_supervisors):
+        storm, warm_up = count, 0
     measured = count - storm - warm_up
     history, began = History(), time.monotonic()
     with contextlib.ExitStack() as stack:
-        postgres = None
-        if cluster:
-            postgres = stack.enter_context(contextlib.closing(Postgres(find_binaries())))
-        stage = stack.enter_context(contextlib.closing(Stage(folder, history, seed, postgres, bug)))
-        faults = Faults(stage, seed)
+
+        def make_stage(*args, **more_settings):
+            stage = Stage(folder, history, seed, bug, *args, **settings, **more_settings)
+            return stack.enter_context(contextlib.closing(stage))
+
+        faults = sort.set_up(stack, make_stage, cluster)
         stack.callback(faults.wait_for_thaw)
+        stage, weights = faults.stage, weights or faults.weights
+        sparing = {kind: n for kind, n in weights.items() if kind not in ENDS_A_SUPERVISOR}
 
         def endure(*stretches, large):
             name = f"{seed}.{faults.landed.total()}"
-            with traffic(stage.addresses, history, name, crowd, large=large):
+            clients = faults.possible_clients(crowd)
+            with traffic(stage.addresses, history, name, clients, large=large):
                 for stretch in stretches:
                     for _ in faults.deal(*stretch):
                         if on_fault:
                             on_fault(faults.landed.total())
                 wait_for(lambda: until(history), timeout=90)
             drain(stage, history, draining)
-            return take_census(stage)
+            return take_census(stage) if census else None
 
         for node in stage.nodes:
             stage.start(node)
         start = endure((weights, storm), (sparing, warm_up), large=large)
         # A connection to PostgreSQL keeps buffers for the largest value that it has carried.
-        end = endure((sparing, measured), large=False)
+        end = endure((sparing, measured), large=False) if census else None
+        figures = faults.figures()
         audit(stage.addresses, history)
         stage.pulses.catch_up()
         stage.read_notes()
-    grown = growth(start, end, len(stage.nodes))
+    grown = growth(start, end, len(stage.nodes)) if census else []
     seconds = time.monotonic() - began
-    return Report(faults.landed, seconds, history, check(history), measured, start, end, grown)
+    violations = check(history)
+    return Report(faults.landed, seconds, history, violations, measured, start, end, grown, figures)

@@ -8,7 +8,7 @@ from supervisord_lite.supervisor.store.schema import RUNS
 from supervisord_lite.supervisor.store.transfer import CARRIED, store_times
 
 # They are about a store's own place and nodes. Add to this only what a copy can do without.
-NOT_CARRIED = {"nodes", "probes", "clock", "commits", "versions", "marks", "sessions_v1"}
+NOT_CARRIED = {"journal", "nodes", "probes", "clock", "commits", "versions", "marks", "sessions_v1"}
 
 
 def test_no_table_or_column_of_the_migrations_is_left_out(make_node, either_store):

@@ -103,7 +103,7 @@ class Process:
     def room(self) -> int:
         if not self._open:
             return 0
-        room, max_runs = self.concurrency - len(self.runs), self._pool.config.max_runs
+        room, max_runs = max(self.concurrency - len(self.runs), 0), self._pool.config.max_runs
         if max_runs is None or self._passes >= max_runs:  # it waits for its turn to be recycled
             return room
         return min(room, max_runs - self._passes - len(self.runs))

@@ -279,8 +279,11 @@ class Scheduler:
         self.make_room()
         if not any(process.room for process in self._processes):
             longest = _GIVE_BACK_AFTER + (2 * self._run_seconds if self._ahead else 0)
-            for run in [run for queue in self._queues.values() for run in queue]:
-                if now - run.claimed_at > longest:
+            queued = [run for queue in self._queues.values() for run in queue]
+            overdue = {run for run in queued if now - run.claimed_at > longest}
+            highest = max(map(_rank, overdue), default=None)
+            for run in queued:  # none is kept that would then overtake one that outranks it
+                if highest and (run in overdue or _rank(run) < highest):
                     run.handle("unwanted")
                     self._run_seconds, self._ahead = _SLOW_RUN, 0
 
