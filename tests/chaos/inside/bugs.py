@@ -169,6 +169,6 @@ def lose_a_wake_up():
     """A signal or an answer does not wake a run of the "solo" worker once it has parked."""
 
     @_replace("supervisor.sessions.rules.runs:nudge")
-    def _(nudge, unit, session):
+    def _(nudge, unit, session, *waits):
         if not (session.waiting_for and session.worker == "solo"):
-            nudge(unit, session)
+            nudge(unit, session, *waits)
