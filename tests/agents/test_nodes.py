@@ -77,7 +77,9 @@ def test_an_agent_is_preloaded_with_no_setting(node):
     assert "supplier has its libraries" not in node.log
     killed = pid_of(node)
     os.kill(killed, signal.SIGKILL)
-    row = node.wait_row("/w/processes/0", state="running", pid=lambda pid: pid != killed)
+    row = node.wait_row(
+        "/w/processes/0", state="running", pid=lambda pid: pid not in (None, killed)
+    )
     assert psutil.Process(row["pid"]).ppid() == int(template)
 
 
