@@ -78,9 +78,10 @@ def test_a_power_cut_of_postgres_loses_nothing(trial):
     assert trial(PowerCuts, 1, cluster=True).passed
 
 
-def test_without_fsync_a_power_cut_loses_what_was_shown_and_repeats_steps(trial):
+def test_without_fsync_a_power_cut_loses_what_was_shown(trial):
+    """A step repeats too, but only if a cut happens to keep its run and lose its result."""
     report = trial(PowerCuts, 3, settings={"sync": "os"}, draining=1)
-    assert report.broken >= {"what_was_shown_is_kept", "a_step_that_has_returned_never_runs_again"}
+    assert "what_was_shown_is_kept" in report.broken
 
 
 @pytest.mark.parametrize(("sort", "kinds"), [(Partitions, 5), (Failovers, 2)])
