@@ -134,8 +134,7 @@ def priorities(node, scale):
         return node.ask("ranked/last", True, priority=-51)
 
     took, served = timed(send_and_run)
-    # Only the first is certain: a busy node can give back the claims that it made ahead.
-    assert ranks[int(served[0])] == max(ranks)
+    assert [ranks[int(n)] for n in served] == sorted(ranks, reverse=True)
     assert sorted(map(int, served)) == list(range(len(ranks)))
     yield f"{scale.usual(50)} sessions of mixed priorities, HTTP", took
 

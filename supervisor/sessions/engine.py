@@ -134,7 +134,7 @@ class Engine:
             lapses, self._lapses = self._lapses, self.lease.lapses
             is_safe = lapses == self._lapses and self.lease.held
             for worker, grants in groupby(commit.grants, attrgetter("session.worker")):
-                self.schedulers[worker].take(list(grants), is_safe=is_safe)
+                self.schedulers[worker].take(list(grants), commit.seconds, is_safe=is_safe)
         self.sessions_changed(commit.sessions.values(), commit.batches)
         for worker in commit.unclaimed & self.schedulers.keys():
             self.schedulers[worker].make_room()

@@ -7,6 +7,7 @@ import contextvars
 import decimal
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -131,7 +132,8 @@ def alarmed_while_writing(ctx, how):
 
 
 def _entries():
-    return [path.name for path in Path("/dev/shm").iterdir() if f"{os.getpid()}" in path.name]
+    own = re.compile(rf"(loky-|folder_){os.getpid()}[-_]")
+    return [path.name for path in Path("/dev/shm").iterdir() if own.search(path.name)]
 
 
 def share_memory(ctx, how):

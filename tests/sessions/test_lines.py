@@ -38,8 +38,9 @@ def test_a_crash_is_charged_to_its_own_run_and_none_behind_it_shares_its_process
     assert ends(node, runs) == ["done"] * 101
     attempts = [node.http.get(f"/runs/{run}").json()["attempts"] for run in runs]
     assert attempts == [1] * 50 + [2] + [1] * 50
-    assert node.lines("ran") == runs[:50] + runs[51:]
-    pids = node.lines("at-open")
+    ran, pids = node.lines("ran"), node.lines("at-open")
+    assert ran[:50] == runs[:50]
+    assert sorted(ran[50:]) == sorted(runs[51:])
     assert set(pids[:50]).isdisjoint(pids[50:])
 
 
@@ -94,3 +95,16 @@ def test_no_run_is_given_the_state_of_another_session(launch):
     node.ask("w/sender", sends * 30)
     wait_for(lambda: len(node.lines("states")) == 15 * 30)
     assert set(node.lines("states")) == {"{}"}
+
+
+def test_claims_that_are_given_back_behind_a_slow_run_keep_their_order(launch):
+    """The node has claimed runs ahead, at different times, when it finds that one is slow."""
+    node = with_quick_runs(launch)
+    runs = send_all(node, [NOTED] * 100 + [[["wait", "gate"]]] + [NOTED] * 300)
+    slow = runs.pop(100)
+    wait_for(lambda: (node.folder / "at-gate").exists())
+    running = {"status": "running", "worker": "w"}
+    wait_for(lambda: len(node.http.get("/runs", params=running).json()["runs"]) == 1)
+    node.touch("gate")
+    assert ends(node, [slow, *runs]) == ["done"] * 401
+    assert node.lines("ran") == runs

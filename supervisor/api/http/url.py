@@ -23,7 +23,8 @@ class NodeUrl:
             if parts.scheme not in _PORTS or not re.fullmatch(r"[\w.:%-]+", self.host):
                 raise ValueError
         except ValueError, KeyError:
-            problem = f'{url!r} is not a URL; write like "http://127.0.0.1:9911"'
+            shown = re.sub(r".*@", "...@", url, flags=re.DOTALL)  # it may have had a password
+            problem = f'{shown!r} is not a URL; write like "http://127.0.0.1:9911"'
             raise BadRequest("bad_url", problem) from None
         self.authority = f"[{self.host}]" if ":" in self.host else self.host
         if self.port != _PORTS[self.scheme]:

@@ -175,7 +175,7 @@ class Committer:
         queue.commit_seconds += (seconds - queue.commit_seconds) / 8
         if on_the_loop and len(entries) > 1 and (streams := _count_streams(entries)) > 1:
             gathering = max(seconds * _GATHERING_RATIO, streams * _GATHERING_FOR_A_STREAM)
-            queue.gather_events(min(gathering, _LONGEST_GATHERING))
+            queue.gather_events(min(gathering, _LONGEST_GATHERING) - seconds)
         queue.committed(entries, self._announce(entries, transaction, seconds))
         return True
 

@@ -78,8 +78,8 @@ class Scheduler:
         self._processes: list[Process] = []
         # Runs of one rank wait for the same thing, so only the first of each is ever looked at.
         self._queues: dict[_Rank, OrderedDict[ClaimedRun, None]] = {}
-        self._run_seconds = _SLOW_RUN  # lately
-        self._ahead = 0  # sessions that it claims for each process, beyond its room
+        self._run_seconds = _SLOW_RUN  # a moving average of how long a run takes
+        self._released_at = 0.0  # when it last gave back claims that had found no process
         self._timer: asyncio.TimerHandle | None = None
         self._checked_at = time.monotonic()
 
@@ -89,10 +89,10 @@ class Scheduler:
 
     def wanted(self) -> int:
         """How many more sessions it would claim now."""
-        room = 0
+        room, ahead = 0, self._claims_ahead()
         for process in self._processes:
             if places := process.places:
-                room += places + self._ahead
+                room += places + ahead
         return max(room - len(self.runs), 0)
 
     def add(self, channel: Channel, ready: wire.Ready) -> Process:
@@ -105,15 +105,19 @@ class Scheduler:
     def remove(self, process: Process) -> None:
         self._processes.remove(process)
 
-    def take(self, grants: Sequence[Grant], *, is_safe: bool) -> None:
-        """Claims are not safe if the lease may have lapsed since they were made."""
+    def take(self, grants: Sequence[Grant], age: float, *, is_safe: bool) -> None:
+        """Takes the claims of a commit that began `age` seconds ago.
+
+        Claims are not safe if the lease may have lapsed since they were made.
+        """
+        would_overtake = time.monotonic() - age < self._released_at
         for grant in grants:
             has_a_past = grant.work.run.first_id is not None or grant.work.run.has_steps
             tail = TailCopy(grant, self._read, self._spool) if has_a_past else None
             if earlier := self.runs.get(grant.session.key):
                 earlier.handle("claim_lost")
             run = self.runs[grant.session.key] = ClaimedRun(grant, tail, self, self._commits)
-            if is_safe and self.is_open:
+            if is_safe and self.is_open and not would_overtake:
                 run.load()
             else:
                 run.handle("unwanted")
@@ -177,7 +181,6 @@ class Scheduler:
         """Quick to see that runs have become slow, and slow to believe that they are quick."""
         change = min(max(seconds, 1e-6), _SLOW_RUN) / self._run_seconds
         self._run_seconds *= change ** (1 - (0.5 if change > 1 else 0.8) ** runs)
-        self._ahead = self._claims_ahead()
 
     def close(self) -> None:
         """Claims nothing more, and gives back every run that has not started."""
@@ -194,10 +197,10 @@ class Scheduler:
 
     @property
     def _is_quick(self) -> bool:
-        return self._ahead > 0 and self._run_seconds < _QUICK_RUN
+        return self._run_seconds < _QUICK_RUN and self._claims_ahead() > 0
 
     def _claims_ahead(self) -> int:
-        """Enough sessions to keep one process busy for a few commits."""
+        """How many sessions to claim beyond a process's room, to keep it busy for a few commits."""
         config, commit_seconds = self.config, self._commits.commit_seconds
         has_short_timeout = config.run_timeout is not None and config.run_timeout < _SHORT_TIMEOUT
         if config.slow_readers == "pace" or config.max_runs is not None or has_short_timeout:
@@ -239,7 +242,7 @@ class Scheduler:
         busy = [process for process in self._processes if process.takes_a_line and process.runs]
         for dealt, process in enumerate(busy):
             share = math.ceil(len(queue) / (len(busy) - dealt))
-            room = max(self._ahead - len(process.line.places), 0)
+            room = max(self._claims_ahead() - len(process.line.places), 0)
             for run in process.line.extend(islice(queue, min(share, room))):
                 del queue[run]
         if not queue:
@@ -278,14 +281,17 @@ class Scheduler:
         self.dispatch()
         self.make_room()
         if not any(process.room for process in self._processes):
-            longest = _GIVE_BACK_AFTER + (2 * self._run_seconds if self._ahead else 0)
-            queued = [run for queue in self._queues.values() for run in queue]
-            overdue = {run for run in queued if now - run.claimed_at > longest}
-            highest = max(map(_rank, overdue), default=None)
-            for run in queued:  # none is kept that would then overtake one that outranks it
-                if highest and (run in overdue or _rank(run) < highest):
+            self._release_overdue_claims(now)
+
+    def _release_overdue_claims(self, now: float) -> None:
+        """Also releases the claims behind those, which would otherwise overtake them."""
+        longest = _GIVE_BACK_AFTER + (2 * self._run_seconds if self._claims_ahead() else 0)
+        queued = [run for queue in self._queues.values() for run in queue]
+        if overdue := [_rank(run) for run in queued if now - run.claimed_at > longest]:
+            highest, self._run_seconds, self._released_at = max(overdue), _SLOW_RUN, now
+            for run in queued:
+                if _rank(run) <= highest:
                     run.handle("unwanted")
-                    self._run_seconds, self._ahead = _SLOW_RUN, 0
 
 
 def _rank(run: ClaimedRun) -> _Rank:
