@@ -1,6 +1,7 @@
 """Serves runs in the formats of chat clients: OpenAI's two, and the Vercel AI SDK's.
 
-Each format has a module of routes, and an `Answer` that writes the vocabulary of `runtime.chat`.
+Each format has a module of routes, and a subclass of `Answer` that translates a run's events (text,
+and the parts in `runtime.chat`) into that format.
 """
 
 from starlette.routing import Route

@@ -1,11 +1,13 @@
 """The routes of the Vercel AI SDK. A chat is a session, and an assistant's message is a run.
 
-A client sends an approval only between two streams. So when a run is parked for one, its stream
-ends. The next request brings the message back with the answers, which become signals, and its
-stream goes on with the same run. A *cursor* in the message's metadata says from where.
+A client can send a tool approval only between two streams. So when a run parks to wait for one, its
+stream ends. The client's next request contains the same message with the user's answers. Those
+become signals, and the new stream continues the same run, from the event id that is stored as
+`cursor` in the message's metadata.
 
-A client can take back only all of a *step*, which here is all that a stream has added to the
-message. After a rewind the stream has it do that, and then sends again what still stands.
+A client can discard only a whole *step* (the AI SDK's term), which here is everything that one
+stream has added to the message. After a rewind, the stream tells the client to discard the step,
+and then sends the events that are still valid again.
 """
 
 from collections.abc import Collection, Sequence
@@ -26,7 +28,7 @@ from ...core.rights import Right
 from ...sessions.service import Reader, Sessions
 from ..requests import read_fields
 from ..responses import NO_STORE, answer
-from .answers import AnswerStream, gathered, rewound, voided_by
+from .answers import AnswerStream, read_all, rewound, voided_by
 from .gate import Endpoint, Gate
 from .ui_chunks import Chunks, chunk
 from .ui_messages import UiMessage, built_from, continued_by, messages_in
@@ -36,11 +38,11 @@ class _Chat(Struct):
     id: str
 
 
-class _Logged(NamedTuple):
-    """What must be known of a run's events before they are sent."""
+class _LogSummary(NamedTuple):
+    """The rewinds and approvals in a run's log, which affect how earlier events are rendered."""
 
     voided: Sequence[range] = ()
-    approvals: frozendict[str, int] = frozendict()  # the id of each one's event
+    approvals: frozendict[str, int] = frozendict()  # each approval's event id
     approved: Collection[str] = ()
 
 
@@ -62,26 +64,31 @@ class AiSdk:
             for method, path, right, endpoint in table
         ]
 
-    async def _send(self, request: Request, afterwards: AsyncExitStack) -> Response:
+    async def _send(self, request: Request, cleanup: AsyncExitStack) -> Response:
         with self._gate.bodies.of(request) as body:
             text = await body.message()
             chat = read_fields(text, _Chat).id
             key = await self._gate.admit(request, request.path_params["worker"], chat)
-            reader = afterwards.enter_context(self._sessions.reader(key))
+            reader = cleanup.enter_context(self._sessions.reader(key))
             continued = continued_by(text)
             if continued and (stream := await self._pass_on_approvals(reader, continued)):
                 return stream
             message = self._gate.message(request, key, text)
             if "if_busy" not in request.query_params:
-                message.if_busy = "cancel"  # the page has left that answer, and can show only one
+                # The page shows one answer at a time, and has abandoned the previous one.
+                message.if_busy = "cancel"
             run = await self._sessions.stream(reader, message)
         stream = _Stream(self._sessions, reader, run, continued)
-        logged = _Logged() if run.id == message.run else await _look_ahead(self._sessions, run)
+        logged = _LogSummary() if run.id == message.run else await _look_ahead(self._sessions, run)
         stream.begin(logged)
         return stream
 
     async def _pass_on_approvals(self, reader: Reader, message: UiMessage) -> _Stream | None:
-        """Goes on with the message's run, if that has waited for an approval that is answered."""
+        """Signals the user's approval answers to the message's run, and returns its stream.
+
+        Returns None if the message answers none of that run's approvals, or if the client already
+        has the whole run. The request then starts a new run.
+        """
         answers = message.answers()
         runs = await self._queries.find(message.noted("run", str) or message.id) if answers else []
         if not runs or (run := runs[0]).key != reader.key:
@@ -93,30 +100,32 @@ class AiSdk:
         cursor = max(message.noted("cursor", int) or 0, *answered)
         signals = await self._queries.signals(run, [one.id for one in answers])
         if None in signals.values():
-            raise Conflict("no_open_run", "the answer is too late: the run no longer waits for it")
+            raise Conflict(
+                "no_open_run", "the approval is too late: the run no longer waits for it"
+            )
         if run.last_id is not None and (cursor > run.last_id or not signals):
-            return None  # the client has all of that run, so the answers are for the next to read
+            return None  # the client has the whole run, so the next run reads the answers
         for one in answers:
             if one.reason:
                 await self._signal(run, Approval(one.id).reason_signal, one.reason)
             await self._signal(run, one.id, one.approved)
         continued = continued_by(await self._queries.message_of(run))
         stream = _Stream(self._sessions, reader, run, continued)
-        await stream.go_on(logged, cursor)
+        await stream.resume_at(logged, cursor)
         return stream
 
     async def _signal(self, run: Run, name: str, value: object) -> None:
         try:
             await self._sessions.signal(run.key, name, self._sessions.encode(value), run.id)
         except Conflict as error:
-            if error.reason != "no_open_run":  # then the stream says how it has ended
+            if error.reason != "no_open_run":  # if the run has ended, the stream says how
                 raise
 
-    async def _resume(self, request: Request, afterwards: AsyncExitStack) -> Response:
-        """A run that has ended is sent too, as the client may have only the start of it."""
+    async def _resume(self, request: Request, cleanup: AsyncExitStack) -> Response:
+        """Replays the chat's run, even if it has ended, as the client may have only its start."""
         if (run := await self._queries.live_run(await self._admit(request))) is None:
             return Response(status_code=204, headers=NO_STORE)
-        reader = afterwards.enter_context(self._sessions.reader(run.key))
+        reader = cleanup.enter_context(self._sessions.reader(run.key))
         continued = continued_by(await self._queries.message_of(run))
         stream = _Stream(self._sessions, reader, run, continued)
         stream.begin(await _look_ahead(self._sessions, run), is_replay=True)
@@ -129,37 +138,41 @@ class AiSdk:
         return Response(status_code=204)
 
     async def _messages(self, request: Request, _: AsyncExitStack) -> Response:
-        """Those of the newest request that has the whole chat, and all that came after them."""
+        """Returns the chat's messages, rebuilt from its runs.
+
+        It starts from the newest request that contains the whole chat, and adds each later turn.
+        """
         turns: list[list[UiMessage]] = []
         async for run in self._queries.newest_runs(await self._admit(request)):
-            with suppress(NotFound):  # it has expired just now
+            with suppress(NotFound):  # the run has just expired
                 text = await self._queries.message_of(run)
                 given, is_whole = messages_in(text)
                 if given:
-                    turns.append(await self._answered(run, given, continued_by(text)))
+                    turns.append(await self._with_answer(run, given, continued_by(text)))
                 if is_whole:
                     break
         messages: dict[str, UiMessage] = {}
         for turn in reversed(turns):
-            while turn[0].id in messages:  # it was edited or answered again, so the rest is gone
+            # The message was edited or regenerated, so drop it and everything after it.
+            while turn[0].id in messages:
                 messages.popitem()
             messages |= {message.id: message for message in turn}
         for message in messages.values():
             message.settle_approvals()
         return answer(list(messages.values()))
 
-    async def _answered(
+    async def _with_answer(
         self, run: Run, given: list[UiMessage], continued: UiMessage | None
     ) -> list[UiMessage]:
-        batches = await gathered(self._queries.logged(run), self._sessions.limits.event)
-        logged = await _survey(self._sessions, run, batches)
+        batches = await read_all(self._queries.logged(run), self._sessions.limits.event)
+        logged = await _summarize(self._sessions, run, batches)
         chunks = Chunks(logged.voided, logged.approved)
         chunks.earlier(continued.parts if continued else ())
         stream = _opening(run, continued) + b"".join(map(chunks.render, batches)) + chunks.close()
-        said = built_from(stream, continued or UiMessage(run.id, "assistant", []))
+        reply = built_from(stream, continued or UiMessage(run.id, "assistant", []))
         if continued:
-            return [said if message.id == said.id else message for message in given]
-        return [*given, said] if said.parts else given
+            return [reply if message.id == reply.id else message for message in given]
+        return [*given, reply] if reply.parts else given
 
     async def _admit(self, request: Request) -> str:
         place = request.path_params
@@ -170,27 +183,34 @@ class _Stream(AnswerStream[Chunks]):
     def __init__(
         self, sessions: Sessions, reader: Reader, run: Run, continued: UiMessage | None
     ) -> None:
-        """`continued` is the message, as it was before the run, if the run did not begin it."""
+        """If the run continues an existing message, `continued` is that message before the run."""
         headers = {"X-Vercel-AI-UI-Message-Stream": "v1", "X-Run-Id": run.id}
         super().__init__(reader, Chunks(), headers, _opening(run, continued))
         self._sessions = sessions
         self._run = run
         self._continued = continued
-        self._cursor = 0  # the client has the events before it from an earlier stream
+        self._cursor = 0  # an earlier stream gave the client the events before this id
 
-    def begin(self, logged: _Logged, *, is_replay: bool = False) -> None:
-        """With the run's first event. For a replay, the client empties the message first."""
+    def begin(self, logged: _LogSummary, *, is_replay: bool = False) -> None:
+        """Prepares to render from the run's first event.
+
+        Before a replay the client empties the message, so its earlier parts are sent again too.
+        """
         self.answer = Chunks(logged.voided, logged.approved)
         earlier = self.answer.earlier(self._continued.parts if self._continued else ())
         self._opening = _opening(self._run, self._continued, earlier if is_replay else b"")
 
-    async def go_on(self, logged: _Logged, cursor: int) -> None:
+    async def resume_at(self, logged: _LogSummary, cursor: int) -> None:
         self._cursor = cursor
         refusal = await self._start_again(logged)
         self._opening = chunk(type="start") + chunk(type="start-step") + refusal
 
-    async def _start_again(self, logged: _Logged) -> bytes:
-        """From the cursor. Returns an error chunk if some of what came before that is void."""
+    async def _start_again(self, logged: _LogSummary) -> bytes:
+        """Restarts the stream at the cursor.
+
+        Returns an error chunk if a rewind has voided events before the cursor, which the client
+        can't discard. Otherwise it returns no bytes.
+        """
         self.begin(logged)
         if any(ids.start < self._cursor < ids.stop for ids in logged.voided):
             self.answer.is_over = True
@@ -216,19 +236,23 @@ class _Stream(AnswerStream[Chunks]):
 
 
 def _opening(run: Run, continued: UiMessage | None, earlier: bytes = b"") -> bytes:
-    """A client that sends tool outputs by itself looks for them in the last step alone."""
+    """Returns the chunks that open a stream.
+
+    A continued message gets a new step, because a client that submits tool outputs automatically
+    looks for them only in the last step.
+    """
     if continued is None:
         return chunk(type="start", messageId=run.id)
     start = chunk(type="start", messageId=continued.id, messageMetadata={"run": run.id})
     return start + earlier + chunk(type="start-step")
 
 
-async def _look_ahead(sessions: Sessions, run: Run) -> _Logged:
+async def _look_ahead(sessions: Sessions, run: Run) -> _LogSummary:
     logged, names = sessions.queries.logged(run), (REWIND, Approval.event_name)
-    return await _survey(sessions, run, [batch async for batch in logged if batch.name in names])
+    return await _summarize(sessions, run, [batch async for batch in logged if batch.name in names])
 
 
-async def _survey(sessions: Sessions, run: Run, batches: list[Batch]) -> _Logged:
+async def _summarize(sessions: Sessions, run: Run, batches: list[Batch]) -> _LogSummary:
     approvals: dict[str, int] = {}
     for batch in (batch for batch in batches if batch.name == Approval.event_name):
         for event_id, line in enumerate(batch.data.split(b"\n"), batch.first_id):
@@ -236,11 +260,12 @@ async def _survey(sessions: Sessions, run: Run, batches: list[Batch]) -> _Logged
                 approvals.setdefault(json.decode(line, type=Approval).id, event_id)
     answers = await sessions.queries.signals(run, approvals)
     approved = [name for name, value in answers.items() if value == b"true"]
-    # A client sends only when each call has an answer, so while one is open all are shown.
+    # A client submits only when every call has an answer. So while any approval is open, all of
+    # them are shown, even those that were approved already.
     is_open = len(answers) < len(approvals)
-    return _Logged(voided_by(batches), frozendict(approvals), () if is_open else approved)
+    return _LogSummary(voided_by(batches), frozendict(approvals), () if is_open else approved)
 
 
 def _refuse(error: Error, status: int, headers: dict[str, str]) -> Response:
-    """The client makes the whole body its error's message."""
+    """Returns the error as plain text, because the client shows the whole body as its message."""
     return PlainTextResponse(error.message, status, headers)

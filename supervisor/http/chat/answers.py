@@ -1,7 +1,8 @@
-"""Reads a run's events as one answer: text, and the parts of `runtime.chat`.
+"""Translates a run's events into one chat answer: text, and the parts in `runtime.chat`.
 
-A format says how each is written. It can't take back what it has written, so an answer is given
-the rewinds that are known beforehand and leaves out what they void. A later one ends it.
+`Answer` decodes the events, and a subclass for each format renders them. Most formats can't retract
+what they have sent. So an answer is given the ranges of ids that earlier rewinds have voided, and
+skips those events. A new rewind that voids something already sent ends the answer.
 """
 
 from abc import ABC, abstractmethod
@@ -27,19 +28,22 @@ _DECODERS = {name: json.Decoder(kind) for name, kind in BY_EVENT_NAME.items()}
 
 
 class Answer(ABC):
-    """Writes one run for one client."""
+    """Renders one run for one client. Each method returns the bytes to send."""
 
     def __init__(self, voided: Sequence[range] = ()) -> None:
         self.is_over = False
         self.was_rewound = False
         self._voided = voided
         self._last_shown = -1
-        self._spoke = False
+        self._has_text = False
         self._usages: list[tuple[int, Usage]] = []  # each with its event's id
 
     @abstractmethod
     def text(self, strings: bytes) -> bytes | None:
-        """Is given JSON strings, one to a line. As with `part`, None is for what is left out."""
+        """Renders text, which is given as JSON strings, one to a line.
+
+        This and `part` return None if the format leaves the content out.
+        """
 
     @abstractmethod
     def part(self, part: Part) -> bytes | None: ...
@@ -50,21 +54,21 @@ class Answer(ABC):
     @abstractmethod
     def fail(self, error: Error) -> bytes: ...
 
-    def aside(self, name: str, lines: bytes) -> bytes | None:
-        """Events that are not in the vocabulary, even if they have one of its names."""
+    def other_events(self, name: str, lines: bytes) -> bytes | None:
+        """Renders events that are not chat parts, even malformed ones with a part's event name."""
         return None
 
-    def take_back(self) -> bytes:
-        """A rewind has voided some of what was written."""
+    def on_rewind(self) -> bytes:
+        """Called when a rewind has voided events that were already sent."""
         return self.fail(rewound())
 
-    def lose(self, error: Error) -> bytes:
-        """The rest of the run can't be read, although it may go on."""
+    def on_read_error(self, error: Error) -> bytes:
+        """Called when the rest of the run can't be read, although the run itself may continue."""
         return self.fail(error)
 
     @property
     def usage(self) -> Usage | None:
-        """Of all its model requests, if it has told of any."""
+        """The total usage of the run's model requests, or None if it has reported none."""
         if not (usages := [usage for _, usage in self._usages]):
             return None
         return Usage(sum(u.input_tokens for u in usages), sum(u.output_tokens for u in usages))
@@ -77,28 +81,30 @@ class Answer(ABC):
                 return b""
             batch = batch.before(batch.first_id + lines.count(b"\n") + 1)
         if batch.name == TOKEN:
-            self._spoke = True
-            return self._shown(batch.last_id, self.text(_strings(batch)))
+            self._has_text = True
+            return self._note_shown(batch.last_id, self.text(_strings(batch)))
         if batch.name == REWIND:
             return self._rewind(min(ids.start for ids in voided_by([batch])))
         if batch.name in TERMINAL:
             return self._end(batch)
         if batch.name not in _DECODERS:
-            return self._shown(batch.last_id, self.aside(batch.name, lines_of(batch)))
+            return self._note_shown(batch.last_id, self.other_events(batch.name, lines_of(batch)))
         numbered = enumerate(lines_of(batch).split(b"\n"), batch.first_id)
-        return b"".join([self._named(event_id, batch.name, line) for event_id, line in numbered])
+        return b"".join(
+            [self._render_part(event_id, batch.name, line) for event_id, line in numbered]
+        )
 
-    def _named(self, event_id: int, name: str, line: bytes) -> bytes:
+    def _render_part(self, event_id: int, name: str, line: bytes) -> bytes:
         try:
             part = _DECODERS[name].decode(line)
         except ValidationError:
-            return self._shown(event_id, self.aside(name, line))
+            return self._note_shown(event_id, self.other_events(name, line))
         if isinstance(part, Usage):
             self._usages.append((event_id, part))
             return b""
-        return self._shown(event_id, self.part(part))
+        return self._note_shown(event_id, self.part(part))
 
-    def _shown(self, event_id: int, written: bytes | None) -> bytes:
+    def _note_shown(self, event_id: int, written: bytes | None) -> bytes:
         if written is not None:
             self._last_shown = event_id
         return written or b""
@@ -108,7 +114,7 @@ class Answer(ABC):
         if first_id > self._last_shown:
             return b""
         self.is_over = self.was_rewound = True
-        return self.take_back()
+        return self.on_rewind()
 
     def _end(self, batch: Batch) -> bytes:
         self.is_over = True
@@ -116,7 +122,7 @@ class Answer(ABC):
             result = raw_result_of(batch)
         except RunFailed as error:
             return self.fail(error)
-        is_the_reply = not self._spoke and result != b"null"
+        is_the_reply = not self._has_text and result != b"null"
         return ((is_the_reply and self.text(_strings(batch))) or b"") + self.finish()
 
 
@@ -124,7 +130,9 @@ class AnswerStream[A: Answer](EventStream):
     def __init__(
         self, reader: Reader, answer: A, headers: Mapping[str, str], opening: bytes
     ) -> None:
-        format = sse(lambda batch: self.answer.render(batch), lambda error: self.answer.lose(error))
+        format = sse(
+            lambda batch: self.answer.render(batch), lambda error: self.answer.on_read_error(error)
+        )
         super().__init__(reader.keep_open(), format, None, headers, opening)
         self.answer = answer
 
@@ -133,7 +141,7 @@ class AnswerStream[A: Answer](EventStream):
 
 
 def rewound() -> Conflict:
-    problem = "the worker crashed and began its answer again, so what was sent is void"
+    problem = "the worker crashed and began its answer again, so discard what was sent"
     return Conflict("rewound", problem)
 
 
@@ -147,8 +155,8 @@ async def to_the_end(reader: Reader) -> AsyncIterator[Batch]:
             yield batch
 
 
-async def gathered(events: AsyncIterator[Batch], limit: int) -> list[Batch]:
-    """For an answer that is given whole, to which a rewind does no harm."""
+async def read_all(events: AsyncIterator[Batch], limit: int) -> list[Batch]:
+    """Reads all the events, for an answer that is not streamed. Raises TooLarge past `limit`."""
     batches: list[Batch] = []
     size = 0
     async for batch in events:
@@ -160,7 +168,7 @@ async def gathered(events: AsyncIterator[Batch], limit: int) -> list[Batch]:
 
 def too_long(limit: int) -> TooLarge:
     problem = f"the answer is past the limit of {limit:,} bytes (limits.event)"
-    return TooLarge("too_large", f"{problem} for one that is given whole")
+    return TooLarge("too_large", f"{problem} for one that is not streamed")
 
 
 def each_line(lines: bytes, head: bytes, tail: bytes) -> bytes:
@@ -168,12 +176,12 @@ def each_line(lines: bytes, head: bytes, tail: bytes) -> bytes:
 
 
 def joined(strings: bytes) -> str:
-    """The text that `Answer.text` is given."""
+    """Decodes the JSON strings that `Answer.text` is given, and joins them."""
     return json.decode(strings.replace(b'"\n"', b""), type=str)
 
 
 def _strings(batch: Batch) -> bytes:
-    """A value that is not a string is shown as its JSON."""
+    """Returns the batch's values as JSON strings. Any other value becomes its JSON text."""
     lines = lines_of(batch)
     if lines.startswith(b'"') and lines.count(b'\n"') == batch.last_id - batch.first_id:
         return lines

@@ -1,4 +1,7 @@
-"""OpenAI's chat completions. It has no place for the calls that a handler makes itself."""
+"""The route of OpenAI's chat completions.
+
+The format can't express a tool call that the handler runs itself, so those are left out.
+"""
 
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -27,7 +30,7 @@ class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class _Wanted(Struct):
+class _RequestFields(Struct):
     model: str
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
@@ -39,7 +42,9 @@ class _Wanted(Struct):
         if self.n not in (None, 1):
             raise BadField("n", "must be 1, as a run has one answer")
         if self.logprobs:
-            raise BadField("logprobs", "can't be given, as a handler yields none")
+            raise BadField(
+                "logprobs", "is not supported, as handlers don't yield log probabilities"
+            )
         if set(self.modalities or ()) - {"text"}:
             raise BadField("modalities", "can only be text")
 
@@ -54,14 +59,14 @@ class Completions:
             self._gate.route("POST", "/v1/chat/completions", "send", self._complete, openai.refuse)
         ]
 
-    async def _complete(self, request: Request, afterwards: AsyncExitStack) -> Response:
+    async def _complete(self, request: Request, cleanup: AsyncExitStack) -> Response:
         with self._gate.bodies.of(request) as body:
             text = await body.message()
-            wanted = read_fields(text, _Wanted)
+            wanted = read_fields(text, _RequestFields)
             wanted.check()
-            call = await openai.start(self._gate, request, afterwards, wanted.model, text)
-        del text  # the store has it now, and the wait may be long
-        afterwards.push_async_callback(openai.give_up, self._sessions, call)
+            call = await openai.start(self._gate, request, cleanup, wanted.model, text)
+        del text  # free the body, as the store has it and the wait may be long
+        cleanup.push_async_callback(openai.cancel_if_abandoned, self._sessions, call)
         created = openai.created_at(call.run)
         head = {"id": f"chatcmpl-{call.run.id}", "created": created, "model": wanted.model}
         if wanted.stream:
@@ -69,7 +74,7 @@ class Completions:
             with_usage = bool(wanted.stream_options and wanted.stream_options.include_usage)
             chunks = _Chunks(voided, head, with_usage=with_usage)
             return AnswerStream(call.reader, chunks, call.headers, chunks.opening)
-        gathering = answers.gathered(answers.to_the_end(call.reader), self._sessions.limits.event)
+        gathering = answers.read_all(answers.to_the_end(call.reader), self._sessions.limits.event)
         batches = await while_connected(request.receive, gathering)
         whole = _Whole(voided_by(batches))
         for batch in batches:
@@ -78,7 +83,7 @@ class Completions:
 
 
 class _Completion(Answer):
-    """Keeps what is needed at the end, with a stream or without."""
+    """Collects the tool calls and citations, for both the streamed and the whole answer."""
 
     def __init__(self, voided: Sequence[range]) -> None:
         super().__init__(voided)
@@ -86,7 +91,7 @@ class _Completion(Answer):
         self.annotations: list[dict[str, Any]] = []
 
     def add(self, delta: dict[str, Any]) -> bytes:
-        """More of the message."""
+        """Adds a delta to the message, and returns the bytes to send for it."""
         return b""
 
     def part(self, part: Part) -> bytes | None:
@@ -168,10 +173,10 @@ class _Whole(_Completion):
             "tool_calls": self.calls,
             "annotations": self.annotations,
         }
-        said: dict[str, Any] = {
+        message: dict[str, Any] = {
             "role": "assistant",
             "content": content or (None if self.calls else ""),
         }
-        said |= {name: value for name, value in extras.items() if value}
-        choice = {"index": 0, "message": said, "finish_reason": self.finish_reason}
+        message |= {name: value for name, value in extras.items() if value}
+        choice = {"index": 0, "message": message, "finish_reason": self.finish_reason}
         return {"object": "chat.completion", "choices": [choice], "usage": self.tokens}

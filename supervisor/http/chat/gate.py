@@ -1,4 +1,4 @@
-"""What every chat route does first and last: it checks the caller, and tidies up behind it."""
+"""Wraps every chat route: checks the caller, formats errors, and cleans up after the response."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -13,7 +13,7 @@ from ...core.rights import Right
 from ..responses import refusal
 from ..sessions import SessionRoutes
 
-#: What it puts on the stack is undone once the response has ended.
+#: A route's function. The exit stack that it is given is closed once the response has ended.
 type Endpoint = Callable[[Request, AsyncExitStack], Awaitable[Response]]
 #: Writes an error in the format's own shape, given its status and headers.
 type Refuse = Callable[[Error, int, dict[str, str]], Response]
@@ -34,7 +34,7 @@ class Gate:
         return Route(path, guarded, methods=[method])
 
     async def admit(self, request: Request, worker: str, session: str) -> str:
-        """The session's key, if the request may chat in it."""
+        """Returns the session's key. Raises Error if the request may not chat in that session."""
         key = await self._admit(request, worker, session)
         self.sessions.check_worker(worker, for_chat=True)
         return key
@@ -48,17 +48,20 @@ class _Guarded:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        async with AsyncExitStack() as afterwards:
+        async with AsyncExitStack() as cleanup:
             try:
                 self._check(request)
-                response = await self._endpoint(request, afterwards)
+                response = await self._endpoint(request, cleanup)
             except Error as error:
                 response = self._refuse(error, *_status_and_headers(error))
             await response(scope, receive, send)
 
 
 def _status_and_headers(error: Error) -> tuple[int, dict[str, str]]:
-    """Chat clients repeat a request after a 409 or a 5xx, so a final outcome is 422."""
+    """Returns the HTTP status and headers for an error.
+
+    Chat clients retry after a 409 or a 5xx, so an error that a retry would not fix becomes a 422.
+    """
     usual = refusal(error)
     headers = {k.title(): v for k, v in usual.headers.items() if not k.startswith("content-")}
     if isinstance(error, RunFailed) or usual.status_code == 409:

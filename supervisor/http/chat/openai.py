@@ -25,7 +25,7 @@ from .gate import Gate
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _CODES = {"unauthorized": "invalid_api_key", "unknown_worker": "model_not_found"}
-_FIELD_IN_ERROR = re.compile(r"(?:at `\$\.|required field `)([^`]+)`$")  # as msgspec puts it
+_FIELD_IN_ERROR = re.compile(r"(?:at `\$\.|required field `)([^`]+)`$")  # msgspec's wording
 
 
 class BadField(BadRequest):
@@ -39,7 +39,7 @@ class Call(NamedTuple):
 
     run: Run
     reader: Reader
-    is_repeat: bool  # of an earlier request, by its idempotency key
+    is_repeat: bool  # the idempotency key matched an earlier request
 
     @property
     def headers(self) -> dict[str, str]:
@@ -49,7 +49,7 @@ class Call(NamedTuple):
 async def start(
     gate: Gate,
     request: Request,
-    afterwards: AsyncExitStack,
+    cleanup: AsyncExitStack,
     model: str,
     body: bytes,
     *,
@@ -60,13 +60,13 @@ async def start(
     message.job = "x-session-id" not in request.headers
     if message.idempotency is None and not in_background:
         gate.sessions.tie_to_this_node(message)
-    reader = afterwards.enter_context(gate.sessions.reader(key))
+    reader = cleanup.enter_context(gate.sessions.reader(key))
     run = await gate.sessions.stream(reader, message)
     return Call(run, reader, run.id != message.run)
 
 
-async def give_up(sessions: Sessions, call: Call) -> None:
-    """Cancels the rest of a run that has lost its reader, unless a caller can come back for it."""
+async def cancel_if_abandoned(sessions: Sessions, call: Call) -> None:
+    """Cancels a run whose client has left, unless a client could come back for the answer."""
     with suppress(Error):
         if call.run.caller and not call.reader.finished:
             await sessions.cancel(call.run.key, call.run.id)
@@ -89,7 +89,7 @@ def created_at(run: Run) -> int:
 
 
 def citation(source: Source) -> dict[str, Any]:
-    """A source is for the whole answer, so it marks no stretch of the text."""
+    """Returns a citation with an empty range, because a source applies to the whole answer."""
     return {"url": source.url, "title": source.title or "", "start_index": 0, "end_index": 0}
 
 
@@ -133,11 +133,14 @@ class Models:
 
 
 def _session_name(request: Request, body: bytes) -> str:
-    """The caller's own, or else a job's. A request that is repeated with its key finds its job."""
+    """Returns the session that `X-Session-Id` names, or else a name for a new job session.
+
+    With an idempotency key the name is derived from the request, so a repeat finds the same job.
+    """
     if (name := request.headers.get("x-session-id")) is not None:
         return name
     if "idempotency-key" not in request.headers:
         return f"openai-{new_id()}"
-    # With its credentials, as two users of one application may pick the same key.
-    said = [request.headers.get(name) for name in ("idempotency-key", "authorization", "cookie")]
-    return f"openai-{hashlib.sha256(json.encode(said) + body).hexdigest()[:32]}"
+    # The credentials are hashed too, as two users of one application may pick the same key.
+    headers = [request.headers.get(name) for name in ("idempotency-key", "authorization", "cookie")]
+    return f"openai-{hashlib.sha256(json.encode(headers) + body).hexdigest()[:32]}"

@@ -1,8 +1,8 @@
 """Writes a run in OpenAI's Responses format: a list of output items, and the events that build it.
 
-An event's sequence number depends only on the log before it. So a client that comes back is served
-by writing the run again from its start, and sending nothing until `starting_after` is passed. The
-whole response is what is left when nothing is sent at all.
+An event's sequence number depends only on the log before it. So to resume a stream, the run is
+rendered again from its start, and the events up to `starting_after` are not sent. A response that
+is not streamed is built in the same way, by rendering the whole run and sending no events.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from .answers import Answer, joined, too_long
 
 type Item = dict[str, Any]
 
-SEND_NOTHING = 2**62  # as `starting_after`
+SEND_NOTHING = 2**62  # a value of `starting_after` that suppresses every event
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "mcp_call": "mcp"}
 
@@ -35,24 +35,27 @@ class ResponseEvents(Answer):
         starting_after: int = -1,
         voided: Sequence[range] = (),
     ) -> None:
-        """`head` has the response's fields that never change. It may hold `limit` bytes."""
+        """`head` has the response's fixed fields. `limit` is the most bytes of events to render."""
         super().__init__(voided)
         self.status = "queued" if head["background"] else "in_progress"
         self.error: Error | None = None
         self.output: list[Item] = []
         self._run, self._head, self._limit, self._size = run, head, limit, 0
         self._number, self._starting_after = -1, starting_after
-        self._growing: Item | None = None  # the last item's text or summary, while it goes on
-        self._pieces: list[str] = []  # of that
-        self._sources: list[Item] = []  # that no message has yet
-        self._calls: dict[str, int] = {}  # the handler's own that have no result, and their places
+        # The last item's text or summary part, while it is still being added to.
+        self._open_part: Item | None = None
+        self._pieces: list[str] = []  # the text of that part so far
+        self._sources: list[Item] = []  # citations that are not yet attached to a message
+        # The index in `output` of each call that the handler runs itself and that has no result
+        # yet.
+        self._calls: dict[str, int] = {}
         self.opening = self._event("response.created", response=self.response())
         self.status = "in_progress"
         self.opening += self._event("response.in_progress", response=self.response())
 
     def response(self) -> dict[str, Any]:
-        if self._growing is not None:
-            self._growing["text"] = "".join(self._pieces)
+        if self._open_part is not None:
+            self._open_part["text"] = "".join(self._pieces)
         usage, error = self.usage or Usage(0, 0), self.error
         tokens = {
             "input_tokens": usage.input_tokens,
@@ -61,7 +64,7 @@ class ResponseEvents(Answer):
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": usage.input_tokens + usage.output_tokens,
         }
-        # The format has a fixed list of codes, so ours goes beside it.
+        # The format has a fixed list of codes, so our own code goes in `reason`.
         failure = error and {
             "code": "server_error",
             "message": error.message,
@@ -83,7 +86,7 @@ class ResponseEvents(Answer):
         return super().render(batch)
 
     def text(self, strings: bytes) -> bytes:
-        written = self._grow("message") + self._cite()
+        written = self._ensure_open("message") + self._cite()
         self._pieces.append(joined(strings))
         lines = strings.split(b"\n")
         first, self._number = self._number + 1, self._number + len(lines)
@@ -98,9 +101,9 @@ class ResponseEvents(Answer):
     def part(self, part: Part) -> bytes | None:
         match part:
             case Reasoning():
-                written = self._grow("reasoning")
+                written = self._ensure_open("reasoning")
                 self._pieces.append(part.text)
-                return written + self._of_text("reasoning_summary_text.delta", delta=part.text)
+                return written + self._text_event("reasoning_summary_text.delta", delta=part.text)
             case Source():
                 self._sources.append({"type": "url_citation"} | openai.citation(part))
                 return self._cite()
@@ -108,7 +111,7 @@ class ResponseEvents(Answer):
                 return self._call("function_call", part) + self._done(
                     len(self.output) - 1, "completed"
                 )
-            case ToolCall():  # the only item for any call that is not the client's to make
+            case ToolCall():  # `mcp_call` is the format's only item for a call that the server runs
                 self._calls[part.id] = len(self.output)
                 return self._call("mcp_call", part, server_label=self._head["model"])
             case ToolResult() if part.id in self._calls:
@@ -128,21 +131,25 @@ class ResponseEvents(Answer):
             self.status = "cancelled" if isinstance(error, RunCancelled) else "failed"
             self.error = error
             return written + self._event("response.failed", response=self.response())
-        # The run may go on. Even a client that is past this point is told.
+        # This error ends the stream but not the run. Raise the sequence number, so that the event
+        # is sent even to a client that resumed from a later point.
         self._number = max(self._number, self._starting_after)
         fields = openai.error_of(error)
         outer = {name: fields[name] for name in ("code", "message", "param")}
         return self._event("error", **outer, error=fields)
 
-    def lose(self, error: Error) -> bytes:
-        """An `error` would use up a sequence number that the next stream gives to another event."""
+    def on_read_error(self, error: Error) -> bytes:
+        """Drops the connection if the failure is temporary and the client can resume the stream.
+
+        An `error` event would take a sequence number that the next stream gives to another event.
+        """
         if self._head["background"] and error.http_status == 503:
             raise ConnectionAbortedError
         return self.fail(error)
 
-    def _grow(self, kind: str) -> bytes:
-        """Sees to it that the last item is of that kind, and goes on."""
-        if self._growing is not None and self.output[-1]["type"] == kind:
+    def _ensure_open(self, kind: str) -> bytes:
+        """Starts a "message" or "reasoning" item, unless one of that kind is already open."""
+        if self._open_part is not None and self.output[-1]["type"] == kind:
             return b""
         parts: list[Item] = []
         if kind == "message":
@@ -152,31 +159,31 @@ class ResponseEvents(Answer):
             written = self._add(kind, summary=parts)
             part = {"type": "summary_text", "text": ""}
         parts.append(part)
-        self._growing, self._pieces = part, []
+        self._open_part, self._pieces = part, []
         name = "content_part" if kind == "message" else "reasoning_summary_part"
-        return written + self._of_text(f"{name}.added", part=part)
+        return written + self._text_event(f"{name}.added", part=part)
 
     def _close(self, status: str) -> bytes:
-        """Ends the text or the summary that is going on, if any."""
-        if (part := self._growing) is None:
+        """Ends the open text or summary, if there is one."""
+        if (part := self._open_part) is None:
             return b""
-        part["text"], self._growing, self._pieces = "".join(self._pieces), None, []
+        part["text"], self._open_part, self._pieces = "".join(self._pieces), None, []
         if self.output[-1]["type"] == "message":
-            written = self._of_text("output_text.done", text=part["text"], logprobs=[])
-            written += self._of_text("content_part.done", part=part)
+            written = self._text_event("output_text.done", text=part["text"], logprobs=[])
+            written += self._text_event("content_part.done", part=part)
         else:
-            written = self._of_text("reasoning_summary_text.done", text=part["text"])
-            written += self._of_text("reasoning_summary_part.done", part=part)
+            written = self._text_event("reasoning_summary_text.done", text=part["text"])
+            written += self._text_event("reasoning_summary_part.done", part=part)
         return written + self._done(len(self.output) - 1, status)
 
     def _cite(self) -> bytes:
-        """Gives the sources so far to the message that is going on. Else they wait for the next."""
-        if not self._sources or self._growing is None or self.output[-1]["type"] != "message":
+        """Attaches the pending sources to the open message. With none open, they stay pending."""
+        if not self._sources or self._open_part is None or self.output[-1]["type"] != "message":
             return b""
-        annotations, written = self._growing["annotations"], []
+        annotations, written = self._open_part["annotations"], []
         for annotation in self._sources:
             fields = {"annotation_index": len(annotations), "annotation": annotation}
-            written.append(self._of_text("output_text.annotation.added", **fields))
+            written.append(self._text_event("output_text.annotation.added", **fields))
             annotations.append(annotation)
         self._sources = []
         return b"".join(written)
@@ -211,12 +218,12 @@ class ResponseEvents(Answer):
         return self._event("response.output_item.done", output_index=index, item=item)
 
     def _place(self) -> dict[str, Any]:
-        """Of the last item's text or summary."""
+        """Returns the fields by which an event refers to the last item's text or summary."""
         item = self.output[-1]
         inner = "content_index" if item["type"] == "message" else "summary_index"
         return {"item_id": item["id"], "output_index": len(self.output) - 1, inner: 0}
 
-    def _of_text(self, kind: str, **fields: Any) -> bytes:
+    def _text_event(self, kind: str, **fields: Any) -> bytes:
         return self._event(f"response.{kind}", **self._place(), **fields)
 
     def _event(self, kind: str, **fields: Any) -> bytes:

@@ -24,7 +24,7 @@ from .openai import BadField
 from .response_events import SEND_NOTHING, Item, ResponseEvents, run_in
 
 
-class _Wanted(Struct):
+class _RequestFields(Struct):
     model: str
     input: str | list[Item] = []
     instructions: str | None = None
@@ -43,11 +43,13 @@ class _Wanted(Struct):
 
     def check(self) -> None:
         if self.conversation is not None:
-            raise BadField("conversation", "is not kept here; use `previous_response_id`")
+            raise BadField("conversation", "is not supported; use `previous_response_id`")
         if self.prompt is not None:
-            raise BadField("prompt", "names a template, and none is kept here")
+            raise BadField("prompt", "is not supported, as this server stores no prompt templates")
         if self.top_logprobs:
-            raise BadField("top_logprobs", "can't be given, as a handler yields none")
+            raise BadField(
+                "top_logprobs", "is not supported, as handlers don't yield log probabilities"
+            )
         if self.background and self.store is False:
             raise BadField("store", "can't be false for a response in the background")
 
@@ -76,7 +78,7 @@ class _Wanted(Struct):
 
 class _Stored(NamedTuple):
     run: Run
-    wanted: _Wanted
+    wanted: _RequestFields
 
 
 class Responses:
@@ -97,66 +99,73 @@ class Responses:
             for method, path, right, endpoint in table
         ]
 
-    async def _create(self, request: Request, afterwards: AsyncExitStack) -> Response:
+    async def _create(self, request: Request, cleanup: AsyncExitStack) -> Response:
         with self._gate.bodies.of(request) as body:
             text = await body.message()
-            wanted = read_fields(text, _Wanted)
+            wanted = read_fields(text, _RequestFields)
             wanted.check()
             text = await self._with_whole_input(request, wanted, text)
             detached = bool(wanted.background)
             call = await openai.start(
-                self._gate, request, afterwards, wanted.model, text, in_background=detached
+                self._gate, request, cleanup, wanted.model, text, in_background=detached
             )
-        del text  # the store has it now, and the wait may be long
+        del text  # free the body, as the store has it and the wait may be long
         wanted.input, stored = [], _Stored(call.run, wanted)
         if wanted.stream:
-            # A stream that may be resumed must be numbered as every other stream of its run.
+            # A background stream can be resumed, so it must number its events like every other
+            # stream of the run. That rules out skipping the events that earlier rewinds have
+            # voided.
             voided = [] if detached else await openai.voided_so_far(self._sessions, call)
             events = ResponseEvents(call.run, wanted.head(call.run), self._limit, voided=voided)
-            afterwards.push_async_callback(self._give_up_stream, call, events, wanted)
+            cleanup.push_async_callback(self._cancel_if_abandoned, call, events, wanted)
             return AnswerStream(call.reader, events, call.headers, events.opening)
         if detached:
             return answer((await self._so_far(stored)).response(), 200, call.headers)
-        afterwards.push_async_callback(openai.give_up, self._sessions, call)
+        cleanup.push_async_callback(openai.cancel_if_abandoned, self._sessions, call)
         reading = self._whole(stored, answers.to_the_end(call.reader))
         if (whole := await while_connected(request.receive, reading)).error:
             raise whole.error
         return answer(whole.response(), 200, call.headers)
 
-    async def _give_up_stream(
-        self, call: openai.Call, events: ResponseEvents, wanted: _Wanted
+    async def _cancel_if_abandoned(
+        self, call: openai.Call, events: ResponseEvents, wanted: _RequestFields
     ) -> None:
-        """After a rewind the run goes on, as its clean answer can be retrieved."""
-        if not events.was_rewound or wanted.store is False:
-            await openai.give_up(self._sessions, call)
+        """Cancels the run when its stream ends early, unless a rewind ended the stream.
 
-    async def _retrieve(self, request: Request, afterwards: AsyncExitStack) -> Response:
-        run, wanted = stored = await self._named(request, request.path_params["id"])
+        After a rewind the run continues if it is stored, so the client can retrieve the new answer.
+        """
+        if not events.was_rewound or wanted.store is False:
+            await openai.cancel_if_abandoned(self._sessions, call)
+
+    async def _retrieve(self, request: Request, cleanup: AsyncExitStack) -> Response:
+        run, wanted = stored = await self._find_response(request, request.path_params["id"])
         if not parameter(request, "stream", flag):
             return answer((await self._so_far(stored)).response(), 200, openai.headers_of(run))
         after = parameter(request, "starting_after", whole_number)
         events = ResponseEvents(run, wanted.head(run), self._limit, -1 if after is None else after)
-        reader = afterwards.enter_context(self._sessions.reader(run.key))
+        reader = cleanup.enter_context(self._sessions.reader(run.key))
         await reader.seek(None, run.id)
         return AnswerStream(reader, events, openai.headers_of(run), events.opening)
 
-    async def _cancel(self, request: Request, afterwards: AsyncExitStack) -> Response:
-        run, _ = stored = await self._named(request, request.path_params["id"])
+    async def _cancel(self, request: Request, cleanup: AsyncExitStack) -> Response:
+        run, _ = stored = await self._find_response(request, request.path_params["id"])
         await self._sessions.cancel(run.key, run.id)
-        reader = afterwards.enter_context(self._sessions.reader(run.key))
+        reader = cleanup.enter_context(self._sessions.reader(run.key))
         await reader.seek(None, run.id)
         whole = await self._whole(stored, answers.to_the_end(reader))
         return answer(whole.response(), 200, openai.headers_of(run))
 
     async def _delete(self, request: Request, _: AsyncExitStack) -> Response:
-        stored = await self._named(request, name := request.path_params["id"])
+        stored = await self._find_response(request, name := request.path_params["id"])
         if not (await self._sessions.queries.session(stored.run.key)).job:
-            raise Conflict("in_session", f"{name} is part of a session; delete that in its place")
+            raise Conflict("in_session", f"{name} is part of a session; delete the session instead")
         await self._sessions.delete(stored.run.key)
         return answer({"id": name, "object": "response", "deleted": True})
 
-    async def _with_whole_input(self, request: Request, wanted: _Wanted, text: bytes) -> bytes:
-        """The request, with all that it takes from earlier responses written into its `input`."""
+    async def _with_whole_input(
+        self, request: Request, wanted: _RequestFields, text: bytes
+    ) -> bytes:
+        """Returns the request, with what it refers to in earlier responses copied into `input`."""
         previous = wanted.previous_response_id
         if previous is None and not any(map(_is_reference, wanted.items)):
             return text
@@ -171,19 +180,19 @@ class Responses:
         size = 0
         for run_id in set(map(run_in, names)):
             with suppress(NotFound):
-                whole = await self._so_far(await self._named(request, f"resp_{run_id}"))
+                whole = await self._so_far(await self._find_response(request, f"resp_{run_id}"))
                 for item in whole.response()["output"]:
                     if count := names[item["id"]]:
                         self._gate.bodies.check(size := size + count * len(json.encode(item)))
                         found[item["id"]] = item
         for name in names.keys() - found.keys():
-            raise BadField("input", f"refers to {name!r}, which is not kept", "item_not_found")
+            raise BadField("input", f"refers to {name!r}, which was not found", "item_not_found")
         return found
 
     async def _conversation(self, request: Request, name: str) -> list[Item]:
-        """All that led to a response, and its output."""
+        """Returns a response's input items, followed by its output items."""
         try:
-            stored = await self._named(request, name)
+            stored = await self._find_response(request, name)
         except NotFound as error:
             problem, reason = f"is wrong: {error.message}", "previous_response_not_found"
             raise BadField("previous_response_id", problem, reason) from None
@@ -192,12 +201,13 @@ class Responses:
             raise BadField("previous_response_id", problem, reason)
         return [*stored.wanted.items, *(await self._so_far(stored)).response()["output"]]
 
-    async def _named(self, request: Request, name: str) -> _Stored:
+    async def _find_response(self, request: Request, name: str) -> _Stored:
         queries = self._sessions.queries
         for run in await queries.find(name.removeprefix("resp_")):
-            with suppress(NotFound, BadRequest):  # it was deleted, or is in another format
+            # The run was deleted, or was not sent in the Responses format.
+            with suppress(NotFound, BadRequest):
                 await self._gate.admit(request, worker_of(run.key), name_of(run.key))
-                wanted = read_fields(await queries.message_of(run), _Wanted)
+                wanted = read_fields(await queries.message_of(run), _RequestFields)
                 if wanted.store is not False and (await queries.session(run.key)).has_events_of(
                     run
                 ):
@@ -211,7 +221,7 @@ class Responses:
         return whole
 
     async def _whole(self, stored: _Stored, events: AsyncIterator[Batch]) -> ResponseEvents:
-        batches, (run, wanted) = await answers.gathered(events, self._limit), stored
+        batches, (run, wanted) = await answers.read_all(events, self._limit), stored
         voided = answers.voided_by(batches)
         whole = ResponseEvents(run, wanted.head(run), self._limit, SEND_NOTHING, voided)
         for batch in batches:

@@ -22,18 +22,19 @@ _OUTPUT_STATES = ("output-available", "output-error", "output-denied")
 
 class Chunks(Answer):
     def __init__(self, voided: Sequence[range] = (), approved: Collection[str] = ()) -> None:
-        """The calls that are `approved` already are not asked about again."""
+        """No approval is requested for the tool calls whose ids are in `approved`."""
         super().__init__(voided)
-        self.approvals: set[str] = set()  # the ids of those that it has asked for
+        self.approvals: set[str] = set()  # the ids of the approvals requested so far
         self._approved = approved
-        self._calls: set[str] = set()  # the client throws at a chunk about any other
+        # The ids of the tool calls sent so far; the client throws on a chunk about any other call.
+        self._calls: set[str] = set()
         self._has_client_calls = False
-        self._open: str | None = None  # the kind of the last part, while that goes on
-        self._count = 0  # of the parts that need an id
+        self._open: str | None = None  # "text" or "reasoning", while such a part is open
+        self._count = 0  # the number of text and reasoning parts, which gives their ids
         self._cursor = 0  # the id of the next event
 
     def render(self, batch: Batch) -> bytes:
-        """From its first approval on, the message says how much of the run it has."""
+        """Renders the batch and, once an approval has been requested, updates the `cursor`."""
         self._cursor = batch.last_id + 1
         written = super().render(batch)
         if written and self._metadata() and not self.is_over:
@@ -41,19 +42,19 @@ class Chunks(Answer):
         return written
 
     def text(self, strings: bytes) -> bytes:
-        return self._go_on("text", strings)
+        return self._append("text", strings)
 
     def part(self, part: Part) -> bytes:
         if isinstance(part, chat.Reasoning):
-            return self._go_on("reasoning", line_of(part.text))
+            return self._append("reasoning", line_of(part.text))
         fields = self._chunk_of(part)
-        # What only changes an earlier part, or is not kept, leaves the text in one piece.
+        # A chunk that is transient, or only updates an earlier part, does not end the open text.
         is_change = fields.get("transient") or fields["type"].startswith(("tool-out", "tool-app"))
         if fields["type"] == "tool-approval-request" and fields["approvalId"] in self._approved:
             return b""
         return (b"" if is_change else self.close()) + chunk(**fields)
 
-    def aside(self, name: str, lines: bytes) -> bytes:
+    def other_events(self, name: str, lines: bytes) -> bytes:
         head = b'data: {"type":%b,"data":' % json.encode(f"data-{name}")
         return self.close() + each_line(lines, head, b"}\n\n")
 
@@ -61,7 +62,7 @@ class Chunks(Answer):
         return self._finish("tool-calls" if self._has_client_calls else "stop")
 
     def pause(self) -> bytes:
-        """Ends the stream and not the run, as a client sends its approvals only then."""
+        """Ends the stream but not the run, as a client sends approvals only after a stream ends."""
         self.is_over = True
         return self._finish("tool-calls")
 
@@ -70,26 +71,33 @@ class Chunks(Answer):
             return self.close() + chunk(type="abort") + END
         return self.close() + chunk(type="error", errorText=error.message) + END
 
-    def take_back(self) -> bytes:
-        """`ai` 6 does not know this chunk, and makes an error of it that quotes the reason."""
+    def on_rewind(self) -> bytes:
+        """Tells the client to discard the current step.
+
+        Version 6 of the `ai` package does not know this chunk, and raises an error that quotes
+        `reason`.
+        """
         return chunk(type="reset-step", reason=rewound().message)
 
-    def lose(self, error: Error) -> bytes:
-        """The client resumes after a broken connection, and never after an `error` chunk."""
+    def on_read_error(self, error: Error) -> bytes:
+        """Drops the connection if the failure is temporary.
+
+        The client resumes after a broken connection, but never after an `error` chunk.
+        """
         if error.http_status == 503:
             raise ConnectionAbortedError
         return self.fail(error)
 
     def close(self) -> bytes:
-        """Ends the text or the reasoning that is going on, if any."""
+        """Ends the open text or reasoning part, if there is one."""
         kind, self._open = self._open, None
         return chunk(type=f"{kind}-end", id=str(self._count)) if kind else b""
 
     def earlier(self, parts: Iterable[UiPart]) -> bytes:
-        """Builds again the parts that the message had before this run went on with it."""
+        """Returns chunks that rebuild the parts that the message had before this run."""
         return b"".join([self._rebuild(part) + self.close() for part in parts])
 
-    def _go_on(self, kind: str, strings: bytes) -> bytes:
+    def _append(self, kind: str, strings: bytes) -> bytes:
         start = b""
         if self._open != kind:
             start = self.close()
@@ -118,38 +126,40 @@ class Chunks(Answer):
                     "toolCallId": part.id,
                 }
             case chat.Source():
-                return {"type": "source-url", "sourceId": part.url, "url": part.url} | _given(
-                    title=part.title
-                )
+                return {
+                    "type": "source-url",
+                    "sourceId": part.url,
+                    "url": part.url,
+                } | _without_nulls(title=part.title)
             case chat.File():
                 return {"type": "file", "url": part.url, "mediaType": part.media_type}
             case chat.Data():
-                options = _given(id=part.id, transient=part.transient or None)
+                options = _without_nulls(id=part.id, transient=part.transient or None)
                 return {"type": f"data-{part.name}", "data": part.data} | options
         return {"type": f"data-{part.event_name}", "data": to_builtins(part)}
 
     def _rebuild(self, part: UiPart) -> bytes:
         kind = part["type"]
         if kind in ("text", "reasoning"):
-            return self._go_on(kind, line_of(part.get("text", "")))
+            return self._append(kind, line_of(part.get("text", "")))
         if kind == "step-start":
             return chunk(type="start-step")
         if "toolCallId" not in part:
             return chunk(**part)
         self._calls.add(part["toolCallId"])
         call = {"toolCallId": part["toolCallId"]}
-        # As an input that streams, since a whole one would make the client call its tool again.
+        # Send the input as a stream. A complete input would make the client call its tool again.
         written = chunk(
             type="tool-input-start",
             toolName=part.get("toolName", kind.removeprefix("tool-")),
             **call,
-            **_given(dynamic=kind == "dynamic-tool" or None),
-            **_some(part, "providerExecuted"),
+            **_without_nulls(dynamic=kind == "dynamic-tool" or None),
+            **_pick(part, "providerExecuted"),
         )
         text = json.encode(part.get("input", {})).decode()
         written += chunk(type="tool-input-delta", inputTextDelta=text, **call)
         if (state := part.get("state")) in _OUTPUT_STATES:
-            written += chunk(type=f"tool-{state}", **call, **_some(part, "output", "errorText"))
+            written += chunk(type=f"tool-{state}", **call, **_pick(part, "output", "errorText"))
         return written
 
     def _metadata(self) -> dict[str, Any]:
@@ -163,7 +173,7 @@ class Chunks(Answer):
                 "outputTokens": usage.output_tokens,
                 "totalTokens": usage.input_tokens + usage.output_tokens,
             }
-        fields = _given(finishReason=reason, messageMetadata=metadata or None)
+        fields = _without_nulls(finishReason=reason, messageMetadata=metadata or None)
         return self.close() + chunk(type="finish", **fields) + END
 
 
@@ -172,7 +182,7 @@ def chunk(**fields: Any) -> bytes:
 
 
 def _input_of(call: chat.ToolCall) -> Any:
-    """Arguments that are not JSON, as a model may give, stay text."""
+    """Returns the call's arguments, decoded. If a model gave invalid JSON, they stay as text."""
     if isinstance(call.arguments, str):
         with suppress(DecodeError):
             return json.decode(call.arguments)
@@ -187,10 +197,10 @@ def _output_of(result: chat.ToolResult) -> dict[str, Any]:
     return {"type": "tool-output-denied"}
 
 
-def _given(**fields: Any) -> dict[str, Any]:
-    """The client takes no null for a field that may be left out."""
+def _without_nulls(**fields: Any) -> dict[str, Any]:
+    """Drops the fields that are None, because the client rejects null for an optional field."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _some(part: Mapping[str, Any], *names: str) -> dict[str, Any]:
+def _pick(part: Mapping[str, Any], *names: str) -> dict[str, Any]:
     return {name: part[name] for name in names if name in part}

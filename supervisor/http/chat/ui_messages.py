@@ -18,13 +18,20 @@ class UiMessage(Struct, omit_defaults=True):
     metadata: Any = None
 
     def answers(self) -> list[UiApproval]:
-        """The user's answers whose calls have no outcome. Raises ValidationError for a bad part."""
+        """Returns the user's approval answers for the tool calls that have no outcome yet.
+
+        Raises ValidationError if a part is malformed.
+        """
         parts = convert(self.parts, list[_CheckedPart])
         given = (part.approval for part in parts if part.state == "approval-responded")
         return [answer for answer in given if answer and answer.approved is not None]
 
     def settle_approvals(self) -> None:
-        """A stream can't tell `ai` 6 how one was answered, but a stored message must say."""
+        """Makes each finished tool call's `approval` consistent with the call's outcome.
+
+        A stream can't tell version 6 of the `ai` package how an approval was answered, but that
+        version requires the answer in a stored message.
+        """
         for part in self.parts:
             approval, state = part.get("approval"), part.get("state")
             if isinstance(approval, dict) and "approved" in approval:
@@ -35,14 +42,14 @@ class UiMessage(Struct, omit_defaults=True):
                 part.pop("approval", None)
 
     def noted[T](self, name: str, kind: type[T]) -> T | None:
-        """What a stream has left in its metadata."""
+        """Returns a value that a stream put in the message's metadata, if it has that type."""
         value = self.metadata.get(name) if isinstance(self.metadata, dict) else None
         return value if isinstance(value, kind) else None
 
 
 class _Request(Struct, rename="camel"):
     messages: list[Raw] = []
-    message: Raw = Raw()  # from a page that sends only its last
+    message: Raw = Raw()  # used by a page that sends only its last message
     message_id: str | None = None
 
     @property
@@ -51,7 +58,10 @@ class _Request(Struct, rename="camel"):
 
 
 def messages_in(request: bytes) -> tuple[list[UiMessage], bool]:
-    """Its messages, and whether they are the whole chat. It has none if it has another shape."""
+    """Returns a request's messages, and whether they are the whole chat.
+
+    A request of any other shape has no messages.
+    """
     try:
         fields = json.decode(request, type=_Request)
         return [json.decode(one, type=UiMessage) for one in fields.given], bool(fields.messages)
@@ -60,7 +70,7 @@ def messages_in(request: bytes) -> tuple[list[UiMessage], bool]:
 
 
 def continued_by(request: bytes) -> UiMessage | None:
-    """The assistant's message that the request's answer goes on with, if it is not a new one."""
+    """Returns the assistant's message that this request continues, or None if it starts one."""
     with suppress(ValidationError):
         fields = json.decode(request, type=_Request)
         for one in reversed(fields.given if fields.message_id else fields.given[-1:]):
@@ -72,7 +82,7 @@ def continued_by(request: bytes) -> UiMessage | None:
 
 
 def built_from(stream: bytes, message: UiMessage) -> UiMessage:
-    """The message once a client has added these chunks to it."""
+    """Applies a stream's chunks to the message as a client would, and returns the message."""
     parts, pieces = message.parts, list[str]()
     known = {name: part for part in parts if (name := _name_of(part))}
     for line in stream.split(b"\n\n"):
@@ -105,7 +115,7 @@ def built_from(stream: bytes, message: UiMessage) -> UiMessage:
 
 
 def _name_of(part: UiPart) -> str | None:
-    """What a later chunk knows the part by, if one can change it."""
+    """Returns the key by which a later chunk can update this part, or None if none can."""
     if "toolCallId" in part:
         return f"tool {part['toolCallId']}"
     return f"{part['type']} {part['id']}" if "id" in part else None

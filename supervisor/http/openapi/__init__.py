@@ -10,7 +10,7 @@ from starlette.routing import Route
 
 from ..access import Access
 from ..responses import answer
-lazy from .document import document  # so that a node which is never asked builds none of it
+lazy from .document import document  # lazy, so the document is built only if it is requested
 
 
 def route(access: Access) -> Route:

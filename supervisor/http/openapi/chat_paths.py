@@ -1,6 +1,6 @@
 """Describes the routes of the chat formats.
 
-Their makers define the bodies, so only the fields that the node itself reads or decides are listed.
+OpenAI and Vercel define the bodies, so only the fields that the node reads or sets are listed.
 """
 
 from functools import partial
@@ -70,7 +70,7 @@ OPENAI = [
         "GET /v1/models/{model}",
         "getModel",
         "send",
-        "Describe one of them",
+        "Describe a worker that takes chat requests",
         {200: reply("The worker", _MODEL)},
         [404],
     ),
@@ -107,7 +107,9 @@ OPENAI = [
                     **_STREAM,
                     "background": or_null(boolean("The run goes on without its client")),
                     "store": or_null(boolean("False hides the response from these routes")),
-                    "previous_response_id": or_null(text("Its conversation is put in `input`")),
+                    "previous_response_id": or_null(
+                        text("A response whose conversation is put at the start of `input`")
+                    ),
                 },
             )
         },
@@ -134,7 +136,12 @@ OPENAI = [
         "deleteResponse",
         "control",
         "Erase a response that was sent with no `X-Session-Id`",
-        {200: reply("It is gone", record({"id": text(), "object": text(), "deleted": boolean()}))},
+        {
+            200: reply(
+                "The response is deleted",
+                record({"id": text(), "object": text(), "deleted": boolean()}),
+            )
+        },
         [404, 422],
     ),
 ]
@@ -169,7 +176,7 @@ AI_SDK = [
         "listChatMessages",
         "read",
         "Read the chat's messages, for a page that has just loaded",
-        {200: reply("Oldest first", _UI_MESSAGES)},
+        {200: reply("The messages, oldest first", _UI_MESSAGES)},
         [404, 413],
     ),
     _ai_sdk(
@@ -177,7 +184,7 @@ AI_SDK = [
         "stopChat",
         "send",
         "Cancel the chat's run",
-        {204: reply("It is cancelled, or there was none")},
+        {204: reply("The run is cancelled, or the chat had no open run")},
         [404],
     ),
 ]

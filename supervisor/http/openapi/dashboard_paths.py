@@ -1,4 +1,4 @@
-"""Describes the dashboard's own routes. They are no contract, so their fields are left open."""
+"""Describes the dashboard's own routes. They may change, so their fields are not listed."""
 
 from .notation import Json, Operation, array, integer, query, ref, reply, text
 
@@ -27,7 +27,7 @@ DASHBOARD = [
                 "A browser gets the sign-in page", ref("Error"), other={"text/html": text()}
             ),
         },
-        parameters=[query("key", text("From a sign-in link. It sets a cookie that can read"))],
+        parameters=[query("key", text("The key in a sign-in link. Sets a read-only cookie"))],
     ),
     Operation(
         "GET /static/{name}",
@@ -42,7 +42,7 @@ DASHBOARD = [
         "viewAccess",
         "any token",
         "What the request's token allows",
-        {200: reply("Its rights and its workers", _OBJECT)},
+        {200: reply("The token's rights and workers", _OBJECT)},
     ),
     _view("node", "Node", "The node's name and workers", _OBJECT),
     _view("tree", "Tree", "The tree, with exits and resource samples", _ROWS),

@@ -77,7 +77,7 @@ def header(name: str, schema: Json) -> Json:
 
 
 def field(schema: Json) -> Json:
-    """A parameter or a header has its description beside its schema."""
+    """Describes a parameter or a header. OpenAPI puts its description beside its schema."""
     bare = {key: value for key, value in schema.items() if key != "description"}
     return described({"schema": bare}, schema.get("description", ""))
 
@@ -89,7 +89,7 @@ def content(schemas: Mapping[str, Json]) -> Json:
 def reply(
     description: str, body: Json | None = None, *, other: Json | None = None, **headers: Json
 ) -> Json:
-    """`body` is the schema of a JSON answer, and `other` has those of other media types."""
+    """Describes a response. `body` is its JSON schema; `other` maps more media types to theirs."""
     bodies = ({} if body is None else {JSON: body}) | (other or {})
     named = {name.replace("_", "-"): field(schema) for name, schema in headers.items()}
     return (
@@ -101,12 +101,12 @@ def reply(
 
 class Operation(NamedTuple):
     route: str  # such as "GET /runs/{run}"
-    name: str  # for generated clients
+    name: str  # the `operationId`, from which generated clients name their methods
     needs: Right | Literal["any token", "no token"]
     summary: str
     replies: Mapping[int, Json]
     refusals: Iterable[int] = ()  # the statuses of its errors, beyond those of every route
-    parameters: Iterable[Json] = ()  # other than those in the path
+    parameters: Iterable[Json] = ()  # parameters other than those in the path
     body: Json | None = None  # a schema for each media type
     description: str = ""
     errors: str = "Error"  # the schema of its errors, or "text"

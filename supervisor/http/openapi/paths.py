@@ -26,15 +26,15 @@ from .schemas import EVENTS_URL, JOB_SESSION
 _S = "/sessions/{worker}/{session}"
 _NDJSON = "application/x-ndjson"
 
-#: What any message may be sent with.
+#: The options that any message can be sent with.
 TERMS = (
     query("timeout", text("A duration, such as `30s`, after which the run fails with `deadline`")),
-    query("deadline", time("The same, as a time with an offset")),
-    query("delay", text("A duration. The run is `delayed` until then, and needs no room")),
-    query("at", time("The same, as a time with an offset")),
+    query("deadline", time("Like `timeout`, but as a time with an offset")),
+    query("delay", text("How long the run stays `delayed`, outside the mailbox")),
+    query("at", time("Like `delay`, but as a time with an offset")),
     query("priority", integer("Higher goes first among the sessions that wait. The default is 0")),
     query("if_busy", choice(IF_BUSY, "What to do if there are open runs")),
-    header("Idempotency-Key", text("The same key and body are the same run")),
+    header("Idempotency-Key", text("A repeat with the same key and body gets the same run")),
     header("traceparent", text("The W3C trace context. A malformed one is ignored")),
 )
 _READING = (
@@ -66,7 +66,7 @@ _EVENTS = {200: reply("The events", other=_STREAMS), 204: _NOTHING_LEFT}
 
 
 def _send(path: str, name: str, summary: str, place: Json) -> Operation:
-    """`place` is what the answer says of the session."""
+    """Describes a route that sends a message. `place` has the answer's fields for the session."""
     replies = {
         200: reply(
             "The result, with `wait`. The run's events, if `Accept` asks for a stream",
@@ -86,7 +86,7 @@ def _send(path: str, name: str, summary: str, place: Json) -> Operation:
 
 
 def _on_a_run(to_read: str, to_act: str, suffix: str, *which: Json) -> list[Operation]:
-    """These exist twice: under the run's session, and under its id alone."""
+    """Describes the routes of one run, which exist both under its session and under `/runs`."""
     return [
         Operation(
             f"GET {to_read}",
@@ -101,7 +101,7 @@ def _on_a_run(to_read: str, to_act: str, suffix: str, *which: Json) -> list[Oper
             f"listSteps{suffix}",
             "read",
             "List a run's steps and waits",
-            {200: reply("A page of them", ref("Steps"))},
+            {200: reply("A page of steps", ref("Steps"))},
             [404],
             [query("from", integer("The `number` to start at"))],
         ),
@@ -114,7 +114,7 @@ def _on_a_run(to_read: str, to_act: str, suffix: str, *which: Json) -> list[Oper
                 200: reply(
                     "The cancel is on disk",
                     record(
-                        {"run": or_null(text()), "cancelled": boolean("False if none was open")}
+                        {"run": or_null(text()), "cancelled": boolean("False if no run was open")}
                     ),
                 )
             },
@@ -130,7 +130,7 @@ def _on_a_run(to_read: str, to_act: str, suffix: str, *which: Json) -> list[Oper
             [404, 409, 429],
             which,
             {JSON: anything("The value")},
-            "It may come before the wait begins. The same value again is accepted too.",
+            "The signal may arrive before the wait begins. A repeat of the same value is accepted.",
         ),
     ]
 
@@ -146,7 +146,7 @@ SESSIONS = [
         [404, 410],
         [
             *_READING,
-            query("run", text("Only this run's")),
+            query("run", text("Send only this run's events")),
             query("follow", boolean("Stay open, even if the session does not exist yet")),
             _SIGNATURE,
         ],
@@ -164,7 +164,7 @@ SESSIONS = [
         "deleteSession",
         "control",
         "Cancel a session's runs, and erase it",
-        {204: reply("It is gone")},
+        {204: reply("The session is deleted")},
         [404],
     ),
     Operation(
@@ -172,7 +172,7 @@ SESSIONS = [
         "getState",
         "read",
         "Read `ctx.state`, as last committed",
-        {200: reply("Bytes are base64, and keys are strings", {"type": "object"})},
+        {200: reply("The state, with bytes as base64 and keys as strings", {"type": "object"})},
         [404],
     ),
     Operation(
@@ -180,7 +180,7 @@ SESSIONS = [
         "listRunsInSession",
         "read",
         "List a session's runs, oldest first",
-        {200: reply("A page of them", record({"runs": array(ref("Run")), **_NEXT}))},
+        {200: reply("A page of runs", record({"runs": array(ref("Run")), **_NEXT}))},
         [404],
         [query("from", integer("The `number` to start at")), _LIMIT],
     ),
@@ -194,13 +194,13 @@ SESSIONS = [
         "Download a file that a run attached",
         {
             status: reply(what, other={"application/octet-stream": {}}, ETag=text("Its SHA-256"))
-            for status, what in ((200, "The file"), (206, "That range of it"))
+            for status, what in ((200, "The file"), (206, "The requested range"))
         }
-        | {304: reply("It has the `ETag` of `If-None-Match`", ETag=text())},
+        | {304: reply("The file's `ETag` matches `If-None-Match`", ETag=text())},
         [404, 412, 416],
         [
             _SIGNATURE,
-            header("Range", text("One range of bytes. Several get the whole file")),
+            header("Range", text("One range of bytes. With several, the whole file is sent")),
             *(
                 header(name, text("An `ETag`"))
                 for name in ("If-Range", "If-Match", "If-None-Match")
@@ -212,9 +212,17 @@ SESSIONS = [
         "listSessions",
         "read",
         "List a worker's sessions, by name",
-        {200: reply("A page of them", record({"sessions": array(ref("SessionOutline")), **_NEXT}))},
+        {
+            200: reply(
+                "A page of sessions", record({"sessions": array(ref("SessionOutline")), **_NEXT})
+            )
+        },
         [404],
-        [query("prefix", text("Of their names")), query("after", text("A name")), _LIMIT],
+        [
+            query("prefix", text("List only the names that start with this")),
+            query("after", text("Start after this name")),
+            _LIMIT,
+        ],
     ),
 ]
 
@@ -229,7 +237,7 @@ JOBS = [
         "sendJobs",
         "send",
         f"Send up to {MOST_AT_ONCE:,} jobs",
-        {202: reply("Those that are on disk", record({"runs": array(text())}))},
+        {202: reply("The runs of the jobs that are on disk", record({"runs": array(text())}))},
         [404, 409, 429],
         [query("from", integer("The number of the first job")), *TERMS],
         {_NDJSON: anything("A line of JSON for each job, within `limits.message` in all")},
@@ -242,19 +250,19 @@ JOBS = [
         "waitForResults",
         "read",
         "Wait for the results of many runs, in order",
-        {200: reply("Those that have ended", record({"runs": array(_OUTCOME)}))},
+        {200: reply("The runs that have ended", record({"runs": array(_OUTCOME)}))},
         [404],
         body=_IDS,
-        description="It waits for the first run to end. It gives that one and those after it, up "
-        "to the first that is open or about 2 MiB. After 20 s it gives an empty list: ask again. "
-        "It is 404 if the first run is unknown or has expired.",
+        description="Waits for the first run to end. Returns that run and those after it, "
+        "stopping at the first open run or at about 2 MiB. After 20 s it returns an empty list, "
+        "so ask again. The status is 404 if the first run is unknown or has expired.",
     ),
     Operation(
         "POST /runs/cancel",
         "cancelRuns",
         "control",
         "Cancel many runs",
-        {200: reply("Those that were open", record({"runs": array(text())}))},
+        {200: reply("The runs that were open", record({"runs": array(text())}))},
         body=_IDS,
     ),
 ]
@@ -265,7 +273,7 @@ RUNS = [
         "listRuns",
         "read",
         "List runs, newest first by when they were accepted",
-        {200: reply("A page of them", record({"runs": array(ref("RunOutline")), **_NEXT}))},
+        {200: reply("A page of runs", record({"runs": array(ref("RunOutline")), **_NEXT}))},
         [404],
         [
             query("worker", text()),
@@ -299,8 +307,8 @@ RUNS = [
 _DEAD_LETTERS = record(
     {
         "worker": text(),
-        "failed": integer("Runs"),
-        "refused": integer("Messages"),
+        "failed": integer("The number of failed runs"),
+        "refused": integer("The number of refused messages"),
         "dropped": integer("Refusals that were not noted, past `limits.dead_letters`"),
         "letters": array(ref("DeadLetter"), "The latest 50 of each kind"),
     }
@@ -319,10 +327,10 @@ NODE = [
         "checkReadiness",
         "no token",
         "Readiness",
-        {200: reply("It can take messages", record({"status": choice(["ready"])}))},
+        {200: reply("The node is ready", record({"status": choice(["ready"])}))},
         [503],
-        description="It is 503 while a worker has no ready process, the store is failing, or the "
-        "node is full or stopping.",
+        description="The status is 503 while a worker has no ready process, the store is failing, "
+        "or the node is full or stopping.",
     ),
     Operation(
         "GET /metrics",
@@ -343,7 +351,7 @@ NODE = [
         "Restart a worker, a program or a group on this node",
         {200: reply("Its new processes are ready", record({"restarted": text()}))},
         [404],
-        description=f"It also starts what is stopped. {_ALL_WORKERS}",
+        description=f"A stopped service is started. {_ALL_WORKERS}",
     ),
     Operation(
         "GET /debug/actors",

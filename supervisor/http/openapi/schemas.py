@@ -21,7 +21,10 @@ from .notation import (
 
 EVENTS_URL = text("A URL for the run's events, relative to the node. It needs no token")
 JOB_SESSION = {"session": text("The session that was made for a job")}
-_REASON = {"reason": text("A fixed word, for programs"), "message": text("For people")}
+_REASON = {
+    "reason": text("A stable code, for programs to match on"),
+    "message": text("An explanation, for people to read"),
+}
 _WAITING_FOR = or_null(
     text("`backoff`, `retry`, or the earliest open wait, as `signal:`, `sleep:`, `ask:` or `map:`")
 )
@@ -29,12 +32,12 @@ _WAITING_FOR = or_null(
 _RUN_OUTLINE = {
     "worker": text(),
     "session": text(),
-    "run": text("Its id"),
-    "number": integer("Its place among the session's runs"),
+    "run": text("The run's id"),
+    "number": integer("The run's position among the session's runs"),
     "status": choice(
         LISTED_STATUSES,
-        "`delayed`: not yet due. `waiting`: for its turn, a process or the end of a backoff. "
-        "`parked`: in a wait, with no process",
+        "`delayed`: not yet due. `waiting`: waiting for its turn, a process or the end of a "
+        "backoff. `parked`: in a wait, with no process",
     ),
     "waiting_for": _WAITING_FOR,
     "runnable_at": or_null(time("When its delay, backoff or wait runs out")),
@@ -42,7 +45,7 @@ _RUN_OUTLINE = {
     "priority": integer(),
     "traceparent": or_null(text("The message's W3C trace context")),
     "attempts": integer(),
-    "dead_letter": boolean("It has failed, and can be retried"),
+    "dead_letter": boolean("Whether the run has failed and can be retried"),
     "retry_of": or_null(text("The dead letter that this run retries")),
     "retried_as": or_null(text("The run that retried this one")),
     "first_id": or_null(integer("The id of its first event")),
@@ -68,13 +71,13 @@ _RUN = _RUN_OUTLINE | {
     "events": EVENTS_URL,
 }
 _STEPS = {
-    "steps": array(ref("Step"), "Up to 1,000"),
+    "steps": array(ref("Step"), "Up to 1,000 steps and waits"),
     "next_steps": or_null(text("The URL of the next page of steps")),
 }
 
 _SESSION_COUNTS = {
     "waiting_for": _WAITING_FOR,
-    "mailbox_len": integer("Messages that wait"),
+    "mailbox_len": integer("The number of messages in the mailbox"),
     "mailbox_cap": or_null(integer("The worker's `mailbox`")),
     "backlog_len": integer("Events that the slowest reader on this node has yet to take"),
     "backlog_cap": or_null(integer("The worker's `window`")),
@@ -82,21 +85,21 @@ _SESSION_COUNTS = {
 }
 _SESSION = _SESSION_COUNTS | {
     "worker": text(),
-    "session": text("Its name"),
+    "session": text("The session's name"),
     "state": choice(("idle", "starting", "running", "backoff", "parked")),
     "restarts": integer("Retries of its runs"),
-    "handled": integer("Its runs that have ended"),
+    "handled": integer("The number of its runs that have ended"),
     "used_at": or_null(time()),
 }
 
 _PROCESS = {
-    "cpu_percent": or_null(number("100 is one core. It includes descendants, as memory does")),
+    "cpu_percent": or_null(number("100 is one core. CPU and memory include descendants")),
     "rss_bytes": or_null(integer()),
     "open_files": or_null(integer()),
     "threads": or_null(integer()),
     "uptime_s": or_null(number()),
     "last_exit": or_null(ref("Exit")),
-    "exits": array(ref("Exit"), "With `history`: the last 20"),
+    "exits": array(ref("Exit"), "With `history`: the last 20 exits"),
     "samples": {
         "type": "object",
         "additionalProperties": array(number()),
@@ -104,7 +107,7 @@ _PROCESS = {
     },
 }
 _SCHEDULE = {
-    "name": text("Of a schedule"),
+    "name": text("The schedule's name"),
     "cron": or_null(text()),
     "every_s": or_null(number()),
     "timezone": or_null(text()),
@@ -115,11 +118,11 @@ _SCHEDULE = {
 }
 _NODE_OF_A_CLUSTER = {
     "name": text(),
-    "this": boolean("It is the node that answers"),
-    "alive": boolean("Its lease holds"),
-    "serving": array(text(), "Workers"),
+    "this": boolean("Whether this is the node that answered the request"),
+    "alive": boolean("Whether the node's lease is still valid"),
+    "serving": array(text(), "The workers that the node can run"),
     "skew_s": number("How far its clock is ahead of the store's"),
-    "skewed": boolean("That is more than a second, either way"),
+    "skewed": boolean("Whether the skew is more than a second, in either direction"),
 }
 
 SCHEMAS: dict[str, Json] = {
@@ -147,7 +150,7 @@ SCHEMAS: dict[str, Json] = {
     "Step": record(
         {
             "name": text(),
-            "number": integer("Its place in the run"),
+            "number": integer("The step's position in the run"),
             "kind": choice(("step", "signal", "sleep", "ask", "map")),
             "parent": or_null(text("The step that called this one")),
             "status": choice(("running", "waiting", "interrupted", "done", "failed", "cancelled")),
@@ -164,14 +167,14 @@ SCHEMAS: dict[str, Json] = {
             "next_id": integer("The id that the next event will have"),
         }
     ),
-    "SessionOutline": record(_SESSION | {"job": boolean("It was made for one job")}),
+    "SessionOutline": record(_SESSION | {"job": boolean("Whether it was made for one job")}),
     "EventLine": {
-        "description": "One line of `application/x-ndjson`. An error means that it was cut short",
+        "description": "A line of `application/x-ndjson`. An error means the stream ended early",
         "oneOf": [ref("EventBatch"), ref("Error")],
     },
     "EventBatch": record(
         {
-            "id": integer("The id of the first item of `data`. The others count on from it"),
+            "id": integer("The id of the first item of `data`. The others follow consecutively"),
             "run": text(),
             "event": text("The name of all these events"),
             "occurred_at": or_null(number("By the node's clock, in seconds since 1970")),
@@ -194,9 +197,11 @@ SCHEMAS: dict[str, Json] = {
             "note": or_null(text("Why it is not running, or what it is waiting for")),
             "node": text("The supervisor's name"),
             "url": or_null(text("The supervisor's address")),
-            "nodes": array(record(_NODE_OF_A_CLUSTER), "On PostgreSQL: all that share the store"),
-            "strategy": text("A group's"),
-            "parked": integer("A worker's parked runs"),
+            "nodes": array(
+                record(_NODE_OF_A_CLUSTER), "On PostgreSQL: the nodes that share the store"
+            ),
+            "strategy": text("A group's restart strategy"),
+            "parked": integer("The number of a worker's parked runs"),
             **_SESSION_COUNTS,
             **_PROCESS,
             **_SCHEDULE,
@@ -210,11 +215,11 @@ SCHEMAS: dict[str, Json] = {
             "at": or_null(time()),
             "pid": or_null(integer()),
             "code": or_null(integer("The exit status")),
-            "signal": or_null(text("Its name")),
+            "signal": or_null(text("The name of the signal that killed the process")),
             "uptime_s": number(),
-            "run": or_null(text("The run whose restart budget paid for it")),
+            "run": or_null(text("The run that was charged for this exit")),
         },
-        {"traceback": or_null(text()), "output": text("Its last lines")},
+        {"traceback": or_null(text()), "output": text("The process's last lines of output")},
         "How a process ended",
     ),
     "DeadLetter": record(

@@ -1,4 +1,5 @@
-// Retry, cancel, signal and restart. Each asks first, and for a token if this tab has none that may.
+// The retry, cancel, signal and restart buttons. Each asks for confirmation, and for a token if this
+// tab has none that allows `control`.
 
 import { go, runLink } from "./address.js";
 import { heldTokens, holdToken, post, withQuery } from "./api.js";
@@ -9,10 +10,13 @@ export const TokenField = ({ right }) => html`
   <label>
     <span>A token that allows <code>${right}</code></span>
     <input name="token" type="password" autocomplete="off" required />
-    <small>By default, the node's own is in <code>.supervisord-lite/token</code>. Only this tab keeps it.</small>
+    <small>By default, the node's own token is in <code>.supervisord-lite/token</code>. Only this tab keeps it.</small>
   </label>`;
 
-/** Gives a form's `onSubmit`, which calls `act` with its fields, and how that is going. */
+/**
+ * Returns a form's `submit` handler, which calls `act` with the fields, and its busy state and
+ * error notice.
+ */
 export function useSubmit(act) {
   const [{ isBusy, error }, setProgress] = useState({});
   async function submit(event) {
@@ -52,7 +56,10 @@ function Dialog({ label, question, act, close, children }) {
     </dialog>`;
 }
 
-/** Its dialog stays open when the action is no longer `offered`, so that the answer can be read. */
+/**
+ * A button that opens a dialog. The dialog stays open even if the action is no longer `offered`, so
+ * that its outcome can be read.
+ */
 function Action({ offered = true, ...dialog }) {
   const [isOpen, setOpen] = useState(false);
   return html`
@@ -65,7 +72,10 @@ export const Restart = ({ name }) => html`
     <p>Its processes on this node are replaced one at a time. If it is stopped, it is started.</p>
   <//>`;
 
-/** Its fields belong to the person typing, so it keeps the name that it opened with. */
+/**
+ * The signal form's fields. The name is set only once, so that a poll can't overwrite what the user
+ * types.
+ */
 function SignalFields({ awaited }) {
   const [name] = useState(awaited);
   return html`
@@ -87,10 +97,10 @@ export function RunActions({ run }) {
       <${SignalFields} awaited=${awaited ?? run.waiting_for?.match(/^signal:(.*)/s)?.[1]} />
     <//>
     <${Action} offered=${isOpen} label="Cancel run" question="Cancel this run?" act=${cancel}>
-      <p>It ends as cancelled, and can't be taken up again.</p>
+      <p>The run ends as cancelled, and can't be resumed.</p>
     <//>
     <${Action} offered=${run.dead_letter} label="Retry" question="Retry this run?" act=${retry}>
       <p>Its message is sent again as a new run, which goes on from the last checkpoint and the finished steps.</p>
-      <label class="check"><input type="checkbox" name="fresh" value="1" /> Start afresh, without those</label>
+      <label class="check"><input type="checkbox" name="fresh" value="1" /> Start afresh, without the checkpoint and steps</label>
     <//>`;
 }

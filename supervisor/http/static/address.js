@@ -8,7 +8,7 @@ export const runLink = (run) => pageLink(`runs/${encodeURIComponent(run)}`);
 export const serviceLink = (name) => pageLink(`services/${encodeURIComponent(name)}`);
 export const sessionLink = (worker, session) => `#${worker}/${encodeURIComponent(session)}`;
 
-/** One that was typed by hand may have a "%" that escapes nothing. */
+/** Decodes percent escapes and leaves invalid ones alone, as a typed address may have a stray "%". */
 function decoded(text) {
   return text.replace(/(%[0-9a-f]{2})+/gi, (escapes) => {
     try {
@@ -44,7 +44,7 @@ export function go(link) {
   location.hash = link;
 }
 
-/** Adds nothing to the history, and takes effect at once, so that a field can be typed in. */
+/** Changes the address at once and without a history entry, so it can follow each keystroke in a filter. */
 export function stay(link) {
   history.replaceState(null, "", link);
   dispatchEvent(new Event("hashchange"));

@@ -1,18 +1,19 @@
-// Asks the node. Pages poll and hold no stream, as a browser's tabs share six connections to a host.
+// Makes requests to the node. Pages poll instead of streaming, because all of a browser's tabs share
+// six connections to a host.
 //
 // The sign-in cookie can only read. A token that may do more is kept for this tab alone, and is sent
-// in a header. A browser never adds that by itself, so another site can't act with it.
+// in a header. A browser never adds that header by itself, so another site can't act with it.
 
 import { useEffect, useRef, useState } from "./html.js";
 
 const SHORTEST_PAUSE = 1000; // ms
 const LONGEST_PAUSE = 15_000;
-const PAUSE_PER_WORK = 5; // a slow answer is asked for less often
-const VERSION_CHECK = 100;
+const PAUSE_PER_WORK = 5; // pause for this many times as long as the last request took
+const VERSION_CHECK = 100; // ms between checks of whether a poll's `version` has changed
 const USUAL_TIMEOUT = 15_000;
 const TOKENS = `tokens for ${location.pathname}`;
 
-/** `status` is 0 if there was no answer. */
+/** A failed request. `status` is the HTTP status, or 0 if the node did not answer. */
 class Refusal extends Error {
   constructor(status, message) {
     super(message);
@@ -36,7 +37,7 @@ async function request(path, token, options) {
     throw new Refusal(0, "the node is not answering");
   }
   if (!response.headers.get("content-type")?.startsWith("application/json")) {
-    throw new Refusal(0, `something in front of the node answered ${response.status}`);
+    throw new Refusal(0, `a proxy or other server in front of the node answered ${response.status}`);
   }
   if (!response.ok) throw new Refusal(response.status, JSON.parse(text).error?.message ?? text);
   return JSON.parse(text);
@@ -79,7 +80,7 @@ export async function post(path, body) {
 
 const sleepers = new Set();
 
-/** Makes every poll ask now. */
+/** Wakes every poll, so that it runs now. */
 function refresh() {
   for (const wake of [...sleepers]) wake();
 }
@@ -99,8 +100,9 @@ function sleep(milliseconds) {
 document.addEventListener("visibilitychange", refresh);
 
 /**
- * Keeps asking for `path` while the tab can be seen, and gives `{data, at, error, isGone}`.
- * After a failure, `data` is the last answer, from the time `at`, unless the thing is gone.
+ * Polls `path` while the tab is visible, and returns `{data, at, error, isGone}`.
+ * After a failure, `data` is the last answer, received at `at`. If the failure is a 404 for
+ * something that existed, `isGone` is set and there is no `data`.
  * With a `version`, it asks again only when that has changed.
  */
 export function usePoll(path, { version, timeout = USUAL_TIMEOUT } = {}) {

@@ -22,7 +22,7 @@ history.replaceState(null, "", location.pathname + location.hash); // drops the 
 
 const Missing = () => html`<${Notice}>There is no such page.<//>`;
 
-/** The page, and the tab that it is under. */
+/** Returns the page component for an address, and the navigation tab that it belongs to. */
 function pageAt({ page, name }) {
   if (page === "") return [Overview, ""];
   if (page === "services" && name) return [ServicePage, ""];

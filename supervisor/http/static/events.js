@@ -9,7 +9,7 @@ import { JsonLine, stringIn, Text } from "./values.js";
 
 const LISTED = 100; // events in a page
 const JOINED = 5000;
-const MOST_PIECES = 500; // of a page of text, besides which the list has to be used
+const MOST_PIECES = 500; // pieces shown on a page of text; the rest are only in the list
 const NOT_IN_AN_ANSWER = ["rewind", "done", "failed", "cancelled"];
 
 function eventsOf({ batches }) {
@@ -18,7 +18,10 @@ function eventsOf({ batches }) {
   );
 }
 
-/** `version` changes whenever the log has. `place` is where to open; by default it follows the end. */
+/**
+ * A card with one page of events. `version` must change whenever the log does. `place` is the page
+ * to open at; by default the card follows the end of the log.
+ */
 function Paged({ id, title, of: { worker, session }, run, version, limit, place: opening = {}, empty, Body }) {
   const [place, setPlace] = useState(opening);
   const poll = usePoll(withQuery("debug/session/events", { worker, session, run, limit, ...place }), { version });
@@ -65,7 +68,7 @@ function textOf({ event, json }) {
   return typeof text === "string" ? text : null;
 }
 
-/** Neighbours that are text of one kind become one piece. */
+/** Joins consecutive text events of the same kind into one piece. */
 function piecesOf(events) {
   const pieces = [];
   for (const one of events.filter(({ event }) => !NOT_IN_AN_ANSWER.includes(event))) {

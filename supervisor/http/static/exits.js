@@ -18,7 +18,7 @@ export const exitsOf = (rows) =>
 
 const folded = (title, text) => text && html`<details><summary>${title}</summary><pre><${Text} text=${text} /></pre></details>`;
 
-/** An exit with a `path` names its process, and its run if it has one. */
+/** A list of exits. An exit with a `path` links to its service, and to its run if it has one. */
 export function Exits({ exits, empty }) {
   const [steady, parent] = useSteadyRows(exits, keyOf);
   const entry = (exit) => html`

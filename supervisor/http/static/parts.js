@@ -53,13 +53,13 @@ export function Heading({ kind, name, state, children }) {
     </div>`;
 }
 
-/** Names and values. Those with no value are left out. */
+/** A list of names and values. Entries with no value are left out. */
 export const Facts = ({ of }) => html`
   <dl class="facts">
     ${Object.entries(of).map(([name, value]) => value && html`<div key=${name}><dt>${name}</dt><dd>${value}</dd></div>`)}
   </dl>`;
 
-/** Shows what a poll gave, by the function that is its child. Old data looks old. */
+/** Renders a poll's data with the function that is its child. After an error, the old data is greyed out. */
 export function Polled({ poll: { data, at, error, isGone }, children: show }) {
   const trouble = isGone
     ? "This has been deleted, or has expired, since the page was opened."
@@ -86,7 +86,7 @@ export function Scroll({ label, follows, opensAtEnd = follows, place, children }
   return html`<div class="scroll" ref=${box} tabindex="0" role="group" aria-label=${label}>${children}</div>`;
 }
 
-/** Buttons side by side. Each is a label and what it does; one that does nothing is disabled. */
+/** A row of buttons. `buttons` maps each label to a click handler; a button with no handler is disabled. */
 export const Pager = ({ buttons }) =>
   Object.values(buttons).some(Boolean) &&
   html`<div class="buttons">

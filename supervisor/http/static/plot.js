@@ -6,10 +6,11 @@ import { bytes, duration, percent } from "./units.js";
 
 const [HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [120, 54, 4, 8, 20];
 const COLOURS = 6;
-const LONGEST = 3600; // seconds
+const LONGEST = 3600; // seconds of history that are shown
 const GAP = 120; // seconds with no sample, across which no line is drawn
 
-// Each says how its axis is divided: the least height, the base, and how a value is written.
+// The two charts. `least` is the lowest top of the y axis, which is rounded up using powers of `base`.
+// `write` formats a value.
 const CPU = { id: "cpu", title: "CPU", field: "cpu_percent", least: 10, base: 10, write: percent };
 const MEMORY = { id: "memory", title: "Memory", field: "rss_bytes", least: 2 ** 20, base: 2, write: bytes };
 

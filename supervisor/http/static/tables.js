@@ -12,7 +12,7 @@ import { Line } from "./values.js";
 export const waitOf = ({ waiting_for, runnable_at }) =>
   [waiting_for && `for ${waiting_for}`, runnable_at && `until ${moment(runnable_at)}`].filter(Boolean).join(", ");
 
-/** From its acceptance to its end, with all its waits and attempts. */
+/** How long a run took from its acceptance to its end, including all its waits and attempts. */
 export function lengthOf({ times: { store } }) {
   return store.settled && took((Date.parse(store.settled) - Date.parse(store.submitted)) / 1000);
 }
@@ -59,7 +59,10 @@ const OF_A_LETTER = [
   ["Why", "long", (letter) => why(letter, "bad")],
 ];
 
-/** A refused message has no run, and the same one may have been refused twice at one time. */
+/**
+ * A table of dead letters. A refused message has no run id or other unique field, so its index is
+ * its key.
+ */
 export function Letters({ letters, empty }) {
   const rows = letters.map((letter, i) => ({ ...letter, key: letter.run ?? `refusal ${i}` }));
   return html`

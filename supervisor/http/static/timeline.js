@@ -1,4 +1,4 @@
-// A run's steps and waits, each as a bar on the run's own time.
+// A run's steps and waits, each drawn as a bar on a shared time axis.
 
 import { html } from "./html.js";
 import { State, toneOf } from "./parts.js";

@@ -7,7 +7,7 @@ import { Table } from "./table.js";
 import { bytes, count, countUpTo, duration, maybe, moment, percent } from "./units.js";
 import { Line } from "./values.js";
 
-const SESSIONS_SHOWN = 8; // of each worker
+const SESSIONS_SHOWN = 8; // sessions shown for each worker
 const DOWN = ["backoff", "failed"];
 const AT_REST = ["parked", "idle"];
 
@@ -20,7 +20,7 @@ function flattened(rows) {
     const { sessions = [], others = [] } = Object.groupBy(children.get(row.path) ?? [], ({ kind }) =>
       kind === "session" ? "sessions" : "others",
     );
-    // They keep the order of their names, so that rows don't change places under the pointer.
+    // The busiest sessions are shown in name order, so that rows don't change places under the pointer.
     const busiest = new Set(sessions.toSorted(busiestFirst).slice(0, SESSIONS_SHOWN));
     const more = sessions.length > SESSIONS_SHOWN ? [{ kind: "more", path: `${row.path}/sessions` }] : [];
     const below = [...others, ...sessions.filter((session) => busiest.has(session)), ...more];
@@ -51,7 +51,7 @@ function Name({ row }) {
     </div>`;
 }
 
-/** Its state, and in words whatever explains it. */
+/** A row's state, with any remarks that explain it. */
 export function Condition({ row }) {
   const { counted_to } = useContext(ThisNode);
   const remarks = [

@@ -7,7 +7,7 @@ const ANOTHER_DAY = new Intl.DateTimeFormat("en-GB", { month: "short", day: "num
 
 export const count = (n) => NUMBER.format(n);
 
-/** A sum of counts, each of which stopped at `most`. */
+/** Formats a sum of counts that were each capped at `most`, with a "+" if any reached the cap. */
 export const countUpTo = (counts, most) => count(sum(counts)) + (counts.includes(most) ? "+" : "");
 
 export const sum = (numbers) => numbers.reduce((total, n) => total + (n ?? 0), 0);
@@ -25,7 +25,7 @@ export function duration(seconds) {
   return `${Math.floor(seconds / size)}${unit}`;
 }
 
-/** As `duration`, but finer for what was quick. */
+/** Like `duration`, but more precise below ten seconds. */
 export function took(seconds) {
   if (seconds < 1) return `${Math.max(Math.round(seconds * 1000), 0)}ms`;
   return seconds < 10 ? `${seconds.toFixed(1)}s` : duration(seconds);

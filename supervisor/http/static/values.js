@@ -17,7 +17,7 @@ function endOfString(json, start) {
   return at + 1;
 }
 
-/** Writes JSON again with even spacing, and letters for `\u` escapes. It stops after `most` characters. */
+/** Reformats JSON with even spacing, and decodes its `\u` escapes. Stops after `most` characters. */
 function laidOut(json, most, isIndented) {
   const marks = /[{[]\s*[}\]]|["{}[\],:]|[^\s"{}[\],:]+/g;
   let [text, depth] = ["", 0];
@@ -40,7 +40,10 @@ function laidOut(json, most, isIndented) {
   return text;
 }
 
-/** `write(most)` gives the text, or more than `most` characters of it. */
+/**
+ * Shows up to `most` characters, and a button for the rest. `write(most)` returns the text, and may
+ * stop early once it has more than `most` characters.
+ */
 function Clipped({ source, write, most }) {
   const [isWhole, setWhole] = useState(false);
   const text = useMemo(() => write(isWhole ? Infinity : most), [source, isWhole]);

@@ -11,7 +11,7 @@ const LIMIT = 50;
 const STATUSES = ["running", "waiting", "parked", "delayed", "done", "failed", "cancelled"];
 const AGES = { "15m": "Last 15 minutes", "1h": "Last hour", "24h": "Last 24 hours", "7d": "Last 7 days" };
 
-/** A value in the address that is not among the `options` is offered too, so that it shows. */
+/** A drop-down filter. A `value` from the address that is not among the `options` is added to them. */
 function Choice({ label, any, options, value = "", change, names = {} }) {
   const values = new Set([...(any ? [""] : []), ...options, value]);
   return html`
@@ -91,7 +91,7 @@ export function DeadLettersPage({ query: { worker, before } }) {
       <//>
       <${Card} id="refused" title="Refused messages"
         tools=${html`<small>${refusals > refused.length && `the latest ${refused.length} of `}${count(refusals)}</small>`}>
-        ${refused.length > 0 && html`<p class="remark">These were never accepted, so it is for their senders to repeat them.</p>`}
+        ${refused.length > 0 && html`<p class="remark">These were never accepted, so their senders have to send them again.</p>`}
         <${Letters} letters=${refused} empty="No message has been refused." />
       <//>`;
   };

@@ -34,7 +34,7 @@ function Totals({ rows, counts }) {
 
 export function Overview() {
   const { name } = useContext(ThisNode);
-  // They are asked for apart, so that the tree stays live while the store is down.
+  // These are separate polls, so that the tree stays live while the store is down.
   const tree = usePoll("debug/tree");
   const failures = usePoll(`debug/failures?limit=${LETTERS_SHOWN}`);
   useEffect(() => {

@@ -30,7 +30,10 @@ function factsOf(run) {
   };
 }
 
-/** The last crash is stored with the run. The others are known while this node's history has them. */
+/**
+ * A run's crashes. The last is stored with the run; the others come from this node's bounded exit
+ * history.
+ */
 function Crashes({ run: { last_crash: last, exits } }) {
   const isTheLast = (exit) => exit === exits.at(-1) && exit.traceback === last?.traceback;
   const listed = exits.map((exit) => ({ ...exit, output: null, traceback: isTheLast(exit) ? null : exit.traceback }));

@@ -9,7 +9,7 @@ import { Card, Heading, Nothing, Pager, Polled, Scroll } from "../parts.js";
 import { Plots } from "../plot.js";
 import { Tree } from "../tree.js";
 
-const SIZES = [2 ** 16, 2 ** 18, 2 ** 20]; // bytes of output, each time that more is asked for
+const SIZES = [2 ** 16, 2 ** 18, 2 ** 20]; // bytes of output to fetch; "Show more" moves to the next size
 
 function Output({ name }) {
   const [step, setStep] = useState(0);
@@ -21,7 +21,7 @@ function Output({ name }) {
     <${Card} id="output" title="Output" tools=${tools}>
       ${isCut && !canGrow && html`<p class="remark">For earlier lines, run <code>supervisord-lite logs ${name} -n LINES</code>.</p>`}
       <${Polled} poll=${poll}>${({ text }) =>
-        text ? html`<${Scroll} label="Output" follows><pre>${text}</pre><//>` : html`<${Nothing}>It has written nothing.<//>`}
+        text ? html`<${Scroll} label="Output" follows><pre>${text}</pre><//>` : html`<${Nothing}>There is no output yet.<//>`}
       <//>
     <//>`;
 }
