@@ -1,4 +1,9 @@
-"""The control socket: one line of JSON in and one out. Only the state folder's owner reaches it."""
+"""Serves the control socket, through which the command line operates a running node.
+
+Each connection carries one request and one reply. The request is a line of JSON, `[command,
+arguments]`. The reply has either a `result`, or an error's `reason` and `message`. There is no
+token, because only the owner of the state folder can reach the socket.
+"""
 
 import asyncio
 import contextlib
@@ -15,10 +20,10 @@ from .node import Node
 lazy from . import moving
 lazy from .workers.service import WorkerService
 
-_LETTERS_SHOWN = 1000
+_DEAD_LETTERS_SHOWN = 1000
 
 type _Command = Callable[..., Awaitable[Any]]
-type _Names = str | list[str]  # of workers, programs and groups, or `all`
+type _Names = str | list[str]  # names of workers, programs and groups, or `all`
 
 
 @contextlib.asynccontextmanager
@@ -50,7 +55,8 @@ async def _answer(node: Node, reader: asyncio.StreamReader, writer: asyncio.Stre
             reply = {"reason": error.reason, "message": error.message}
         if not writer.is_closing():
             writer.write(json.encode(reply))
-            writer.write_eof()  # closing would not tell the caller, if a fork has a copy
+            # If a fork has a copy of the socket, closing ours would not send the caller an EOF.
+            writer.write_eof()
             await writer.drain()
 
 
@@ -62,12 +68,12 @@ async def _read_request(reader: asyncio.StreamReader) -> tuple[_Command, dict[st
         raise BadRequest("bad_request", f"the supervisor can't read the request: {error}") from None
 
 
-def _each(name: _Names) -> list[str]:
+def _as_list(name: _Names) -> list[str]:
     return [name] if isinstance(name, str) else name
 
 
 async def _status(node: Node, name: _Names | None = None, history: bool = False) -> Any:
-    names = _each(name) if name is not None else []
+    names = _as_list(name) if name is not None else []
     if not names or any(map(node.tree.config.means_all, names)):
         return await status.rows(node, history=history)
     branches = [await status.rows(node, one, history=history) for one in dict.fromkeys(names)]
@@ -77,34 +83,35 @@ async def _status(node: Node, name: _Names | None = None, history: bool = False)
 
 async def _start(node: Node, name: _Names) -> None:
     node.check_running()
-    await node.tree.start_and_wait(*_each(name))
+    await node.tree.start_and_wait(*_as_list(name))
 
 
 async def _stop(node: Node, name: _Names, now: bool) -> None:
-    await node.tree.stop_for_good(node.tree.config.named(*_each(name)), now=now)
+    await node.tree.stop_for_good(node.tree.config.named(*_as_list(name)), now=now)
 
 
 async def _restart(node: Node, name: _Names, now: bool) -> None:
-    await node.restart(*_each(name), now=now)
+    await node.restart(*_as_list(name), now=now)
 
 
 async def _signal(node: Node, name: _Names, number: int) -> dict[str, int]:
-    """How many processes of each service got it."""
-    services = node.tree.config.named(*_each(name))
+    """Sends the signal, and returns how many processes of each service it was sent to."""
+    services = node.tree.config.named(*_as_list(name))
     return {service: node.tree.services[service].send_signal(number) for service in services}
 
 
 async def _stack(node: Node, name: _Names) -> list[dict[str, Any]]:
-    services = [node.tree.services[one] for one in node.tree.config.named(*_each(name))]
+    services = [node.tree.services[one] for one in node.tree.config.named(*_as_list(name))]
     if not (workers := [one for one in services if isinstance(one, WorkerService)]):
-        problem = f"only workers have stacks to show, and {', '.join(_each(name))} names none"
+        given = ", ".join(_as_list(name))
+        problem = f"only workers have stacks to show, and {given} does not name a worker"
         raise BadRequest("not_a_worker", problem)
     found = await asyncio.gather(*(worker.stacks() for worker in workers))
     return [process for processes in found for process in processes]
 
 
 async def _log_files(node: Node, name: _Names) -> list[str]:
-    return [str(node.folder.log(service)) for service in node.tree.config.named(*_each(name))]
+    return [str(node.folder.log(service)) for service in node.tree.config.named(*_as_list(name))]
 
 
 async def _dashboard(node: Node) -> str:
@@ -135,7 +142,7 @@ async def _dead_letters(
         if run and not retries:
             raise NotFound("unknown_run", f"run {run} is not a dead letter")
         return [{"session": found.key, "run": found.id} for found in retries]
-    listed = [await sessions.dead_letters.of_worker(one, _LETTERS_SHOWN) for one in workers]
+    listed = [await sessions.dead_letters.of_worker(one, _DEAD_LETTERS_SHOWN) for one in workers]
     for one in workers if action == "purge" else ():
         await sessions.purge_dead_letters(one)
     return listed

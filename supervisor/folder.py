@@ -1,4 +1,4 @@
-"""The state folder: what is where in it, and the lock that gives it to one node."""
+"""The state folder: the paths of its files, and the lock that keeps a second node out of it."""
 
 import contextlib
 import fcntl
@@ -15,7 +15,7 @@ from .forks import withheld
 
 
 class FolderTaken(StartError):
-    """Another node holds its lock."""
+    """Another node holds the state folder's lock."""
 
 
 class StateFolder:
@@ -32,7 +32,7 @@ class StateFolder:
         self._logs = path / "logs"
         self._histories = path / "history"
         self._lock = path / "lock"
-        self._lock_identity = ""  # of the file that is locked
+        self._lock_identity = ""  # the `identity_of` the lock file that this process holds
         self._held = contextlib.ExitStack()
         self._mending = threading.Lock()
 
@@ -44,7 +44,10 @@ class StateFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[str]:
-        """Gives a name that is the same each time this folder is locked."""
+        """Holds the folder's lock for the block, and empties the spool.
+
+        Yields the lock file's identity, which is the same for every node that locks this folder.
+        """
         with self._held:
             self.mend()
             for leftover in self.spool.iterdir():
@@ -55,16 +58,17 @@ class StateFolder:
                 self._lock_identity = ""
 
     def mend(self) -> None:
-        """Makes the folders that are missing, and takes the lock if its file is not the one held.
+        """Creates any missing folders, and takes the lock unless the present lock file is held.
 
-        Any thread may call it. It raises StartError, or FolderTaken if another node has the lock.
+        So if the lock file has been deleted or replaced, the new one is locked. Any thread may call
+        this. Raises StartError, or FolderTaken if another node has the lock.
         """
         with self._mending:
             try:
                 is_new = not self.path.exists()
                 self._make_private()
                 if is_new:
-                    (self.path / ".gitignore").write_text("*\n")  # it holds the token
+                    (self.path / ".gitignore").write_text("*\n")  # the folder holds the token
                 for folder in (self._logs, self._histories, self.spool):
                     folder.mkdir(mode=0o700, exist_ok=True)
                 if identity_of(self._lock) != self._lock_identity:
@@ -74,8 +78,11 @@ class StateFolder:
 
     @contextlib.contextmanager
     def listening(self, path: Path) -> Iterator[socket.socket]:
-        """Only the holder of the lock may call this, as it replaces whatever is there."""
-        # The address must stay good, because the event loop looks the socket up by it.
+        """Binds a Unix socket at `path` for the block, and removes it afterwards.
+
+        Only the holder of the lock may call this, because it replaces whatever is at that path.
+        """
+        # The address must stay valid throughout, as the event loop looks the socket up by it.
         with socket.socket(socket.AF_UNIX) as listener, socket_address(path) as address:
             try:
                 path.unlink(missing_ok=True)
@@ -91,7 +98,10 @@ class StateFolder:
                     path.unlink(missing_ok=True)
 
     def own_token(self, in_use: str | None = None) -> str:
-        """The one in its file. If that is missing, it is written with `in_use` or a new one."""
+        """Returns the node's own token from the token file.
+
+        If the file is missing or empty, it is first written with `in_use`, or with a new token.
+        """
         try:
             if not (self.token.exists() and self.token.read_text().strip()):
                 self.token.touch(mode=0o600)
@@ -103,24 +113,28 @@ class StateFolder:
     def unusable(self, error: OSError) -> StartError:
         return StartError(
             f"can't use {error.filename or self.path}: {error.strerror}. "
-            "Mend that, or set supervisor.state_dir to a folder that this user can write to."
+            "Fix that, or set supervisor.state_dir to a folder that this user can write to."
         )
 
     def _make_private(self) -> None:
-        """But never a folder that is in use for something else, such as /tmp or a home."""
+        """Creates the folder, or restricts an existing one to its owner.
+
+        Refuses to change the mode of a folder that has another use, such as /tmp or a home folder.
+        """
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if self.path.stat().st_mode & 0o777 == 0o700:
             return
         names = {entry.name for entry in self.path.glob("[!.]*")} - {"lost+found"}
         if names and names.isdisjoint({self.database.name, self._histories.name}):
             raise StartError(
-                f"{self.path} holds other files, and others can reach it. Set supervisor.state_dir "
-                f"to a folder of its own, such as {self.path / 'supervisord-lite'}."
+                f"the state folder, {self.path}, holds unrelated files and is open to other users. "
+                "Set supervisor.state_dir to a folder of its own, such as "
+                f"{self.path / 'supervisord-lite'}."
             )
         self.path.chmod(0o700)
 
     def _take_lock(self) -> None:
-        """The kernel frees the lock when its holder dies, so a crash leaves nothing to clear."""
+        """Uses flock, which the kernel releases when its holder dies, so no lock is ever stale."""
         lock = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
         self._held.callback(os.close, lock)
         self._held.enter_context(withheld(lock))
@@ -134,13 +148,18 @@ class StateFolder:
                 "as with `uvicorn --workers 2`, run one supervisor and reach it with a Client, or "
                 "give each its own state_dir and all one PostgreSQL store."
             ) from None
-        with contextlib.suppress(OSError):  # on a full disk, the store has the better message
+        # If the disk is full, the store reports that with a clearer message.
+        with contextlib.suppress(OSError):
             os.write(lock, b"%-19d\n" % os.getpid())
         self._lock_identity = identity_of(lock) or ""
 
 
-def settle(state_dir: Path, lasting: Path | None) -> Path:
-    """The folder's real path, once it has been moved to `lasting` if that is where it belongs."""
+def resolve_state_dir(state_dir: Path, lasting: Path | None) -> Path:
+    """Returns the state folder's real path, after moving the folder out of a release if needed.
+
+    `lasting` is where the folder belongs if `state_dir` is inside a release that the next deploy
+    would replace (config/releases.py). Otherwise it is None.
+    """
     if lasting is None or state_dir.is_symlink():
         return Path(os.path.realpath(state_dir))
     folder = StateFolder(state_dir)
@@ -159,15 +178,18 @@ def settle(state_dir: Path, lasting: Path | None) -> Path:
     return lasting
 
 
-def write_whole(file: Path, data: bytes) -> None:
-    """A kill leaves the file with its old content or the new."""
+def write_atomically(file: Path, data: bytes) -> None:
+    """Replaces the file by a rename, so that a kill leaves either the old content or the new."""
     draft = file.with_name(f".{file.name}")
     draft.write_bytes(data)
     draft.replace(file)
 
 
 def identity_of(file: Path | int) -> str | None:
-    """Tells a file from another that has taken its name. None if there is no such file."""
+    """Returns the file's device and inode, or None if there is no such file.
+
+    This tells a file apart from another that has since taken its name.
+    """
     try:
         found = os.stat(file)  # noqa: PTH116 (it may be a descriptor)
     except FileNotFoundError:

@@ -1,7 +1,8 @@
-"""Keeps a node's descriptors from any fork of the application that it runs in.
+"""Keeps a node's file descriptors out of any fork of the application that embeds the node.
 
-The kernel tells of a node's death by closing its pipes, sockets and lock, but only once the last
-copy of each is closed. Close-on-exec is no help against a fork that goes on, as in a process pool.
+Other processes learn that a node has died when its pipes, sockets and lock are closed, and the
+kernel closes each only when its last copy is closed. Close-on-exec does not help with a fork that
+never calls exec, such as a worker of a process pool. So an at-fork hook drops the fork's copies.
 """
 
 import contextlib
@@ -13,7 +14,10 @@ _withheld: set[int] = set()
 
 @contextlib.contextmanager
 def withheld(fd: int) -> Iterator[None]:
-    """Leave the block before closing it, since its number is soon another file's."""
+    """Keeps the descriptor out of any fork that is made during the block.
+
+    Leave the block before closing the descriptor, because its number may be reused at once.
+    """
     _withheld.add(fd)
     try:
         yield
@@ -21,8 +25,12 @@ def withheld(fd: int) -> Iterator[None]:
         _withheld.discard(fd)
 
 
-def _disown() -> None:
-    """They stay open, on /dev/null, as the fork's copies of their owners may still close them."""
+def _drop_withheld() -> None:
+    """Points the withheld descriptors at /dev/null in a new fork.
+
+    They are not closed, because the fork's copies of the objects that own them may close them
+    later.
+    """
     if _withheld:
         null = os.open(os.devnull, os.O_RDWR)
         while _withheld:
@@ -30,4 +38,4 @@ def _disown() -> None:
         os.close(null)
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_drop_withheld)

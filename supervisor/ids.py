@@ -7,7 +7,10 @@ from .core.clocks import NodeTime
 
 
 def new_id() -> str:
-    """Unique, and close to its neighbours in an index. Nothing depends on the order."""
+    """Returns a unique id that starts with the time, so new ids are close together in an index.
+
+    Nothing depends on the order of ids.
+    """
     return f"{time.time_ns():016x}{os.urandom(8).hex()}"
 
 

@@ -1,14 +1,15 @@
 """Backs a node's store up, restores it, and copies it from SQLite to PostgreSQL.
 
-A backup is a SQLite store in one file, whichever store it came from. Each of the three has one
-step that makes it count, a rename or a commit, and before that step a kill changes nothing.
+A backup is a SQLite store in one file, whichever store it came from. Each of the three
+operations takes effect in one atomic step, a rename or a commit. A kill before it changes nothing.
 
 A copy has to change two places: the database, and the state folder. It goes in this order:
 
 1. It loads the rows, in one transaction.
-2. It writes the folder's note, with a receipt for that transaction. No node starts from here on.
+2. It writes the folder's note (store/note.py), with a receipt that identifies that transaction.
+   A node refuses to start while the note has a receipt.
 3. It commits.
-4. It renames the SQLite file, and takes the receipt out of the note. The node starts on the copy.
+4. It renames the SQLite file, and takes the receipt out of the note. A node now uses the copy.
 
 After a kill, the next try looks for the receipt in the target. If it is there, only step 4 is left.
 """
@@ -34,14 +35,15 @@ from .store.transfer import Progress as Progress
 from .store.transfer import TransferError
 lazy from .store import pg_transfer as postgres
 
-type AskNode = Callable[[Path], None]  # has the running node call `copy_store_file` with that draft
+# Asks the running node to call `copy_store_file` with the path of a draft.
+type AskNode = Callable[[Path], None]
 
 
 class Outcome(NamedTuple):
-    sessions: int | None  # None: an earlier try had done it all
-    place: str  # where they now are
+    sessions: int | None  # how many were transferred; None if an earlier try had finished the job
+    place: str  # where the sessions are now
     old_store: Path | None = None  # a SQLite file that was set aside
-    shift: float = 0  # seconds by which the times were moved
+    shift: float = 0  # seconds by which the stored times were shifted
 
 
 def back_up(
@@ -58,11 +60,12 @@ def back_up(
                     note.check(source.identity)
                     sqlite.write_draft(source, draft, progress)
             else:
-                if not (file.is_exclusive and _node_copies(ask_node, draft, progress)):
+                if not (file.is_exclusive and _copy_through_node(ask_node, draft, progress)):
                     copy_store_file(folder, draft, progress)
                 sqlite.detach_draft(draft)
                 with sqlite.open_backup(draft) as backup:
-                    backup.path = file.path  # damage in the copy is the store's
+                    # So that any damage is reported against the store, which is where it came from.
+                    backup.path = file.path
                     backup.check(progress)
             sqlite.add_checksum(draft, progress)
             progress.begin("Saving")
@@ -83,7 +86,7 @@ def restore(config: Config, path: Path, progress: Progress, *, replace: bool) ->
     with (
         _failing_as(f"can't restore {path}"),
         sqlite.open_backup(path) as backup,
-        _with_no_node(config) as folder,
+        _locked_folder(config) as folder,
     ):
         note = Note(folder.path)
         if address := locate(config.settings, folder, note):
@@ -97,15 +100,15 @@ def copy(config: Config, url: str, progress: Progress) -> Outcome:
     address = Address(url, config.settings.schema, is_from_note=url != config.settings.store)
     target = _Target(config, address, progress)
     with (
-        _failing_as("can't copy the store", ". Mend that, and run it again."),
-        _with_no_node(config) as folder,
+        _failing_as("can't copy the store", ". Fix that, and run it again."),
+        _locked_folder(config) as folder,
     ):
         note, file = Note(folder.path), StoreFile(folder.database)
         with target.open(commit=False) as found:
             place, identity, receipt = found.place, found.identity, found.receipt
             unconfirmed = note.move and note.move.unconfirmed
             if note.identity == identity and not file.path.exists():
-                file.set_aside("moved", time.time())  # a kill may have left its empty WAL
+                file.set_aside("moved", time.time())  # a kill may have left an empty WAL file
                 note.write(identity, place, address.move)  # the password may be new
                 return Outcome(None, place)
             if note.identity not in ("", identity) and not (unconfirmed and file.path.exists()):
@@ -139,20 +142,24 @@ class _Target(NamedTuple):
             yield target
 
 
-def _node_copies(ask_node: AskNode, draft: Path, progress: Progress) -> bool:
-    """Off a local disk, a node locks other processes out of its store. False if no node runs."""
+def _copy_through_node(ask_node: AskNode, draft: Path, progress: Progress) -> bool:
+    """Asks the running node to copy its store file. Returns False if no node is running.
+
+    This is needed when the store is not on a local disk, where a node locks other processes out.
+    """
     progress.begin("Copying")
     try:
         ask_node(draft)
     except Error as error:
         if error.reason != "no_supervisor":
             raise
-        os.truncate(draft, 0)  # it may have stopped halfway
+        os.truncate(draft, 0)  # the node may have stopped halfway through the copy
         return False
     return True
 
 
 def _copy_rows(file: StoreFile, target: _Target, note: Note) -> float:
+    """Does steps 1 to 3 of a copy. Returns the seconds by which the stored times were shifted."""
     with sqlite.open_store_file(file) as source:
         source.check(target.progress)
         row_count = source.count_rows()
@@ -218,13 +225,17 @@ def _upgraded_copy(
 
 
 def _check_target(target: postgres.PostgresTarget, remedy: str | None) -> None:
-    """`remedy` is for a target that has data. None allows that."""
+    """Raises TransferError if a node is using the target, or if the target already has data.
+
+    `remedy` is the advice in the error about existing data. If it is None, existing data is
+    allowed.
+    """
     if remedy and target.has_data():
         raise TransferError(f"{target.place} already has data. Nothing was changed. {remedy}")
     if nodes := target.running_nodes():
         raise TransferError(
             f"{target.place} is in use by a node on {', '.join(nodes)}. Nothing was changed. Stop "
-            "every node first. One that was killed counts until its lease has run out."
+            "every node first. A killed node counts as running until its lease has run out."
         )
 
 
@@ -238,19 +249,19 @@ def _check_destination(path: Path, folder: StateFolder, note: Note, *, replace: 
     if real.exists() and not real.is_file():
         raise TransferError(f"{path} is not a regular file; name the file that is to be written")
     if (wal := StoreFile(real).wal).exists():
-        raise TransferError(f"{wal} would be taken for a part of the backup; choose another name")
+        raise TransferError(f"SQLite would treat {wal} as part of the backup; choose another name")
     if real.exists() and not replace:
         raise TransferError(f"{path} already exists; choose another name, or add --replace")
 
 
 @contextmanager
-def _with_no_node(config: Config) -> Iterator[StateFolder]:
+def _locked_folder(config: Config) -> Iterator[StateFolder]:
     """Holds the state folder's lock, which also keeps a node from starting."""
     folder = StateFolder(find_state_dir(config.path))
     if folder.path.exists() and folder.path.stat().st_uid != os.geteuid():
         raise TransferError(
-            f"{folder.path} is another user's. Run this as them, so that their node can open the "
-            "files that it writes."
+            f"{folder.path} belongs to another user. Run this command as that user, so that their "
+            "node can open the files that the command writes."
         )
     with ExitStack() as stack:
         try:

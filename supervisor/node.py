@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .config import Config, Worker, load
 from .config.releases import beside_the_link
 from .core.errors import ConfigError, StartError, Unavailable, stopping
-from .folder import StateFolder, settle
+from .folder import StateFolder, resolve_state_dir
 from .processes import sampler
 from .processes.lineage import Lineage
 from .processes.service import Host, Service
@@ -32,10 +32,10 @@ log = logging.getLogger("supervisord_lite")
 
 class Listening(NamedTuple):
     url: str
-    sign_in_link: Callable[[], str]  # makes a new one for the dashboard
+    sign_in_link: Callable[[], str]  # makes a new sign-in link for the dashboard
 
 
-#: Serves a node to the outside, for as long as its context lasts.
+#: A server for a node's clients. It runs for as long as its context manager is open.
 type Frontend = Callable[[Node], AbstractAsyncContextManager[Listening | None]]
 
 
@@ -46,19 +46,26 @@ class Frontends(NamedTuple):
 
 
 class Node:
-    """A node with programs alone never imports the session machinery or a web server."""
+    """Owns the state folder, the tree of services, the session engine and the frontends.
+
+    A node that only runs programs never imports the session engine or a web server.
+    """
 
     def __init__(self, config: Config, frontends: Frontends, *, is_init: bool) -> None:
-        """`is_init`: it is PID 1, so giving up is left to whatever runs the container."""
+        """`is_init` means that the node is PID 1 of a container.
+
+        A spent restart budget then stops the node by default, so the container's manager can act.
+        """
         self.config = config
         self.folder = StateFolder(config.state_dir)
         self.started_at = time.monotonic()
         self.token: str | None = None
         self.scoped_tokens = config.tokens
-        self.failure: str | None = None  # why it wants to stop by itself
+        self.failure: str | None = None  # why the node is stopping itself, if it is
         self.should_stop = asyncio.Event()
         self.stopping = False
-        self.on_postgres = False  # by its settings, or because `store copy` has moved it there
+        # True if the settings name a PostgreSQL store, or `store copy` has moved the store there.
+        self.on_postgres = False
         self.commands = asyncio.Lock()  # one start, restart or reload at a time
         self.schedules = Schedules(self._spawn)
         self._frontends = frontends
@@ -101,21 +108,22 @@ class Node:
     async def start(self, *, watch_code: bool = False) -> None:
         """Returns once the node accepts messages. Its processes may still be starting.
 
-        With `watch_code`, it restarts each worker whose code changes.
+        With `watch_code`, the node restarts each worker whose code changes.
         """
-        await self.commands.acquire()  # a HUP may come at any time
+        await self.commands.acquire()  # a SIGHUP could otherwise start a reload at any time
         try:
-            _check_exit_statuses(self.config)
-            settings, identity = self.config.settings, self._take_folder()
+            _check_sigchld(self.config)
+            settings, identity = self.config.settings, self._lock_folder()
             move = Note(self.folder.path).move
             self.on_postgres = bool(settings.store or move)
-            if move and move.url and not settings.store:  # that URL is one more secret
+            # Load the file again, so that the note's URL is treated as a secret too.
+            if move and move.url and not settings.store:
                 self.config = load(self.config.path, move.url)
             self._lineage = Lineage(identity, self.folder.register, leased=self.on_postgres)
             self._resources.callback(self._lineage.close)
-            await self._lineage.clear_remains()
+            await self._lineage.kill_leftovers()
             self._spawn(self._lineage.guard())
-            self._take_tokens(self.config)
+            self._load_tokens(self.config)
             await self._open_sessions(self.config)
             if watch_code:
                 self._reloader = Reloader(
@@ -145,7 +153,10 @@ class Node:
             self.commands.release()
 
     async def stop(self, *, now: bool = False) -> None:
-        """Refuses new work, gives runs `stop.timeout`, and leaves the rest for the next start."""
+        """Refuses new work, and gives the runs in progress `stop.timeout` to end.
+
+        Runs that have not ended by then stay in the store for the next start.
+        """
         self.stopping = True
         self.schedules.close()
         try:
@@ -153,7 +164,7 @@ class Node:
                 self._engine.refuse_new_work()
             await self.stop_processes(now=now)
         finally:
-            await self.stop_processes(now=True)  # even if that was cancelled
+            await self.stop_processes(now=True)  # even if the graceful stop was cancelled
             async with self._resources, self._serving:
                 self._resources.push_async_callback(self._end_tasks)
                 if self._engine:
@@ -172,7 +183,7 @@ class Node:
             await self.tree.restart(*names, now=now)
 
     async def reload(self) -> dict[str, list[str]]:
-        """Applies what has changed in the file. A bad file changes nothing."""
+        """Applies the changes in the configuration file. An invalid file changes nothing."""
         async with self.commands:
             self.check_running()
             config = load(self.config.path, self.config.moved_to)
@@ -181,9 +192,9 @@ class Node:
                 if is_changed and key != "token":
                     problem = "this can't change in a reload; restart the supervisor"
                     raise ConfigError(f"{config.path}: supervisor.{key}: {problem}")
-            _check_exit_statuses(config)
-            await self._open_sessions(config)  # first, as it may fail
-            self._take_tokens(config)  # now, as stopping a worker takes a while
+            _check_sigchld(config)
+            await self._open_sessions(config)  # first, because this step can fail
+            self._load_tokens(config)  # before workers are stopped, which is slow
             removed = await self.tree.remove_missing(config)
             self.check_running()
             if self._engine:
@@ -196,17 +207,17 @@ class Node:
             finally:
                 await self._listen()
 
-    def _take_tokens(self, config: Config) -> None:
+    def _load_tokens(self, config: Config) -> None:
         given, kept = config.settings.token, self._upkeep.token
         self._upkeep.token = self.folder.own_token(kept) if given is True else None
         self.token = self._upkeep.token if isinstance(given, bool) else given
         self.scoped_tokens = config.tokens
 
-    def _take_folder(self) -> str:
-        """Returns the lock's identity."""
+    def _lock_folder(self) -> str:
+        """Locks the state folder, and returns the lock file's identity."""
         state_dir = self.config.state_dir
         lasting = beside_the_link(self.config.directory, state_dir)
-        self.folder = StateFolder(settle(state_dir, lasting))
+        self.folder = StateFolder(resolve_state_dir(state_dir, lasting))
         identity = self._resources.enter_context(self.folder.locked())
         self._upkeep = Upkeep(self.folder, state_dir if self.folder.path == lasting else None)
         self._serving.push_async_callback(self._upkeep.close)
@@ -217,10 +228,10 @@ class Node:
             if not self._forkservers:
                 self._forkservers = Forkservers(self._lineage)
                 self._resources.callback(self._forkservers.close)
-            # First, so that they start up while this process is importing the rest.
+            # Start the forkservers first, so they load while this process imports the engine.
             for worker in config.workers.values():
                 if worker.processes and worker.autostart:
-                    with suppress(OSError):  # the worker's launch will say why
+                    with suppress(OSError):  # the worker's launch reports the error
                         self._forkservers.for_env(worker.env).warm_up()
 
             store = await asyncio.to_thread(open_store, config.settings, self.folder)
@@ -247,7 +258,10 @@ class Node:
         return WorkerService(name, config, host, self._engine, self._forkservers, notes)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """A node that has lost one of these stops, and the next start recovers as after a kill."""
+        """Starts a background task that the node can't do without.
+
+        If the task raises, the node stops, and its next start recovers as it would after a kill.
+        """
 
         def ended(task: asyncio.Task[None]) -> None:
             if task.cancelled() or not (error := task.exception()):
@@ -274,9 +288,9 @@ class Node:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
 
-def _check_exit_statuses(config: Config) -> None:
+def _check_sigchld(config: Config) -> None:
     if config.programs and signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         raise StartError(
-            "this application ignores SIGCHLD, so a program that crashes would seem to have ended "
-            "well; call signal.signal(signal.SIGCHLD, signal.SIG_DFL) before it starts the node"
+            "this application ignores SIGCHLD, so a program that crashes would seem to have "
+            "succeeded; call signal.signal(signal.SIGCHLD, signal.SIG_DFL) before starting the node"
         )

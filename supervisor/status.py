@@ -30,9 +30,10 @@ class _View(NamedTuple):
 async def rows(
     node: Node, name: str | None = None, *, history: bool = False, count_to: int | None = None
 ) -> list[Row]:
-    """With a name, that service, group or schedule alone. `history` adds exits and resource use.
+    """Returns the rows of the whole tree, or of the service, group or schedule called `name`.
 
-    `count_to` stops the count of each worker's parked runs there, which bounds its cost.
+    `history` adds each process's exits and resource samples. Each worker's parked runs are counted
+    only up to `count_to`, which bounds the cost of the query.
     """
     config, view = node.tree.config, _View(history, node.tree.lineage.members(), count_to)
     if name is not None:
@@ -56,7 +57,7 @@ async def _branch(node: Node, name: str, view: _View) -> list[Row]:
     config, groups = node.tree.config, node.tree.groups
     parent = "/" + (config.group_of(name) or "")
     if name not in config.groups:
-        service = node.tree.services.get(name)  # a reload may be removing it
+        service = node.tree.services.get(name)  # a reload may be removing the service
         if service is None:
             return []
         return await _service_rows(node, service, parent, view) + await _schedule_rows(node, name)

@@ -22,7 +22,7 @@ log = logging.getLogger("supervisord_lite")
 
 
 class Address(NamedTuple):
-    """Of a PostgreSQL store."""
+    """The location of a PostgreSQL store."""
 
     url: str
     schema: str
@@ -30,12 +30,15 @@ class Address(NamedTuple):
 
     @property
     def move(self) -> Move | None:
-        """What the note must keep. Once the settings have the URL, it needs no copy of that."""
+        """The location to record in the note, or None if the settings already have the URL."""
         return Move(self.url, self.schema) if self.is_from_note else None
 
 
 def open_store(settings: Settings, folder: StateFolder) -> Store:
-    """It blocks, and raises StartError. The caller must hold the folder's lock."""
+    """Opens the node's store, or raises StartError.
+
+    This call blocks. The caller must hold the state folder's lock.
+    """
     finish_restore(folder)
     note = Note(folder.path)
     if not (address := locate(settings, folder, note)):
@@ -58,11 +61,11 @@ def open_store(settings: Settings, folder: StateFolder) -> Store:
 
 
 def locate(settings: Settings, folder: StateFolder, note: Note) -> Address | None:
-    """Where this node's store is. None stands for the folder's SQLite file."""
+    """Returns the address of this node's PostgreSQL store, or None if the node uses SQLite."""
     if note.move and note.move.unconfirmed and folder.database.exists():
         raise StartError(
             f"`store copy` to {note.place} was interrupted as it finished. Run it again. To stay "
-            f"on SQLite instead, delete {note.path}, and use that schema for no node."
+            f"on SQLite instead, delete {note.path}, and don't point any node at that schema."
         )
     if settings.store:
         address = Address(settings.store, settings.schema)
@@ -73,10 +76,10 @@ def locate(settings: Settings, folder: StateFolder, note: Note) -> Address | Non
         return None
     if folder.database.exists() and (count := count_sessions(folder.database)):
         remedy = (
-            "Move that file and its -wal and -shm files away to go on in PostgreSQL."
+            "Move that file and its -wal and -shm files away to continue on PostgreSQL."
             if note.identity
-            else "Take them along with `supervisord-lite store copy`, or remove supervisor.store "
-            "to go on in SQLite. To start without them, move that file and its -wal and -shm "
+            else "Transfer them with `supervisord-lite store copy`, or remove supervisor.store "
+            "to stay on SQLite. To start without them, move that file and its -wal and -shm "
             "files away."
         )
         raise StartError(
@@ -89,7 +92,10 @@ def locate(settings: Settings, folder: StateFolder, note: Note) -> Address | Non
 
 
 def finish_restore(folder: StateFolder) -> None:
-    """Of one that was killed as it put its file in place. The caller holds the folder's lock."""
+    """Completes a restore that was killed while it moved its file into place, if there was one.
+
+    The caller must hold the state folder's lock.
+    """
     try:
         StoreFile(folder.database).finish_restore()
     except OSError as error:

@@ -1,6 +1,8 @@
-"""Makes again whatever is deleted from a running node's state folder, as by a cleaner of /tmp.
+"""Recreates what is deleted from a running node's state folder, as by a cleaner of /tmp.
 
-The store looks after its own files, since it has to do so before each commit is acknowledged.
+Once a second it checks the change times of the folder and the token file. If they have changed, it
+restores any missing subfolder, lock, token file, socket or link. The store checks its own files,
+because it has to do so before each commit is acknowledged.
 """
 
 import asyncio
@@ -16,8 +18,8 @@ from .folder import FolderTaken, StateFolder, identity_of
 
 log = logging.getLogger("supervisord_lite")
 
-_LOOK_EVERY = 1.0  # seconds
-_COARSEST_TIME = 2.0  # seconds in which a file system may count
+_CHECK_EVERY = 1.0  # seconds
+_TIMESTAMP_RESOLUTION = 2.0  # seconds; some file systems have timestamps this coarse
 
 type Server = Callable[[], AbstractAsyncContextManager[object]]
 
@@ -38,12 +40,15 @@ class _Socket:
 
 class Upkeep:
     def __init__(self, folder: StateFolder, usual_place: Path | None) -> None:
-        """`usual_place` is for a folder that is kept outside the releases, and is to link to it."""
-        self.token: str | None = None  # if it is kept in the folder
+        """`usual_place` is given if the state folder is kept outside the releases.
+
+        It is the configured path inside the release, where a link to the folder is maintained.
+        """
+        self.token: str | None = None  # the node's token, if the folder stores it
         self._folder = folder
         self._usual_place = usual_place
         self._sockets: list[_Socket] = []
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._link()
 
     async def serve(self, path: Path, server: Server) -> None:
@@ -52,10 +57,10 @@ class Upkeep:
         self._sockets.append(socket)
 
     async def run(self) -> None:
-        """Raises FolderTaken."""
+        """Repairs the folder until cancelled. Raises FolderTaken if another node has locked it."""
         is_failing, mended_at = False, None
         while True:
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(_CHECK_EVERY)
             if (stamps := self._stamps()) and stamps == mended_at:
                 continue
             try:
@@ -64,30 +69,32 @@ class Upkeep:
                 raise
             except (StartError, OSError) as error:
                 if not is_failing:
-                    log.error("can't keep the state folder whole: %s", error)
+                    log.error("can't recreate missing files in the state folder: %s", error)
                 is_failing = True
             else:
                 is_failing, mended_at = False, stamps
 
     async def close(self) -> None:
-        async with self._turn, AsyncExitStack() as stack:
+        async with self._lock, AsyncExitStack() as stack:
             while self._sockets:
                 stack.push_async_exit(self._sockets.pop(0).serving)
 
     def _stamps(self) -> list[tuple[int, float]] | None:
-        """They differ after any change that could need mending, and are far cheaper to look at.
+        """Returns the inode and change time of the folder, the token file and the link's target.
 
-        None if a file is missing, or is so new that another change could get the same time.
+        These change whenever a repair could be needed, and are much cheaper to check than the
+        files. Returns None if a file is missing, or changed so recently that another change could
+        get the same timestamp.
         """
         paths = self._folder.path, self.token and self._folder.token, self._usual_place
         try:
             stamps = [((found := path.stat()).st_ino, found.st_ctime) for path in paths if path]
         except OSError:
             return None
-        return stamps if all(time.time() - at > _COARSEST_TIME for _, at in stamps) else None
+        return stamps if all(time.time() - at > _TIMESTAMP_RESOLUTION for _, at in stamps) else None
 
     async def _mend(self) -> None:
-        async with self._turn:
+        async with self._lock:
             self._folder.mend()
             self._link()
             if self.token:
@@ -97,5 +104,5 @@ class Upkeep:
 
     def _link(self) -> None:
         if self._usual_place:
-            with contextlib.suppress(OSError):  # it is there, or the release is read-only
+            with contextlib.suppress(OSError):  # the link exists, or the release is read-only
                 self._usual_place.symlink_to(self._folder.path)

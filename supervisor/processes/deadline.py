@@ -12,7 +12,7 @@ class Deadline:
         self._timer = asyncio.get_running_loop().call_later(seconds, expire)
 
     def extend(self, seconds: float) -> None:
-        """It expires that long from now, unless it is due later already."""
+        """Moves the deadline to `seconds` from now, unless it is already later than that."""
         due_at = time.monotonic() + seconds
         if due_at > self._due_at and not self._timer.cancelled():
             self._timer.cancel()

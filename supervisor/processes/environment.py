@@ -2,8 +2,9 @@
 
 import os
 
-# What a service manager or a launcher has said to this process, which is not true of a child.
-_OURS_ALONE = (
+# Variables that a service manager or the launcher set for the supervisor itself. They would be
+# wrong for a child, so they are not inherited.
+_NOT_INHERITED = (
     "NOTIFY_SOCKET",
     "WATCHDOG_USEC",
     "WATCHDOG_PID",
@@ -15,10 +16,10 @@ _OURS_ALONE = (
 
 
 def inherited() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name not in _OURS_ALONE}
+    return {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
 
 
 def identity(service: str, index: int | None = None) -> dict[str, str]:
-    """The variables that tell a process who it is. With no index, those that all replicas have."""
+    """Returns the variables that give a process its service's name and its replica's index."""
     numbered = {} if index is None else {"SUPERVISORD_LITE_INDEX": str(index)}
     return {"SUPERVISORD_LITE_NAME": service} | numbered

@@ -9,7 +9,7 @@ lazy import psutil
 
 from supervisord_lite.runtime import kernel
 
-_SHORTEST_SPAN = 0.5  # CPU time comes in ticks, so a shorter span would be noise
+_SHORTEST_SPAN = 0.5  # seconds; CPU time is counted in ticks, so a shorter span would be noise
 
 
 class Usage(NamedTuple):
@@ -29,7 +29,10 @@ class Gauge:
         self._cpu_percent: float | None = None
 
     def read(self, family: Collection[int] = ()) -> Usage | None:
-        """None if the process has gone. CPU is the mean since an earlier reading."""
+        """Returns the usage of the process and its `family`, or None if the process has gone.
+
+        The CPU figure is the mean since an earlier reading.
+        """
         if not (own := kernel.resources_of(self._pid)):
             return None
         everyone = [own, *filter(None, map(kernel.resources_of, set(family) - {self._pid}))]
@@ -40,7 +43,8 @@ class Gauge:
     def _percent(self, used: float) -> float:
         now = time.monotonic()
         span = now - self._since
-        # The sum falls when a daemon ends, as no member of the family is told of its time.
+        # The total can fall when a daemonized descendant ends, because no member of the family
+        # reaps it and inherits its CPU time.
         percent = round(100 * max(used - self._cpu_seconds, 0) / max(span, _SHORTEST_SPAN), 1)
         if span >= _SHORTEST_SPAN:
             self._since, self._cpu_seconds, self._cpu_percent = now, used, percent
@@ -52,13 +56,14 @@ def resident_sizes(pids: Collection[int]) -> list[int]:
 
 
 def proportional_size(pids: Collection[int]) -> int:
-    """Their memory, with each page counted once however many share it. It is slow."""
+    """Returns the processes' total memory (PSS), counting each shared page once. This is slow."""
     total = 0
     for pid in pids:
-        with contextlib.suppress(psutil.Error, OSError):  # it has gone, or no descriptor is left
+        # The process has gone, or we have run out of file descriptors.
+        with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
             try:
                 total += process.memory_full_info().pss
-            except psutil.AccessDenied, AttributeError:  # only Linux has it
+            except psutil.AccessDenied, AttributeError:  # only Linux reports PSS
                 total += process.memory_info().rss
     return total

@@ -1,4 +1,12 @@
-"""What happens above a single replica: group strategies, escalation and spent budgets."""
+"""What happens above a single replica: group strategies, escalation and spent budgets.
+
+A replica asks `Groups` two things. Before a restart, `takes_over` says whether the group's strategy
+restarts other members too. When the replica's budget is spent, `exhausted` escalates to the
+enclosing group, or applies `on_exhausted`.
+
+A group restart is a *cycle*: a task that stops some services, waits out the backoff, and starts
+them again. Cycles that overlap are merged into one.
+"""
 
 import asyncio
 import logging
@@ -45,12 +53,16 @@ class _Cycle:
 
 
 class Groups:
-    """A group spends its budget when it has to act: to restart siblings, or an exhausted member."""
+    """Applies the restart strategies and budgets of all of a node's groups.
+
+    A group is charged whenever it restarts siblings, or takes over a member whose budget is spent.
+    """
 
     def __init__(
         self, tree: Services, give_up: Callable[[str], None], *, exits_by_default: bool
     ) -> None:
-        self._exits_by_default = exits_by_default  # where `on_exhausted` is not given
+        # Whether a spent budget stops the node when `on_exhausted` is not set.
+        self._exits_by_default = exits_by_default
         self.restarts: Counter[str] = Counter()
         self.failed: set[str] = set()
         self._tree = tree
@@ -93,8 +105,8 @@ class Groups:
             replica.start_after(cool_down, why, "failed")
         return False
 
-    def forgive(self, name: str) -> None:
-        """Someone has started it by hand."""
+    def reset_failures(self, name: str) -> None:
+        """Clears the failures and group budgets of a service or group that was started by hand."""
         config = self._tree.config
         started = set(config.services_in(name))
         self._clear_failures(started)
@@ -106,7 +118,7 @@ class Groups:
                 cycle.names -= started
 
     def keep_only(self, groups: Collection[str]) -> None:
-        """A group that comes back in a later reload starts with a clean record."""
+        """Forgets all other groups, so one that a later reload adds again has a clean record."""
         self.failed.intersection_update(groups)
         for record in (self.restarts, self._budgets, self._acted_at):
             for name in record.keys() - groups:
@@ -117,9 +129,10 @@ class Groups:
             task.cancel()
 
     def _escalation(self, member: str) -> tuple[str, str] | None:
-        """The group that takes over when this budget is spent, and its member that holds it.
+        """Finds the group that takes over when this member's budget is spent, if there is one.
 
-        A `one_for_one` group with no `restart` of its own is only a name for its members.
+        Returns that group, and its direct member that is or contains `member`. A `one_for_one`
+        group with no `restart` of its own is only a name for its members, and is skipped.
         """
         config = self._tree.config
         while name := config.group_of(member):
@@ -148,7 +161,7 @@ class Groups:
         if fresh:
             self._renew_budgets(member)
         delay = max(delay, own_delay)
-        self._acted_at[group] = now + delay  # time spent waiting is not time spent well
+        self._acted_at[group] = now + delay  # the backoff does not count toward `reset_after`
         self._restart(group, member, delay)
         return True
 
@@ -191,7 +204,10 @@ class Groups:
                 replica.budget = Budget()
 
     def _last_resort(self, name: str, policy: Restart) -> float | None:
-        """Stops the node if it is to. Returns the seconds until the next try, if there is one."""
+        """Handles a spent budget that no group takes over, and stops the node if so configured.
+
+        Returns the seconds until the next try, or None if there will be none.
+        """
         config = self._tree.config
         if policy.on_exhausted == "exit" or (
             policy.on_exhausted is None and self._exits_by_default
@@ -204,7 +220,10 @@ class Groups:
     def _cycle(
         self, names: Collection[str], delay: float | None, state: ProcessState = "backoff"
     ) -> None:
-        """Stops them, and starts them after the delay, or never. It absorbs cycles that overlap."""
+        """Stops the services, and starts them again after `delay`, or never if that is None.
+
+        Any cycle in progress that shares a service with this one is merged into it.
+        """
         cycle = _Cycle(set(names))
         for task, other in list(self._cycles.items()):
             if not cycle.names.isdisjoint(other.names):
@@ -216,13 +235,15 @@ class Groups:
     async def _stop_then_start(
         self, cycle: _Cycle, delay: float | None, state: ProcessState
     ) -> None:
-        # As in OTP, a member with when = "never" is stopped with the rest, and stays so.
-        await self._tree.stop([s.name for s in self._members(cycle) if s.children or _returns(s)])
+        # As in OTP, a member with when = "never" is stopped with the rest and is not restarted.
+        await self._tree.stop(
+            [s.name for s in self._members(cycle) if s.children or _should_restart(s)]
+        )
         cycle.stopped = True
         note = "its group has failed" if state == "failed" else "its group waits"
         if delay is not None:
             note += ("; next try in " if state == "failed" else " ") + show_duration(delay)
-        for service in filter(_returns, self._members(cycle)):
+        for service in filter(_should_restart, self._members(cycle)):
             for replica in service.replicas:
                 if replica.state == "stopped":
                     replica.hold(state, note)
@@ -231,7 +252,7 @@ class Groups:
         if delay is not None:
             self._clear_failures(cycle.names)
             self._tree.resume(
-                [service.name for service in self._members(cycle) if _returns(service)]
+                [service.name for service in self._members(cycle) if _should_restart(service)]
             )
 
     def _clear_failures(self, started: set[str]) -> None:
@@ -242,5 +263,5 @@ class Groups:
         return [service for name, service in self._tree.services.items() if name in cycle.names]
 
 
-def _returns(service: Service) -> bool:
+def _should_restart(service: Service) -> bool:
     return service.wanted and service.config.restart.when != "never"

@@ -13,7 +13,7 @@ import msgspec
 
 from ..core.errors import StartError
 from ..core.exits import Cause, Exit
-from ..folder import write_whole
+from ..folder import write_atomically
 from .gauges import Usage
 
 log = logging.getLogger("supervisord_lite")
@@ -26,16 +26,16 @@ _SAVE_AFTER = 0.05  # seconds; a burst of exits is one write
 
 
 class Seat:
-    """A place in a service, such as processes/0, that one process after another fills."""
+    """The history of one position in a service, such as processes/0, across its restarts."""
 
     def __init__(self) -> None:
         self.restarts = 0
-        self.handled = 0  # by its earlier processes
+        self.handled = 0  # runs handled by the seat's earlier processes
         self.exits: deque[Exit] = deque(maxlen=_EXITS)
         self.samples = array("d")
 
     def sample(self, usage: Usage) -> None:
-        """When it is full the older half is thinned, so the record gets coarser with age."""
+        """Adds a sample. When the record is full, every second one in its older half is dropped."""
         if len(self.samples) >= _SAMPLES * _WIDTH:
             for number in reversed(range(1, _SAMPLES // 2, 2)):
                 del self.samples[number * _WIDTH : (number + 1) * _WIDTH]
@@ -47,10 +47,10 @@ class Seat:
 
 
 class History:
-    """One service's seats, and their file."""
+    """The history of all of one service's seats, and the file in which it is saved."""
 
     def __init__(self, path: Path) -> None:
-        self.causes: Counter[Cause] = Counter()  # of restarts since the node started
+        self.causes: Counter[Cause] = Counter()  # restarts by cause, since the node started
         self._seats: dict[str, Seat] = {}
         self._path = path
         self._saving: asyncio.Task[None] | None = None
@@ -94,4 +94,4 @@ class History:
             self._dirty = False
             seats: Any = {n: (list(s.exits), s.samples.tolist()) for n, s in self._seats.items()}
             with contextlib.suppress(OSError):  # a full disk must not stop supervision
-                write_whole(self._path, msgspec.msgpack.encode((_FORMAT, seats)))
+                write_atomically(self._path, msgspec.msgpack.encode((_FORMAT, seats)))

@@ -13,7 +13,7 @@ from ..config import Config, Program, Worker
 from ..config.schema import Service
 from ..core.exits import Exit
 from ..core.units import show_duration
-from .child import Child, Unkept
+from .child import Child, NullKeeper
 from .launching import Launcher
 from .lineage import Lineage
 from .output import LogFile
@@ -22,11 +22,14 @@ log = logging.getLogger("supervisord_lite")
 
 _ON_FAILURE_TIMEOUT = 30.0  # seconds
 _LONGEST_REASON = 1000  # characters
-_LONGEST_COMPLAINT = 200
+_LONGEST_OUTPUT_LINE = 200
 
 
 class Hook(Child):
-    """Runs once. Its output goes to `file`, or with none, only into its `exit`."""
+    """A command that runs once, and is killed after `timeout` seconds.
+
+    Its output goes to `file`. Without a file, only the last lines are kept, in `exit.output`.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,9 @@ class Hook(Child):
         self._command = command
         self._launcher = launcher
         self._env = env
-        super().__init__(Unkept(), Service(), label, file, lineage, lineage.new_tag(worker=False))
+        super().__init__(
+            NullKeeper(), Service(), label, file, lineage, lineage.new_tag(worker=False)
+        )
         self._kill_after(timeout, "watchdog", f"it did not end within {show_duration(timeout)}")
 
     @property
@@ -66,29 +71,29 @@ class Hook(Child):
 
 
 class ReadyCommand:
-    """Asks a command whether one process of a program is up."""
+    """Runs `ready.command` to check whether one process of a program is up."""
 
     def __init__(
         self, command: Sequence[str], launcher: Launcher, env: dict[str, str], lineage: Lineage
     ) -> None:
         self._start = partial(Hook, command, lambda: launcher, env, lineage=lineage)
         self._shown = f"`{shlex.join(command)}` to succeed"
-        self._complaint = ""
+        self._last_failure = ""
         self._latest: Hook | None = None
         self._closed = False
 
     def __str__(self) -> str:
-        return self._shown + self._complaint
+        return self._shown + self._last_failure
 
     async def succeeds(self, timeout: float) -> bool:
-        await self._end_latest()  # its caller may have been cancelled
+        await self._end_latest()  # an earlier check is still running if its caller was cancelled
         if self._closed:
             return False
         hook = self._latest = self._start(timeout)
         await hook.ended.wait()
         if hook.exit and not hook.succeeded:
-            last_line = hook.exit.output.strip().rpartition("\n")[2][:_LONGEST_COMPLAINT]
-            self._complaint = f" ({hook.exit.message}{last_line and ': '}{last_line})"
+            last_line = hook.exit.output.strip().rpartition("\n")[2][:_LONGEST_OUTPUT_LINE]
+            self._last_failure = f" ({hook.exit.message}{last_line and ': '}{last_line})"
         return hook.succeeded
 
     async def close(self) -> None:
@@ -134,7 +139,10 @@ class FailureHooks:
         )
 
     async def close(self, *, now: bool) -> None:
-        """Waits for them: the failure that they report may be what is stopping the node."""
+        """Waits for the running commands to end, or kills them if `now` is set.
+
+        The failure that a command is reporting may be the reason why the node is stopping.
+        """
         for hook in self._latest.values() if now else ():
             hook.stop(0)
         await asyncio.gather(*(hook.ended.wait() for hook in self._latest.values()))

@@ -15,30 +15,32 @@ from .lineage import Lineage
 
 
 class Launcher:
-    """Its methods, and making one, raise OSError with a message for the user."""
+    """Starts a service's commands. Any failure is an OSError with a message for the user."""
 
     def __init__(self, service: Worker | Program, node: Config, directory: str) -> None:
         self._service = service
-        # With links resolved, it keeps the release that is current now.
+        # Resolve links once, so that all these commands run in the release that is current now.
         self._directory = os.path.realpath(node.resolve(directory))
         if not os.path.isdir(self._directory):  # noqa: PTH112 (Path raises for a name that is too long)
             raise OSError(f"its directory, {self._directory}, does not exist")
-        # Python would keep its last words, and the line that says it is ready, in a buffer.
+        # A Python program would otherwise buffer its output, including the line that says it is
+        # ready and the last lines before a crash.
         self._env = {"PYTHONUNBUFFERED": "1"} | allowed_for(service, inherited(), node)
         self._env["PWD"] = self._directory
         self._user = service.user if isinstance(service, Program) else None
-        self._credentials = _become(self._user, self._env) if self._user else {}
+        self._credentials = _credentials_for(self._user, self._env) if self._user else {}
         self.uid: int = self._credentials.get("user", os.geteuid())
 
     def start(
         self, command: Sequence[str], env: dict[str, str], output: int, lineage: Lineage, tag: int
     ) -> subprocess.Popen[bytes]:
-        """The process leads a new session, and so a process group."""
+        """Starts the command as the leader of a new session, and so of a new process group."""
         umask = self._service.umask
         try:
             with contextlib.suppress(OSError):
-                os.fchown(output, self.uid, -1)  # only its owner may open it again, as /dev/stdout
-            with kernel.tagging(tag):  # setting it after the fork would rule out vfork
+                # Only the pipe's owner can reopen it as /dev/stdout.
+                os.fchown(output, self.uid, -1)
+            with kernel.tagging(tag):  # setting the tag after the fork would rule out vfork
                 process = subprocess.Popen(
                     command,
                     stdin=subprocess.DEVNULL,
@@ -57,8 +59,8 @@ class Launcher:
         return process
 
 
-def _become(user: str, env: dict[str, str]) -> dict[str, Any]:
-    """Popen's arguments for running as a user, whose home and name go into `env`."""
+def _credentials_for(user: str, env: dict[str, str]) -> dict[str, Any]:
+    """Returns Popen's arguments for running as `user`, and adds HOME, USER and LOGNAME to `env`."""
     entry = find_user(user)
     env.update(HOME=entry.pw_dir, USER=entry.pw_name, LOGNAME=entry.pw_name)
     if entry.pw_uid == os.geteuid():

@@ -1,7 +1,11 @@
 """Keeps track of every child's descendants, so that none outlives its child or this node.
 
-runtime/families.py finds them. Here each child gets its tag and is entered in the *register*: a
-file from which the guardian, or else the next start, learns who the children were.
+A child and its descendants are a *family*. Each family has a *tag*, a number that its processes
+inherit, by which runtime/families.py finds them. This module hands out the tags.
+
+Each child is also written to the *register*, a file in the state folder. If the supervisor dies,
+the *guardian* (runtime/guardian.py), a small helper process, reads the register and kills every
+family. If the guardian was killed too, the node's next start does so.
 """
 
 import asyncio
@@ -23,28 +27,33 @@ from .waiting import process_end
 
 log = logging.getLogger("supervisord_lite")
 
-# A tag is: the state folder and boot, this start of the node, worker or program, a serial number.
+# A tag packs four fields. From the most significant: the state folder and boot, this start of the
+# node, whether the child is a worker, and a serial number.
 _SERIALS = 2**21
 _STARTS = 2**14
 _FOLDERS = 2**26
 # A service manager may signal every process, and the guardian has to outlast the supervisor.
-_DEAF = "trap '' HUP INT TERM"
-_AFTER_A_SHORTAGE = 0.1  # seconds to wait when there is no descriptor or process to be had
+_IGNORE_SIGNALS = "trap '' HUP INT TERM"
+_AFTER_A_SHORTAGE = 0.1  # seconds to wait after running out of descriptors or processes
 
 
 class Lineage:
     def __init__(self, identity: str, register: Path, *, leased: bool) -> None:
-        """`identity` is the same for each node that holds one state folder's lock."""
-        # A seed is hashed, and without hashlib, which would page in 2 MiB of OpenSSL.
+        """`identity` names the state folder's lock file, and so is the same across restarts.
+
+        `leased` means that the node holds a lease in a shared store. Its guardian then kills the
+        workers if the lease is not renewed in time.
+        """
+        # `Random` hashes its seed. That avoids hashlib, which would page in 2 MiB of OpenSSL.
         folder = random.Random(f"{identity} {kernel.boot_id()}").randrange(_FOLDERS, 2 * _FOLDERS)
         span = 2 * _SERIALS
-        self._ancestors = range(folder * _STARTS * span, (folder + 1) * _STARTS * span)
-        first = self._ancestors.start + random.SystemRandom().randrange(_STARTS) * span
+        self._folder_tags = range(folder * _STARTS * span, (folder + 1) * _STARTS * span)
+        first = self._folder_tags.start + random.SystemRandom().randrange(_STARTS) * span
         self._tags = range(first, first + span)
         self._families = Families(self._tags)
         self._register = os.open(register, os.O_RDWR | os.O_CREAT, 0o600)
         self._serials = count()
-        self._rows: dict[int, int] = {}  # of the register, for each tag in use
+        self._rows: dict[int, int] = {}  # the register's row for each tag in use
         self._free_rows: list[int] = []
         self._leased = leased
         self._deadline = math.inf
@@ -61,7 +70,7 @@ class Lineage:
                 return tag
 
     def enter(self, tag: int, pid: int, output: int | None = None) -> None:
-        """Notes a child that has just been started, and the pipe that it writes its output to."""
+        """Registers a child that has just been started, and the pipe that takes its output."""
         started = math.inf
         with contextlib.suppress(OSError):
             started = process.started if (process := kernel.describe(pid)) else started
@@ -70,7 +79,7 @@ class Lineage:
         self._write_row(self._rows[tag], founder)
 
     def members(self) -> dict[int, list[int]]:
-        """The pids that have each tag. Nothing, while they can't be looked up."""
+        """Returns the pids in each family, by tag. It is empty if processes can't be looked up."""
         with contextlib.suppress(OSError):
             return self._families.members()
         return {}
@@ -87,22 +96,25 @@ class Lineage:
         self._free_rows.append(row := self._rows.pop(tag))
         self._write_row(row, Founder(0))
 
-    async def clear_remains(self) -> None:
-        """An earlier node's guardian may still be at work, or may have been killed with it."""
+    async def kill_leftovers(self) -> None:
+        """Kills any processes that an earlier node on this state folder left behind.
+
+        That node's guardian may not have finished yet, or may have been killed along with it.
+        """
         earlier = unpack_founders(os.pread(self._register, os.fstat(self._register).st_size, 0))
-        founders = [_if_still_there(one) for one in earlier if one.tag in self._ancestors]
-        await _kill(Families(self._ancestors, founders), self._ancestors)
+        founders = [_without_stale_pid(one) for one in earlier if one.tag in self._folder_tags]
+        await _kill(Families(self._folder_tags, founders), self._folder_tags)
         os.ftruncate(self._register, 0)
 
     def kill_workers_at(self, deadline: float) -> None:
-        """Has the guardian do so at this monotonic time, unless it is told otherwise by then."""
+        """Tells the guardian to kill the workers at this monotonic time. Each call replaces it."""
         self._deadline = deadline
         if self._pipe is not None and self._leased:
             with contextlib.suppress(BrokenPipeError, BlockingIOError):
                 os.write(self._pipe, b"%f\n" % deadline)
 
     async def guard(self) -> None:
-        """Keeps a guardian running until it is cancelled, and then kills all that is left."""
+        """Keeps a guardian running until this task is cancelled, and then kills every family."""
         try:
             while True:
                 with contextlib.suppress(OSError):
@@ -114,8 +126,9 @@ class Lineage:
     async def _run_guardian(self) -> None:
         numbers = self._register, self._tags.start, self._tags[_SERIALS], self._tags.stop
         command = helper_command(guardian, *numbers)
-        # With no lease to watch it is a shell until it is needed: a fiftieth of Python's memory.
-        script = f'{_DEAF}; {"" if self._leased else "read _;"} exec "$@"'
+        # With no lease to watch, the guardian waits as a shell and starts Python only once the
+        # supervisor has died. A shell takes a fiftieth of Python's memory.
+        script = f'{_IGNORE_SIGNALS}; {"" if self._leased else "read _;"} exec "$@"'
         with subprocess.Popen(
             ("/bin/sh", "-c", script, "guardian", *command),
             stdin=subprocess.PIPE,
@@ -136,12 +149,16 @@ class Lineage:
 
     def _write_row(self, row: int, founder: Founder) -> None:
         record = founder.pack()
-        with contextlib.suppress(OSError):  # on a full disk, the tag alone has to do
+        # If the disk is full, the family can still be found by its tag.
+        with contextlib.suppress(OSError):
             os.pwrite(self._register, record, row * len(record))
 
 
-def _if_still_there(founder: Founder) -> Founder:
-    """By now its pid, which is also its session's id, may be a stranger's."""
+def _without_stale_pid(founder: Founder) -> Founder:
+    """Clears the founder's pid if that process has gone, as another may have reused the pid.
+
+    The pid is also the id of the founder's session, so a stale one could match a whole session.
+    """
     process = kernel.describe(founder.pid)
     return founder if process and process.started == founder.started else founder._replace(pid=0)
 

@@ -1,4 +1,4 @@
-"""systemd's sd_notify protocol, from both ends."""
+"""systemd's sd_notify protocol: receiving it from programs, and sending it to systemd."""
 
 import asyncio
 import contextlib
@@ -8,18 +8,24 @@ from collections.abc import Callable
 
 from supervisord_lite.runtime import kernel
 
-_FOR_EVER = 10 * 365 * 86400  # seconds that any timer can hold
+_FOR_EVER = 10 * 365 * 86400  # seconds; a cap that is small enough for any timer
 
 
 class NotifySocket:
-    """Hears one program, which runs as the user `uid`. `hear` gets each datagram's assignments."""
+    """The `NOTIFY_SOCKET` of one program, which runs as the user `uid`.
+
+    `on_message` is called with the `NAME=value` assignments of each datagram.
+    """
 
     def __init__(
-        self, uid: int, is_descendant: Callable[[int], bool], hear: Callable[[dict[str, str]], None]
+        self,
+        uid: int,
+        is_descendant: Callable[[int], bool],
+        on_message: Callable[[dict[str, str]], None],
     ) -> None:
         self._users = {0, os.geteuid(), uid}
         self._is_descendant = is_descendant
-        self._hear = hear
+        self._on_message = on_message
         with contextlib.ExitStack() as stack:
             self._socket = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
             self._socket.setblocking(False)
@@ -34,18 +40,18 @@ class NotifySocket:
             data, sender = kernel.receive(self._socket)
             if not sender or sender[1] in self._users or self._is_descendant(sender[0]):
                 lines = data.decode(errors="replace").split("\n")
-                self._hear(dict(line.partition("=")[::2] for line in lines))
+                self._on_message(dict(line.partition("=")[::2] for line in lines))
 
 
 def seconds_in(microseconds: str | None) -> float | None:
-    """None for what is not a 64-bit number, which systemd ignores too."""
+    """Converts microseconds to seconds. Like systemd, ignores what is not a 64-bit number."""
     if microseconds and microseconds.isdecimal() and len(microseconds) <= 20:
         return min(int(microseconds) / 1e6, _FOR_EVER)
     return None
 
 
 class ServiceManager:
-    """Tells systemd, if it is there."""
+    """Sends notifications to systemd, or does nothing if `NOTIFY_SOCKET` is not set."""
 
     def __init__(self) -> None:
         self._address = os.environ.get("NOTIFY_SOCKET")

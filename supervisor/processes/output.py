@@ -1,4 +1,4 @@
-"""Captures a child's output: to a rotated file, to the supervisor's log, and its last words."""
+"""Captures a child's output, writes it to a rotated log file, and keeps its last lines."""
 
 import asyncio
 import codecs
@@ -17,10 +17,10 @@ log = logging.getLogger("supervisord_lite")
 _output_log = logging.getLogger("supervisord_lite.output")
 
 _READ = 2**16
-_LONGEST_LINE = 2**20  # bytes that wait for the end of their line
-_LAST_WORDS = 4000
-_UNFINISHED_LINE = 0.2  # seconds that the start of a line waits for its end
-# A terminal's commands: colours and cursor movements, titles and links, and character sets.
+_LONGEST_LINE = 2**20  # the most bytes that are buffered while waiting for a line's end
+_TAIL_LENGTH = 4000  # characters that are kept for the child's `Exit`
+_UNFINISHED_LINE = 0.2  # seconds for which an unfinished line is buffered
+# Terminal escape sequences: colours and cursor movements, titles and links, and character sets.
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 
 
@@ -36,14 +36,20 @@ class Screen:
         self._unfinished = ""
 
     def show(self, text: str) -> str:
-        """A line that came in pieces is given again, from its start, with each."""
+        """Returns the text without escape sequences, and with plain line feeds.
+
+        If the previous call ended in the middle of a line, that line is repeated from its start.
+        """
         text = self._unfinished + text
         self._unfinished = text[text.rfind("\n") + 1 :][-_LONGEST_LINE:]
         return _ESCAPE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 class LogFile:
-    """NAME.log, and before it NAME.log.1 and so on. A failing disk loses lines and nothing else."""
+    """A service's log: NAME.log, with older output rotated to NAME.log.1 and so on.
+
+    If the disk fails, output is lost but nothing is raised.
+    """
 
     def __init__(self, path: Path, config: Logs, mend_folder: Callable[[], None]) -> None:
         self._path = path
@@ -53,7 +59,10 @@ class LogFile:
         self._last_writer = 0
 
     def write(self, data: bytes, writer: int) -> None:
-        """Adds nothing, but a line feed after a line that another writer has left unfinished."""
+        """Appends the data unchanged. `writer` identifies the process that it came from.
+
+        If another process left its last line unfinished, a line feed is written first.
+        """
         try:
             try:
                 self._write(data, writer)
@@ -93,12 +102,12 @@ class LogFile:
 
 
 def read_end(path: Path, size: int) -> tuple[str, bool]:
-    """A log's last `size` bytes as a person would see them, and whether that is all of it."""
+    """Returns a log's last `size` bytes as plain text, and whether that is the whole log."""
     data = b""
     for number in itertools.count():
         try:
             with (Path(f"{path}.{number}") if number else path).open("rb") as file:
-                wanted = size + 1 - len(data)  # one more shows whether a line starts there
+                wanted = size + 1 - len(data)  # one extra byte shows whether a line starts there
                 file.seek(max(file.seek(0, os.SEEK_END) - wanted, 0))
                 data = file.read(wanted) + data
         except FileNotFoundError:
@@ -114,12 +123,13 @@ def read_end(path: Path, size: int) -> tuple[str, bool]:
 class Capture:
     """Reads the pipe behind one child's stdout and stderr.
 
-    It passes whole lines on, as bytes and as text, unless the end of one is long in coming.
+    `on_output` is called with whole lines, as bytes and as text. An unfinished line is passed on
+    too if it is very long, or if its end does not arrive soon.
     """
 
-    def __init__(self, fd: int, hear: Callable[[bytes, str], None]) -> None:
+    def __init__(self, fd: int, on_output: Callable[[bytes, str], None]) -> None:
         self._fd = fd
-        self._hear = hear
+        self._on_output = on_output
         self._unfinished = bytearray()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._last = ""
@@ -129,13 +139,13 @@ class Capture:
         self._loop.add_reader(fd, self._read)
 
     def close(self) -> str:
-        """Takes what is left in the pipe, and returns the last words."""
+        """Drains and closes the pipe, and returns the last few thousand characters of output."""
         for _ in range(64):  # a descendant that escaped may write for ever
             if not self._read():
                 break
         self._loop.remove_reader(self._fd)
         os.close(self._fd)
-        self._pass_on()
+        self._flush()
         return self._last
 
     def _read(self) -> bool:
@@ -149,19 +159,19 @@ class Capture:
         end = data.rfind(b"\n") + 1
         if end:
             self._unfinished += data[:end]
-            self._pass_on()
+            self._flush()
         self._unfinished += data[end:]
         if len(self._unfinished) >= _LONGEST_LINE:
-            self._pass_on()
+            self._flush()
         elif self._unfinished and not self._timer:
-            self._timer = self._loop.call_later(_UNFINISHED_LINE, self._pass_on)
+            self._timer = self._loop.call_later(_UNFINISHED_LINE, self._flush)
         return True
 
-    def _pass_on(self) -> None:
+    def _flush(self) -> None:
         if self._timer:
             self._timer.cancel()
         data, self._unfinished, self._timer = bytes(self._unfinished), bytearray(), None
         if data:
             text = self._decoder.decode(data)
-            self._last = (self._last + text[-_LAST_WORDS:])[-_LAST_WORDS:]
-            self._hear(data, text)
+            self._last = (self._last + text[-_TAIL_LENGTH:])[-_TAIL_LENGTH:]
+            self._on_output(data, text)

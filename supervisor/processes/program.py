@@ -27,9 +27,9 @@ from .watchdog import Watchdog
 log = logging.getLogger("supervisord_lite")
 
 _SLOW_START = 3.0  # seconds, after which the log says what a program is waiting for
-_LONGEST_PAUSE = 0.1  # between two looks at a program that is starting or stopping
+_LONGEST_PAUSE = 0.1  # seconds between two checks of a program that is starting or stopping
 _LONGEST_COMMAND_PAUSE = 0.5  # the same for `ready.command`, which costs a process each time
-_COMMAND_TIMEOUT = 10.0  # seconds for one try of it
+_COMMAND_TIMEOUT = 10.0  # seconds for one try of `ready.command`
 _LONGEST_STATUS = 200  # characters
 
 
@@ -43,11 +43,12 @@ class ProgramChild(Child):
         lineage: Lineage,
         node: Config,
         env: dict[str, str],
-        kin: Collection[Child],
+        siblings: Collection[Child],
     ) -> None:
-        """`kin` is a live view of all the program's children, this one included."""
-        self._kin = kin
-        self._port_taken = False  # by a stranger, since before the launch
+        """`siblings` is a live view of all the program's children, this one included."""
+        self._siblings = siblings
+        # An unrelated process has held `ready.port` since before the launch.
+        self._port_taken = False
         self._config = config
         self._ready = config.ready if isinstance(config.ready, Ready) else Ready()
         self._probed = bool(self._ready.port or self._ready.http or self._ready.command)
@@ -56,7 +57,7 @@ class ProgramChild(Child):
         self._node = node
         self._env = env
         self._notify: NotifySocket | None = None
-        self._status: str | None = None  # as it has notified
+        self._status: str | None = None  # the last STATUS= that the program sent by sd_notify
         self._screen = Screen()
         self._left_descendants = False
         self._watchdog = Watchdog(
@@ -69,7 +70,7 @@ class ProgramChild(Child):
 
     @property
     def note(self) -> str | None:
-        if self._status or self.ready_at is not None or self._verdict:
+        if self._status or self.ready_at is not None or self._exit_reason:
             return self._status
         match self._config.ready:
             case Ready(port=int(port)):
@@ -93,15 +94,15 @@ class ProgramChild(Child):
         return f"it is waiting for {what}"
 
     def stop(self, grace: float | None) -> None:
-        if self._verdict is None:
-            self._sentence("stopped", "it was stopped")
+        if self._exit_reason is None:
+            self._set_exit_reason("stopped", "it was stopped")
             self._ask_to_end()
         if not self.pid or grace == 0:
             self.kill("stopped", "")
 
-    def outgrew(self, message: str) -> None:
-        if self._verdict is None:
-            self._sentence("max_memory", message)
+    def exceeded_memory(self, message: str) -> None:
+        if self._exit_reason is None:
+            self._set_exit_reason("max_memory", message)
             self._ask_to_end()
 
     def _ask_to_end(self) -> None:
@@ -134,21 +135,25 @@ class ProgramChild(Child):
         self._timers.append(asyncio.get_running_loop().call_later(_SLOW_START, self._log_the_wait))
         return self._process.pid
 
-    async def _see_descendants_off(self) -> None:
-        """They get the rest of `stop.timeout`: a wrapper script ends before the real program."""
+    async def _stop_descendants(self) -> None:
+        """If the program is being stopped, gives its descendants the rest of `stop.timeout`.
+
+        A wrapper script often ends before the real program that it started.
+        """
         self._watchdog.cancel()
         if self._check:
             await self._check.close()
         left = self._lineage.living(self.tag)
         self._left_descendants = bool(left)
-        if self._verdict is None or self._doomed:
+        if self._exit_reason is None or self._kill_requested:
             return
         for process in left:
-            if not self._had_the_stop_signal(process.pid):  # a second one often means "at once"
+            # Many programs take a second signal to mean "exit at once".
+            if not self._had_the_stop_signal(process.pid):
                 send_signal(process, signal.SIGTERM)
                 send_signal(process, signal.SIGCONT)
         pause = 0.001
-        while left and not self._doomed:
+        while left and not self._kill_requested:
             await asyncio.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
             left = self._lineage.living(self.tag)
 
@@ -175,13 +180,14 @@ class ProgramChild(Child):
             log.info("%s (pid %s) is not ready yet: %s", self.label, self.pid, self.note)
 
     def _become_ready(self) -> None:
-        if self.ready_at is None and self._verdict is None:
+        if self.ready_at is None and self._exit_reason is None:
             self._watchdog.start()
         super()._become_ready()
 
     async def _wait_until_ready(self) -> None:
         if self._config.ready == "exit":
-            self._watchdog.start()  # it is never ready while it runs, and a job can hang too
+            # Such a program is not ready until it exits, but it can still hang.
+            self._watchdog.start()
             return
         if self._config.ready == "notify" or self._ready.log is not None:
             return
@@ -202,40 +208,48 @@ class ProgramChild(Child):
         return answered and not self._port_taken
 
     async def _port_is_ours(self) -> bool:
-        """Asked only of a port that was taken: a free one may be opened for it, as Docker does."""
+        """Whether a process of this program listens on `ready.port`.
+
+        This is checked only if the port was in use before the launch. A port that was free may be
+        opened on the program's behalf by an unrelated process, as Docker does.
+        """
         members = self._lineage.members()
         pids = {
-            pid for child in self._kin for pid in (child.pid, *members.get(child.tag, ())) if pid
+            pid
+            for child in self._siblings
+            for pid in (child.pid, *members.get(child.tag, ()))
+            if pid
         }
         return await asyncio.to_thread(listens, pids, self._ready.port)
 
     def _is_descendant(self, pid: int) -> bool:
         return pid in self._lineage.members().get(self.tag, ())
 
-    def _hear(self, text: str) -> None:
+    def _on_output(self, text: str) -> None:
         if not self._probed and self._config.ready != "notify":
             self._watchdog.feed()
         pattern = self._ready.log if self.ready_at is None else None
         if pattern is not None and re.search(pattern, self._screen.show(text), re.MULTILINE):
             self._become_ready()
 
-    def _notified(self, said: dict[str, str]) -> None:
-        if "STATUS" in said:
-            self._status = said["STATUS"][:_LONGEST_STATUS] or None
-        if said.get("READY") == "1" and self._config.ready == "notify":
+    def _notified(self, fields: dict[str, str]) -> None:
+        if "STATUS" in fields:
+            self._status = fields["STATUS"][:_LONGEST_STATUS] or None
+        if fields.get("READY") == "1" and self._config.ready == "notify":
             self._become_ready()
-        # As under systemd, it counts once, and not from a program that is starting or stopping.
-        if said.get("STOPPING") == "1" and self._watchdog.is_started:
+        # As under systemd, STOPPING=1 counts only once, and is ignored while the program is
+        # starting or is being stopped.
+        if fields.get("STOPPING") == "1" and self._watchdog.is_started:
             self._watchdog.cancel()
             late = "it said that it was stopping, and did not end within stop.timeout"
             self._kill_after(self._config.stop.timeout, "watchdog", late)
-        if (seconds := seconds_in(said.get("WATCHDOG_USEC"))) is not None:
+        if (seconds := seconds_in(fields.get("WATCHDOG_USEC"))) is not None:
             self._watchdog.set_period(seconds)
-        if (seconds := seconds_in(said.get("EXTEND_TIMEOUT_USEC"))) is not None:
+        if (seconds := seconds_in(fields.get("EXTEND_TIMEOUT_USEC"))) is not None:
             for timer in self._timers:
                 if isinstance(timer, Deadline | Watchdog):
                     timer.extend(seconds)
-        if said.get("WATCHDOG") == "1":
+        if fields.get("WATCHDOG") == "1":
             self._watchdog.feed()
-        elif said.get("WATCHDOG") == "trigger":
+        elif fields.get("WATCHDOG") == "trigger":
             self.kill("watchdog", "it reported an error of its own to the watchdog")

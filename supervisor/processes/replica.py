@@ -15,7 +15,7 @@ from .history import History
 
 log = logging.getLogger("supervisord_lite")
 
-_REAL_WORK = 1.0  # seconds; a program that exits well sooner than this has failed to start
+_SHORTEST_SUCCESS = 1.0  # seconds; a successful exit sooner than this counts as a failed start
 
 
 class Owner(Protocol):
@@ -34,7 +34,10 @@ class Owner(Protocol):
     def record_exit(self, replica: Replica, child: Child, exit: Exit) -> None: ...
 
     def escalate(self, replica: Replica, delay: float | None, why: str, *, charged: bool) -> bool:
-        """Sees to a restart after `delay`, or to a spent budget. True if there will be one."""
+        """Arranges a restart after `delay`, or handles a spent budget if `delay` is None.
+
+        Returns True if the replica will be restarted.
+        """
 
     def report_failure(self, replica: Replica, why: str) -> None:
         """Runs `on_failure`."""
@@ -45,13 +48,11 @@ class Owner(Protocol):
 class Replica:
     def __init__(self, service: Owner, seat: str, index: int) -> None:
         self.seat = seat  # such as "processes/0" or "spares/1"
-        self.index = (
-            index  # no other replica of the service has it, and it outlasts a change of seat
-        )
+        self.index = index  # unique within the service, and unchanged by a change of seat
         self.state: ProcessState = "stopped"
-        self.note: str | None = None  # why it is not running
+        self.note: str | None = None  # why the replica is not running
         self.child: Child | None = None
-        self.completed = False  # its last process ended well, by itself
+        self.completed = False  # its last process exited successfully by itself
         self.budget = Budget()
         self._service = service
         self._timer: asyncio.TimerHandle | None = None
@@ -63,7 +64,7 @@ class Replica:
 
     @property
     def blocked(self) -> bool:
-        """Whether it waits for other services."""
+        """Whether the replica is waiting for other services before it launches its process."""
         return self.state == "starting" and self.child is None
 
     def start(self) -> None:
@@ -83,7 +84,7 @@ class Replica:
         self._become("stopping" if self.child else "stopped")
 
     def hold(self, state: ProcessState, note: str | None) -> None:
-        """Stays without a process, until it is started."""
+        """Puts the replica in `state`, where it has no process until `start` is called."""
         self._become(state, note)
 
     def start_after(self, delay: float, note: str, state: ProcessState = "backoff") -> None:
@@ -94,10 +95,10 @@ class Replica:
         return None
 
     def take_over(self, child: Child) -> Child | None:
-        """Swaps a ready process in, and returns the one it had."""
+        """Makes a ready child the replica's process, and returns the previous child, if any."""
         old, self.child = self.child, child
         self.budget = Budget()
-        self.state = "starting"  # whatever has become of the old one meanwhile
+        self.state = "starting"  # reset first, whatever has happened to the old process meanwhile
         self._become("running")
         return old
 
@@ -123,7 +124,7 @@ class Replica:
 
     def child_ended(self, child: Child, exit: Exit) -> None:
         history = self._service.history
-        seat = history.seat(self.seat)  # before a spare takes it
+        seat = history.seat(self.seat)  # look it up now, before a spare takes this seat
         self._service.record_exit(self, child, exit)
         if child is not self.child:
             return
@@ -144,7 +145,7 @@ class Replica:
             history.causes[exit.cause] += 1
 
     def _apply_policy(self, child: Child, exit: Exit) -> bool:
-        """Says whether there will be a restart."""
+        """Applies the restart policy to an exit. Returns True if there will be a restart."""
         service, now = self._service, time.monotonic()
         policy, failed = service.config.restart, service.is_failure(exit)
         self.completed = not failed
@@ -155,11 +156,11 @@ class Replica:
             return False
         if child.ready_at is not None and now - child.ready_at >= policy.backoff.reset_after:
             self.budget.end_streak()
-        has_done_its_job = not failed and exit.uptime_s >= _REAL_WORK
+        has_done_its_job = not failed and exit.uptime_s >= _SHORTEST_SUCCESS
         if has_done_its_job:
             self.budget.end_streak()
-        # A run may have left a thread behind that ended a worker's process. No budget is spent for
-        # that, or one session could take the worker down.
+        # A worker's process that has served runs may have been ended by a thread that a run left
+        # behind. No budget is spent for that, or one session could take the whole worker down.
         if has_done_its_job or child.has_served:
             return service.escalate(self, 0, exit.message, charged=False)
         delay = self.budget.charge(policy, now, random.random())

@@ -1,4 +1,4 @@
-"""A service's replicas by their states, so that one's change costs no look at the others."""
+"""Indexes a service's replicas by state, so that a change to one needs no scan of the rest."""
 
 from collections import defaultdict
 
@@ -12,13 +12,13 @@ class Roster:
     def __init__(self) -> None:
         self._places: dict[Replica, _Place] = {}
         self._members: dict[_Place, dict[Replica, None]] = defaultdict(dict)
-        self.blocked: dict[Replica, None] = {}  # those that are starting, and have no process yet
+        self.blocked: dict[Replica, None] = {}  # replicas that are starting and have no process yet
 
     def __contains__(self, replica: Replica) -> bool:
         return replica in self._places
 
-    def file(self, replica: Replica) -> None:
-        """Call it for a new replica, and whenever one has changed its state or its seat."""
+    def update(self, replica: Replica) -> None:
+        """Indexes a replica. Call it for a new one, and after each change of state or seat."""
         self.remove(replica)
         self._places[replica] = place = replica.state, replica.is_spare
         self._members[place][replica] = None
@@ -31,7 +31,7 @@ class Roster:
             self.blocked.pop(replica, None)
 
     def processes(self, state: ProcessState) -> dict[Replica, None]:
-        """Those in that state that are not spares."""
+        """Returns the replicas in that state, other than spares."""
         return self._members[state, False]
 
     def spares(self, state: ProcessState) -> dict[Replica, None]:

@@ -9,8 +9,11 @@ from .lineage import Lineage
 from .tree import Tree
 
 _SHORTEST_PAUSE = 2.0
-_PAUSE_PER_PROCESS = 0.6  # so an idle node with many of them costs no more than one with a few
-_CPU_SHARE = 0.0005  # on a crowded machine, sampling slows down further to stay within this
+# Seconds; this keeps an idle node's sampling cost the same however many processes it has.
+_PAUSE_PER_PROCESS = 0.6
+# The share of one core that sampling may use; on a crowded machine it slows down to stay within
+# this.
+_CPU_SHARE = 0.0005
 _MEMORY_PAUSE = 0.25
 _SAVE_EVERY = 300.0
 
@@ -35,7 +38,7 @@ async def record_usage(tree: Tree, lineage: Lineage) -> None:
 
 
 async def enforce_memory(tree: Tree, lineage: Lineage) -> None:
-    """A process answers for its descendants too."""
+    """Polls the services that have a `max_memory`. A process's descendants count toward it."""
     await tree.limits_memory.wait()
     while True:
         limited = [service for service in tree.services.values() if service.config.max_memory]
@@ -44,12 +47,18 @@ async def enforce_memory(tree: Tree, lineage: Lineage) -> None:
             limit = service.config.max_memory
             for child in [one for one in (*service.children, *service.helpers) if one.gauge]:
                 if (used := await _memory(members.get(child.tag) or [child.pid], limit)) > limit:
-                    child.outgrew(f"it used {show_size(used)}, past max_memory, {show_size(limit)}")
+                    child.exceeded_memory(
+                        f"it used {show_size(used)}, past max_memory, {show_size(limit)}"
+                    )
         await asyncio.sleep(_MEMORY_PAUSE if limited else _SHORTEST_PAUSE)
 
 
 async def _memory(pids: list[int], limit: int) -> int:
-    """Forked processes share most of their pages, which is looked into only if it could matter."""
+    """Returns the processes' total memory, for comparison with `limit`.
+
+    Forked processes share most of their pages, so the sum of their resident sizes is too high. The
+    slow, exact measurement is made only if it could change the outcome.
+    """
     sizes = resident_sizes(pids)
     if max(sizes, default=0) <= limit < sum(sizes):
         return await asyncio.to_thread(proportional_size, pids)

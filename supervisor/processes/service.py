@@ -43,10 +43,10 @@ class Supervision(Protocol):
     """What a service asks of the tree above it."""
 
     def blocker(self, service: Service) -> str | None:
-        """The name of a service that this one has to wait for."""
+        """Returns the name of a service that this one must wait for, or None if it can start."""
 
     def will_unblock(self, service: Service) -> bool:
-        """Whether all that it waits for is on its way up."""
+        """Whether the services that block this one are starting, so that it is worth waiting."""
 
     def changed(self, service: Service) -> None: ...
 
@@ -56,7 +56,7 @@ class Supervision(Protocol):
         """Whether a group will do this restart, along with others."""
 
     def exhausted(self, service: Service, replica: Replica, why: str) -> bool:
-        """Deals with a spent budget. Says whether the replica will be restarted."""
+        """Handles a replica's spent budget. Returns True if the replica will be restarted."""
 
 
 @dataclass
@@ -72,16 +72,17 @@ class Host:
 
 class Service(ABC):
     kind: ClassVar[str]
-    #: Keys that a running process has taken in. A change to any other needs no new process.
+    #: Settings that a process gets at launch. Changing any other needs no new process.
     launch_keys: ClassVar[tuple[str, ...]]
 
     def __init__(self, name: str, config: Worker | Program, host: Host) -> None:
         self.name = name
         self.config: Any = config
-        self.wanted = False  # it was started, and nobody has stopped it since
+        self.wanted = False  # the service was started, and nobody has stopped it since
         self.replicas: list[Replica] = []
-        self.children: set[Child] = set()  # also those that are on their way in or out
-        self.helpers: list[Child] = []  # processes of no replica, to which `max_memory` applies too
+        self.children: set[Child] = set()  # includes those that are replacing or being replaced
+        # Processes that belong to no replica, such as templates; `max_memory` applies to them too.
+        self.helpers: list[Child] = []
         self.supervision = host.supervision
         self.history = History(host.folder.history(name))
         self._file = LogFile(host.folder.log(name), host.config.settings.logs, host.folder.mend)
@@ -98,7 +99,7 @@ class Service(ABC):
 
     @abstractmethod
     async def _renew(self, replica: Replica, grace: float | None) -> None:
-        """Gives a running replica a fresh process. Raises Error if that does not get ready."""
+        """Replaces a running replica's process. Raises Error if the new one never gets ready."""
 
     @property
     def seats(self) -> list[str]:
@@ -116,12 +117,12 @@ class Service(ABC):
 
     @property
     def ready(self) -> bool:
-        """Whether those that depend on it may start."""
+        """Whether the services that depend on this one may start."""
         return self.state == "running"
 
     @property
     def is_busy(self) -> bool:
-        """Whether it has a process, or is about to get one."""
+        """Whether the service has a process, or is about to get one."""
         return bool(self.children) or self._roster.has("starting") or self._roster.has("backoff")
 
     @property
@@ -130,7 +131,7 @@ class Service(ABC):
 
     @property
     def outdated(self) -> list[Replica]:
-        """The replicas whose process was launched with other settings than today's."""
+        """The replicas whose process was launched with settings that have since changed."""
         return [r for r in self.replicas if r.child and self._differs(r.child.launched_with)]
 
     def start(self, *, fresh: bool) -> None:
@@ -152,7 +153,7 @@ class Service(ABC):
             await child.ended.wait()
 
     async def restart(self, replicas: list[Replica], *, now: bool = False) -> None:
-        """One at a time. It stops at the first whose new process does not get ready."""
+        """Restarts the replicas one at a time. Raises Error at the first that fails to start."""
         for replica in list(replicas):
             if not self.wanted:
                 break
@@ -162,7 +163,11 @@ class Service(ABC):
                 await self._stop_and_start(replica, 0 if now else self.config.stop.timeout)
 
     async def reconfigure(self, config: Worker | Program) -> None:
-        """If what was running fails with the new launch settings, it goes on with the old."""
+        """Applies new settings, and restarts the replicas if any of `launch_keys` changed.
+
+        If a running service fails to start with the new settings, it is rolled back to the old
+        launch settings, and the Error is raised.
+        """
         old, self.config = self.config, config
         was_running, seats = self.state == "running", set(self.seats)
         for replica in [r for r in self.replicas if r.seat not in seats]:
@@ -187,11 +192,12 @@ class Service(ABC):
             await self._wait_for_start(replica)
 
     def may_recycle(self) -> bool:
-        """One process at a time, so that the others go on serving."""
+        """Allows one process to be recycled at a time, so that the others keep serving."""
         return not self._roster.processes("starting")
 
     def launch(self, replica: Replica) -> Child:
-        if replica.index >= self.config.processes + self._spare_count:  # a reload has left fewer
+        # A reload has reduced the number of replicas.
+        if replica.index >= self.config.processes + self._spare_count:
             replica.index = next(self._free_indexes())
         self.children.add(child := self._new_child(replica, self._label(replica)))
         return child
@@ -207,18 +213,19 @@ class Service(ABC):
         level = logging.INFO if planned else logging.WARNING
         who = f"{child.label} (pid {exit.pid})" if exit.pid else child.label
         log.log(level, "%s ended: %s%s", who, exit.message, trace)
-        self._announce()
+        self._wake_waiters()
 
     def report_failure(self, replica: Replica, why: str) -> None:
         host, env = self._host, identity(self.name, replica.index)
         host.failure_hooks.run(self._label(replica), self.config, host.config, env, self._file, why)
 
     def send_signal(self, number: int) -> int:
-        """To the first process of each replica. Returns how many there were."""
+        """Signals each replica's main process, and returns how many were signalled."""
         try:
             return sum(r.child.send_signal(number) for r in self.replicas if r.child)
         except PermissionError:
-            raise Error("forbidden", f"{self.name} has become another user's process") from None
+            problem = f"can't signal {self.name}, as it now runs as another user"
+            raise Error("forbidden", problem) from None
 
     def escalate(self, replica: Replica, delay: float | None, why: str, *, charged: bool) -> bool:
         if delay is None:
@@ -229,13 +236,13 @@ class Service(ABC):
 
     def replica_changed(self, replica: Replica) -> None:
         if replica in self._roster:  # a reload may have removed it
-            self._roster.file(replica)
+            self._roster.update(replica)
         self.changed(replica)
 
     def changed(self, replica: Replica | None = None) -> None:
-        """If it is given a replica, nothing else about the service has changed."""
+        """Reacts to a change of state. If `replica` is given, only that replica has changed."""
         self.unblock()
-        self._announce()
+        self._wake_waiters()
         self.supervision.changed(self)
 
     def unblock(self) -> None:
@@ -246,8 +253,8 @@ class Service(ABC):
                     replica.note = f"it is waiting for {blocker}"
                 else:
                     replica.launch()
-                    self._roster.file(replica)
-            self._announce()
+                    self._roster.update(replica)
+            self._wake_waiters()
 
     async def _stop_and_start(self, replica: Replica, grace: float | None) -> None:
         replica.stop(grace)
@@ -274,7 +281,7 @@ class Service(ABC):
     async def _roll_back(self, old: Worker | Program) -> None:
         self.config = replace(self.config, **{key: getattr(old, key) for key in self.launch_keys})
         outdated = self.outdated
-        with contextlib.suppress(Error):  # the restart policy has the rest in hand
+        with contextlib.suppress(Error):  # the restart policy handles any further failure
             await self.restart([r for r in self.replicas if r in outdated or not r.child])
 
     def _differs(self, other: object) -> bool:
@@ -289,14 +296,14 @@ class Service(ABC):
         for seat in self.seats:
             if seat not in taken:
                 self.replicas.append(replica := Replica(self, seat, next(indexes)))
-                self._roster.file(replica)
+                self._roster.update(replica)
         return self.replicas[len(taken) :]
 
     def _free_indexes(self) -> Iterator[int]:
         taken = {replica.index for replica in self.replicas}
         return (index for index in itertools.count() if index not in taken)
 
-    def _announce(self) -> None:
+    def _wake_waiters(self) -> None:
         self._change.set()
         self._change = asyncio.Event()
 

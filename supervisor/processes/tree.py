@@ -1,4 +1,10 @@
-"""All services of a node, started and stopped in the order of their dependencies."""
+"""All services of a node, started and stopped in the order of their dependencies.
+
+There are two relations between services. A service *needs* those in its `depends_on`: starting it
+starts them, and it is blocked until they are ready. It also comes *after* the earlier members of an
+ordered group, which block it only while they are starting or backing off. Services stop in the
+reverse order.
+"""
 
 import asyncio
 from collections.abc import Callable, Collection, Iterator
@@ -13,7 +19,7 @@ from .lineage import Lineage
 from .replica import Replica
 from .service import Host, ProgramService, Service
 
-_COMING = ("starting", "backoff")
+_COMING_UP = ("starting", "backoff")
 
 type MakeWorker = Callable[[str, Worker, Host], Service]
 
@@ -37,33 +43,36 @@ class Tree:
         self._blocked: set[Service] = set()
         self._closed = False
         self.limits_memory = asyncio.Event()  # a service has, or has had, a `max_memory`
-        self._adopt(config)
+        self._apply_config(config)
 
     @property
     def config(self) -> Config:
         return self._host.config
 
     def start(self, names: Collection[str]) -> list[str]:
-        """Starts them afresh, and what they need that is down. Returns all of those in order."""
+        """Starts the services with new budgets, along with any dependencies that are down.
+
+        Returns the services and all their dependencies, in start order.
+        """
         ordered = self._in_order(reachable(self._needs, names))
         for name in ordered:
             service = self.services[name]
-            down = not service.wanted or not (service.ready or service.state in _COMING)
+            down = not service.wanted or not (service.ready or service.state in _COMING_UP)
             if not self._closed and (name in names or down):
                 service.start(fresh=True)
         return ordered
 
     def resume(self, names: Collection[str]) -> None:
-        """Starts those that nobody has stopped meanwhile, with what is left of their budgets."""
+        """Starts the services that are still `wanted`, without renewing their budgets."""
         for name in self._in_order(names):
             if self.services[name].wanted:
                 self.services[name].start(fresh=False)
 
     async def start_and_wait(self, *names: str) -> None:
-        """It waits for all of them, and then raises an Error for those that did not start."""
+        """Starts the services and waits for all, then raises one Error for any that failed."""
         chosen, errors = self._to_start(names), []
         for name in chosen:
-            self.groups.forgive(name)
+            self.groups.reset_failures(name)
         for service in [self.services[member] for member in self.start(chosen)]:
             try:
                 if service.name in chosen or not service.ready:
@@ -73,7 +82,10 @@ class Tree:
         _raise_together(errors)
 
     async def stop(self, names: Collection[str], *, now: bool = False) -> None:
-        """Each stops once those that came after it have. It does not change what is `wanted`."""
+        """Stops the services in reverse start order, or all at once if `now` is set.
+
+        They stay `wanted`, so `resume` can start them again.
+        """
         stopped = {name: asyncio.Event() for name in names}
         before: dict[str, list[str]] = {name: [] for name in self._after}
         for name, others in self._after.items():
@@ -97,7 +109,7 @@ class Tree:
     async def restart(self, *names: str, now: bool) -> None:
         for member in self._in_order(self._to_start(names)):
             if (service := self.services[member]).wanted:
-                self.groups.forgive(member)
+                self.groups.reset_failures(member)
                 await service.restart(service.replicas, now=now)
             else:
                 await self.start_and_wait(member)
@@ -109,20 +121,24 @@ class Tree:
         await self._host.failure_hooks.close(now=now)
 
     async def remove_missing(self, config: Config) -> list[str]:
-        """The first step of a reload."""
+        """The first step of a reload: stops the services to be removed, and returns their names."""
         kept = {name for name, new in config.services.items() if self._same_kind(name, new)}
         removed = [name for name in self.services if name not in kept]
         while any(self.services[n].wanted or self.services[n].children for n in removed):
-            await self.stop_for_good(removed)  # again, if someone has started one meanwhile
+            await self.stop_for_good(removed)  # repeated if one was started meanwhile
         return removed
 
     async def reload(self, config: Config, removed: list[str]) -> dict[str, list[str]]:
-        """The second. It goes on past a service that fails, and raises that Error at the end."""
+        """The second step of a reload: drops, adds and reconfigures services.
+
+        If a service fails to start, the others are still updated, and the Error is raised at the
+        end.
+        """
         for name in removed:
             self._blocked.discard(self.services.pop(name))
         self.groups.keep_only(config.groups)
         added = [name for name in config.services if name not in self.services]
-        self._adopt(config)
+        self._apply_config(config)
         self.start([name for name in added if self.services[name].config.autostart])
         changed, errors = [], []
         for name in self._in_order(self.services):
@@ -140,7 +156,7 @@ class Tree:
     def blocker(self, service: Service) -> str | None:
         for other in self._predecessors(service.name):
             needed = other.name in self._needs[service.name]
-            if not other.ready and (needed or other.state in _COMING):
+            if not other.ready and (needed or other.state in _COMING_UP):
                 self._blocked.add(service)
                 return other.name
         self._blocked.discard(service)
@@ -173,7 +189,7 @@ class Tree:
             self.start([service.name])
 
     def _to_start(self, names: Collection[str]) -> list[str]:
-        """`all` leaves out the programs that wait for their schedules."""
+        """Expands names to services. `all` leaves out programs that only a schedule starts."""
         config = self.config
         by_name = config.named(*(name for name in names if not config.means_all(name)))
         scheduled = {
@@ -187,7 +203,11 @@ class Tree:
         return [name for name in everything if name in chosen]
 
     def _predecessors(self, name: str) -> Iterator[Service]:
-        """Those just before it. One that is switched off does not break the sequence."""
+        """Yields the services that come directly before this one in the start order.
+
+        If one of them is not `wanted`, its own predecessors are yielded too, so the order still
+        holds.
+        """
         found, seen = sorted(self._after.get(name, ())), set()
         for other in found:
             if other not in seen:
@@ -203,7 +223,7 @@ class Tree:
     def _same_kind(self, name: str, config: Worker | Program) -> bool:
         return name in self.services and type(self.services[name].config) is type(config)
 
-    def _adopt(self, config: Config) -> None:
+    def _apply_config(self, config: Config) -> None:
         self._host.config = config
         if any(service.max_memory for service in config.services.values()):
             self.limits_memory.set()

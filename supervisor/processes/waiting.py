@@ -18,7 +18,7 @@ async def readable(fd: int) -> None:
 
 
 async def process_end(pid: int) -> None:
-    """Returns once it has ended, whoever its parent is. It is not reaped."""
+    """Waits for a process to end, without reaping it. It need not be a child of this one."""
     if (watch := kernel.open_exit_watch(pid)) is not None:
         try:
             return await readable(watch)
@@ -26,7 +26,7 @@ async def process_end(pid: int) -> None:
             os.close(watch)
     started = None
     while True:
-        with contextlib.suppress(OSError):  # no descriptor is left, for now
+        with contextlib.suppress(OSError):  # we may have run out of descriptors for now
             process = kernel.describe(pid)
             if not process or process.is_zombie or started not in (None, process.started):
                 return None

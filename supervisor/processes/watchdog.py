@@ -10,7 +10,10 @@ type Probe = Callable[[float], Awaitable[bool]]
 
 
 class Watchdog:
-    """An answer to `probe`, which takes a timeout, is a sign of life too."""
+    """Calls `expire` if a whole period passes with no call to `feed`.
+
+    A successful `probe`, which is called with a timeout, also feeds the watchdog.
+    """
 
     def __init__(
         self, period: float | None, probe: Probe | None, expire: Callable[[str], None]
@@ -30,7 +33,7 @@ class Watchdog:
             self._task = asyncio.create_task(self._watch(self._period))
 
     def set_period(self, seconds: float) -> None:
-        """0 turns it off."""
+        """Changes the period. A period of 0 turns the watchdog off."""
         self._period = seconds
         if self.is_started:
             self.start()

@@ -26,7 +26,10 @@ class Schedules:
     def configure(
         self, config: Config, folder: StateFolder, tree: Tree, engine: Engine | None
     ) -> None:
-        """At the start, and at each reload. A reload may bring the node's first engine."""
+        """Applies the configuration, at the start and at each reload.
+
+        A node that had no workers may get its first engine in a reload.
+        """
         if "program" not in self._timetables:
             self._add("program", ProgramTimetable(tree, folder.schedules))
         if engine and "worker" not in self._timetables:
@@ -35,11 +38,11 @@ class Schedules:
             timetable.configure(config)
 
     async def ticks(self, kind: str) -> dict[str, Tick]:
-        """Where the schedules of workers or of programs stand. Raises Unavailable."""
+        """Returns the state of each "worker" or "program" schedule. May raise Unavailable."""
         return await self._timetables[kind].ticks() if kind in self._timetables else {}
 
     def close(self) -> None:
-        """A tick that comes while the node stops is left for the next start, or another node."""
+        """Stops firing. A tick that falls due later is left for the next start or another node."""
         self._closed = True
         for task in self._tasks:
             task.cancel()
@@ -51,7 +54,10 @@ class Schedules:
 
 
 def changes(old: Config, new: Config) -> dict[str, list[str]]:
-    """What a reload does to schedules. They can share names with services, hence the prefix."""
+    """Returns the names of the schedules that a reload adds, changes and removes.
+
+    Each gets the prefix `schedule.`, because a schedule can have the same name as a service.
+    """
     before, after = old.schedules, new.schedules
     names = {
         "added": [name for name in after if name not in before],

@@ -10,7 +10,7 @@ import msgspec
 from ..config import Config, Schedule
 from ..core import recurrence
 from ..core.records import Tick
-from ..folder import write_whole
+from ..folder import write_atomically
 from ..processes.tree import Tree
 from .timetable import Timetable
 
@@ -41,23 +41,24 @@ class ProgramTimetable(Timetable):
             if tick.next_at <= now:
                 due, tick = tick, recurrence.fired(schedule.rule, tick, now)
                 if schedule.target in to_start or self._tree.services[schedule.target].is_busy:
-                    log.info("schedule %s skips a tick, as %s still runs", name, schedule.target)
+                    log.info("schedule %s skips a tick, as %s is running", name, schedule.target)
                     tick = recurrence.skipped(due, tick)
                 else:
                     log.info("schedule %s starts %s", name, schedule.target)
                     to_start.append(schedule.target)
             ticks[name] = tick
         self._ticks = ticks
-        self._save()  # first, so that a kill in between can't make one tick start a program twice
+        # Save first, so that a kill at this point can't make one tick start a program twice.
+        self._save()
         self._tree.start(to_start)
         return min((tick.next_at for tick in ticks.values()), default=math.inf) - time.time()
 
     def _save(self) -> None:
-        """A full disk must not stop the schedules, which go on from memory."""
+        """Saves the ticks if they have changed. If that fails, scheduling continues from memory."""
         if self._ticks == self._saved:
             return
         try:
-            write_whole(self._file, msgspec.json.encode(list(self._ticks.values())))
+            write_atomically(self._file, msgspec.json.encode(list(self._ticks.values())))
         except OSError as error:
             if not self._is_failing:
                 log.error("can't save %s, so a restart may repeat a tick: %s", self._file, error)

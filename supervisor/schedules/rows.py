@@ -8,7 +8,10 @@ from ..core.records import Tick
 
 
 def fields_of(name: str, schedule: Schedule, tick: Tick | None) -> dict[str, Any]:
-    """With no `tick`, the schedule has only just been added, or the store can't be read."""
+    """Returns the fields of a schedule's row.
+
+    `tick` is None if the schedule has only just been added, or if the store can't be read.
+    """
     fields = {
         "name": name,
         "cron": schedule.cron,
@@ -21,5 +24,5 @@ def fields_of(name: str, schedule: Schedule, tick: Tick | None) -> dict[str, Any
         "note": None,
     }
     if tick and tick.rule != str(schedule.rule):
-        fields["note"] = f"an earlier rule, {tick.rule}, holds while any node has it"
+        fields["note"] = f"an earlier rule, {tick.rule}, applies until no live node has it"
     return fields

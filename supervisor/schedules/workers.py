@@ -1,9 +1,9 @@
 """Sends workers their scheduled messages, once for each tick in a whole cluster.
 
 The store has a row for each schedule. Every node that has the schedule sleeps until that row is due
-by the store's clock, and then asks for a `Strike`. That moves the row on and sends the message in
-one transaction, and only if the row is still as the node saw it. So one node wins, and there is no
-leader to lose.
+by the store's clock, and then submits a `Strike` command. That is a compare-and-swap: it advances
+the row and sends the message in one transaction, but only if the row is still as the node saw it.
+So exactly one node wins each tick, and no leader is needed.
 
 In a rolling deploy, nodes can have different rules under one name. Each node declares its rules
 with its lease. The row's rule stays in force while a live node declares it, and the other nodes
@@ -27,15 +27,16 @@ lazy from ..sessions.rules import commands as do
 lazy from ..sessions.rules.letters import Message, job_name
 lazy from ..store.port import StoreError
 
-# All are seconds until the next look at the store.
+# Seconds until the store is read again, in each case.
 _AFTER_LOSING = 0.05  # the winner may not have committed yet
 _AFTER_FAILURE = 0.5
 _STANDING_BY = 1.0
-_SHARED = 60.0  # at most, as a step of the server's clock can't be seen from here
+# The longest wait on a shared store, whose clock may step without this node noticing.
+_LONGEST_SHARED_WAIT = 60.0
 
 
 def declaration(config: Config) -> str:
-    """What a node tells the others of its schedules."""
+    """Returns the text that a node publishes with its lease: a line for each worker schedule."""
     return "\n".join(_line(name, str(one.rule)) for name, one in _for_workers(config).items())
 
 
@@ -45,8 +46,8 @@ class WorkerTimetable(Timetable):
         self._engine = engine
         self._store = engine.store
         self._schedules: dict[str, Schedule] = {}
-        self._declared = engine.lease.schedules  # as far as the store is known to have it
-        self._asked: set[str] = set()  # schedules whose Strike is not yet answered
+        self._declared = engine.lease.schedules  # the last declaration known to be in the store
+        self._in_flight: set[str] = set()  # schedules whose Strike is not yet answered
 
     def configure(self, config: Config) -> None:
         self._schedules = _for_workers(config)
@@ -60,32 +61,35 @@ class WorkerTimetable(Timetable):
         try:
             await self._declare()
             ticks = await self.ticks()
-            now, live, remembered = await self._engine.read(self._look_around)
+            now, live, remembered = await self._engine.read(self._read_cluster)
         except Unavailable, StoreError, TimeoutError:
             return _AFTER_FAILURE  # the committer reports the store's troubles
         if self._declared != self._engine.lease.schedules:  # there was a reload meanwhile
             return 0
-        waits = [_SHARED if self._store.shared and self._schedules else math.inf]
-        # In one order on every node, or two that add the same rows could deadlock.
-        for name in sorted((ticks.keys() | self._schedules.keys()) - self._asked):
+        waits = [_LONGEST_SHARED_WAIT if self._store.shared and self._schedules else math.inf]
+        # Every node uses the same order, or two nodes that add the same rows could deadlock.
+        for name in sorted((ticks.keys() | self._schedules.keys()) - self._in_flight):
             seen, schedule = ticks.get(name), self._schedules.get(name)
             if schedule is None:
                 if name not in remembered:
-                    self._ask(name, do.Strike(seen, None))
+                    self._submit(name, do.Strike(seen, None))
             elif seen and seen.rule != str(schedule.rule) and _line(name, seen.rule) in live:
                 waits.append(_STANDING_BY)
             elif plan := recurrence.replanned(name, schedule.rule, seen, now):
-                self._ask(name, do.Strike(seen, plan))
+                self._submit(name, do.Strike(seen, plan))
             elif (due := ticks[name]).next_at <= now:
                 message = self._message(schedule)
                 tick = recurrence.fired(schedule.rule, due, now, message.run)
-                self._ask(name, do.Strike(due, tick, message))
+                self._submit(name, do.Strike(due, tick, message))
             else:
                 waits.append(due.next_at - now)
         return min(waits)
 
     async def _declare(self) -> None:
-        """After a reload, before any row is touched. Others would take it for a stale one."""
+        """Publishes a changed declaration, by renewing the lease.
+
+        This must happen before any row is written, or other nodes would take that row for stale.
+        """
         lease = self._engine.lease
         declared = lease.schedules
         if self._store.shared and declared != self._declared:
@@ -93,13 +97,16 @@ class WorkerTimetable(Timetable):
                 await lease.renew()
         self._declared = declared
 
-    def _look_around(self) -> tuple[float, set[str], set[str]]:
-        """The time, the lines that other live nodes declare, and the names that any other does.
+    def _read_cluster(self) -> tuple[float, set[str], set[str]]:
+        """Returns the store's time, and what the other nodes declare.
 
-        It blocks. Call it after reading the rows, so that none was planned later than this time.
+        The first set has the lines that live nodes declare. The second has the names that any node
+        declares, live or not. This call blocks. Make it after reading the rows, so that no row was
+        planned later than the returned time.
         """
         if not self._store.shared:
-            return time.time(), set(), set()  # SQLite's own clock does not follow the wall clock
+            # The SQLite store's clock is monotonic, and schedules need the wall clock.
+            return time.time(), set(), set()
         others = [node for node in self._store.nodes.all() if node.id != self._engine.lease.node]
         now = self._store.now()
         lines = [(node, line) for node in others for line in node.schedules.splitlines()]
@@ -112,14 +119,18 @@ class WorkerTimetable(Timetable):
         body = codec.json(schedule.message, "the message", codec.message)
         return Message(key, run, body, node_time(), job=schedule.session is None)
 
-    def _ask(self, name: str, strike: do.Strike) -> None:
-        """It does not wait, as an application may keep one schedule's session locked for long."""
-        self._asked.add(name)
+    def _submit(self, name: str, strike: do.Strike) -> None:
+        """Submits the command without waiting for its commit.
+
+        An application's transaction may keep one schedule's session locked for a long time, and
+        that must not delay the other schedules.
+        """
+        self._in_flight.add(name)
         self._engine.commits.offer(strike, partial(self._answered, name))
 
     def _answered(self, name: str, outcome: object) -> None:
         def look_again() -> None:
-            self._asked.discard(name)
+            self._in_flight.discard(name)
             self._woken.set()
 
         if isinstance(outcome, bool):

@@ -1,4 +1,13 @@
-"""A child that runs a handler, and the channels to it."""
+"""A worker process, which runs a handler, and the supervisor's ends of the channels to it.
+
+Runs go to the process through a work queue. It also has six pipes: `control` carries frames such as
+cancels and credit, `replies` carries answers to steps and waits, and `lifeline` closes when the
+supervisor dies. In the other direction, `reports` carries events and results, `logs` carries the
+runs' log lines, and `answers` carries stacks.
+
+`WorkerChild` implements the `Channel` protocol of sessions/dispatch/channel.py, which documents
+most of its public methods.
+"""
 
 import asyncio
 import contextlib
@@ -28,9 +37,9 @@ from .stacks import Lanes, StackReader
 from .strays import Strays
 from .templates import Templates
 
-_PIPE = 2**18
-_LAST_WORDS = 1.0  # seconds for a hung process to give its stacks
-_QUITTING = 2.0  # seconds for an idle process to end by itself
+_PIPE_SIZE = 2**18
+_STACKS_TIMEOUT = 1.0  # seconds for a hung process to report its stacks
+_QUIT_TIMEOUT = 2.0  # seconds for an idle process to end by itself
 _TERMINATED = "it was sent SIGTERM"
 
 
@@ -56,11 +65,12 @@ class WorkerChild(Child):
         self._connected = False
         self._while_open = contextlib.ExitStack()
         self._decoder, self._log_decoder = wire.Decoder(), wire.Decoder()
-        self._farewell: tuple[Cause, str] = "stopped", "it was stopped"  # if it ends when idle
+        # The cause and message to report if the process is drained and then exits.
+        self._drain_reason: tuple[Cause, str] = "stopped", "it was stopped"
         self._is_draining = False
         self._stop_timeout = config.stop.timeout
-        self._trusted = True
-        self._last_stacks = ""  # if it was killed because it hung
+        self._trusted = True  # once False, the process's reports are ignored
+        self._last_stacks = ""  # the process's stacks, if it was killed because it hung
         self._loop = asyncio.get_running_loop()
         super().__init__(keeper, config, label, file, lineage, lineage.new_tag(worker=True))
 
@@ -85,7 +95,7 @@ class WorkerChild(Child):
             self._kill_after(grace, "stopped", "it was stopped before its runs had ended")
         return None
 
-    def outgrew(self, message: str) -> None:
+    def exceeded_memory(self, message: str) -> None:
         idle = self._is_idle and self.handled
         self.kill("recycled" if idle else "max_memory", message)
 
@@ -93,24 +103,25 @@ class WorkerChild(Child):
         return self._keeper.may_recycle()
 
     def dismiss(self, why: str) -> None:
-        if self.process and not self._is_draining and self._verdict is None:
+        if self.process and not self._is_draining and self._exit_reason is None:
             self.process.close()
-            self._farewell = "recycled", why
+            self._drain_reason = "recycled", why
             self._keeper.child_dismissed(self)
 
     def terminated(self) -> None:
         if not self.process:
             self.kill("signal", _TERMINATED)
         elif not self._is_draining:
-            self._farewell = "signal", _TERMINATED
+            self._drain_reason = "signal", _TERMINATED
             self._drain(self.process)
             late = f"{_TERMINATED}, and its runs did not end within stop.timeout"
             self._kill_after(self._stop_timeout, "signal", late)
 
     def end_strays(self, cut_short_from: float | None, running_from: float | None) -> None:
         if strays := self._strays.find(cut_short_from, running_from):
-            # One may be a helper that the handler keeps for later runs. So it is left to the runs
-            # that are using it, and no new run is given a process that has lost it.
+            # A stray may be a helper process that the handler keeps for later runs. So strays are
+            # killed here only if no run could be using them, and the worker process is replaced, so
+            # that no new run finds its helper missing.
             for process in strays if running_from is None else ():
                 send_signal(process, signal.SIGKILL)
             self.dismiss("a run that was cut short had left processes running")
@@ -123,18 +134,18 @@ class WorkerChild(Child):
         if self.process:
             self.process.close()
         if self._preloading and cause == "start_timeout":
-            # The template's time is up too. It is waited for, as it says where it hangs.
-            self._sentence(cause, f"{message}; {self.note}" if self.note else message)
+            # The template is timing out too. Keep waiting for it, as it reports where it hangs.
+            self._set_exit_reason(cause, f"{message}; {self.note}" if self.note else message)
         elif self._preloading:
-            self._sentence(cause, message, traceback)
+            self._set_exit_reason(cause, message, traceback)
             self._preloading.cancel()
-        if cause in ("watchdog", "start_timeout") and self._verdict is None:
-            self._sentence(cause, message)
-            self._trusted = False  # its runs are charged, whatever they do in the time left
+        if cause in ("watchdog", "start_timeout") and self._exit_reason is None:
+            self._set_exit_reason(cause, message)
+            self._trusted = False  # its runs are charged, even if they end before the kill
             self._signal(signal.SIGCONT)
             self._timers.append(asyncio.create_task(self._kill_with_its_stacks(cause, message)))
-            self._kill_after(_LAST_WORDS, cause, message)
-        elif cause == "exception" and self._verdict is None and self._is_idle:
+            self._kill_after(_STACKS_TIMEOUT, cause, message)
+        elif cause == "exception" and self._exit_reason is None and self._is_idle:
             self._quit(cause, message, traceback)
         else:
             super().kill(cause, message, traceback)
@@ -176,7 +187,7 @@ class WorkerChild(Child):
 
     def read_logs(self) -> None:
         try:
-            data = os.read(self._logs, _PIPE)
+            data = os.read(self._logs, _PIPE_SIZE)
             pieces = [one for one in self._log_decoder.feed(data) if type(one) is wire.LogPiece]
         except BlockingIOError:
             return
@@ -189,15 +200,15 @@ class WorkerChild(Child):
             self.process.receive_logs(pieces)
 
     async def _wait_for_preload(self) -> None:
-        """It has no process yet, so `kill` ends this wait instead."""
-        if self._verdict is None:
+        """Waits for the template. There is no process yet, so `kill` cancels this wait instead."""
+        if self._exit_reason is None:
             self._preloading = waiting = asyncio.create_task(self._templates.wait())
             await asyncio.wait([waiting])
             self._preloading = None
             if not waiting.cancelled() and (failure := waiting.result()):
-                self._sentence("start_failed", failure.message, failure.traceback)
-        if self._verdict:
-            raise OSError(self._verdict.message)
+                self._set_exit_reason("start_failed", failure.message, failure.traceback)
+        if self._exit_reason:
+            raise OSError(self._exit_reason.message)
 
     async def _launch(self, output: int) -> int:
         if self._setup.preload:
@@ -222,7 +233,7 @@ class WorkerChild(Child):
             self._forked = await self._templates.fork([output, *fds, *self._work.readers_ends])
         self._lineage.enter(self.tag, self._forked.pid, output)
         await self._forked.call(worker.main, self._setup, self.tag)
-        kernel.widen_pipe(self._reports, _PIPE)
+        kernel.widen_pipe(self._reports, _PIPE_SIZE)
         os.set_blocking(self._reports, False)
         self.listen(True)
         self._logs = logs.fileno()
@@ -236,9 +247,10 @@ class WorkerChild(Child):
         return self._forked.pid
 
     async def _reap(self) -> int | None:
-        # All that it wrote counts. A descendant may hold the pipe, so don't wait for its end.
+        # Read everything that the process wrote. Don't wait for EOF, because a descendant may still
+        # hold the pipe open.
         self.read_logs()
-        self._read(_PIPE * 8)
+        self._read(_PIPE_SIZE * 8)
         return await self._forked.reap()
 
     def _clean_up(self, exit: Exit) -> None:
@@ -249,7 +261,8 @@ class WorkerChild(Child):
             del self._control, self._replies
         self._connected = False
         if self.process:
-            self.process.close()  # first, as the queue shows which lined-up runs had begun
+            # Before the queue is closed, because the queue shows which lined-up runs had begun.
+            self.process.close()
         self._while_open.close()
         if self._work:
             self._work.close()
@@ -260,10 +273,11 @@ class WorkerChild(Child):
             self._templates.load_failed()
         if self.process:
             self.excused, self.has_served = self.process.died(exit), self.process.has_served
-        # It is as large as the largest frame, and this object waits for the cycle collector.
+        # Free the decoders now. Each has a buffer as large as the largest frame so far, and this
+        # object is in a reference cycle, so it is not freed until the garbage collector runs.
         del self._decoder, self._log_decoder
 
-    def _read(self, size: int = _PIPE) -> None:
+    def _read(self, size: int = _PIPE_SIZE) -> None:
         try:
             data = os.read(self._reports, size)
         except BlockingIOError:
@@ -271,7 +285,7 @@ class WorkerChild(Child):
         if not data:
             self.listen(False)
             if self.process:
-                self.process.close()  # it is dying, and a new run would be blamed
+                self.process.close()  # the process is dying, and a new run would be blamed
         elif self._trusted:
             try:
                 frames = list(self._decoder.feed(data))
@@ -286,8 +300,10 @@ class WorkerChild(Child):
             return self.process.receive(frames)
         for frame in frames:
             if isinstance(frame, wire.LoadFailed):
-                self._sentence("start_failed", f"can't load: {frame.summary}", frame.traceback)
-                self._kill_after(_QUITTING, "start_failed", "")
+                self._set_exit_reason(
+                    "start_failed", f"can't load: {frame.summary}", frame.traceback
+                )
+                self._kill_after(_QUIT_TIMEOUT, "start_failed", "")
             elif isinstance(frame, wire.Ready) and self._alive:
                 self._strays = Strays(self._lineage, self.tag)
                 self.process = self._scheduler.add(self, frame)
@@ -305,7 +321,7 @@ class WorkerChild(Child):
     async def _kill_with_its_stacks(self, cause: Cause, message: str) -> None:
         if self._alive and (found := await self._stacks.look(is_doomed=True)):
             self._last_stacks = text = stacks.traceback_of(found)
-            self._pass_on(text.encode(), text)
+            self._write_output(text.encode(), text)
         self.kill(cause, message)
 
     def _drain(self, process: Process) -> None:
@@ -315,11 +331,11 @@ class WorkerChild(Child):
 
     async def _quit_when_idle(self, process: Process) -> None:
         await process.idle.wait()
-        if self._verdict is None:
-            self._quit(*self._farewell)
+        if self._exit_reason is None:
+            self._quit(*self._drain_reason)
 
     def _quit(self, cause: Cause, message: str, traceback: str | None = None) -> None:
-        """It ends as a script does, so its `atexit` hooks run."""
-        self._sentence(cause, message, traceback)
+        """Asks the process to exit normally, so that its `atexit` hooks run."""
+        self._set_exit_reason(cause, message, traceback)
         self.submit([wire.Quit()])
-        self._kill_after(_QUITTING, cause, "")
+        self._kill_after(_QUIT_TIMEOUT, cause, "")

@@ -7,7 +7,7 @@ from supervisord_lite.runtime import wire
 
 
 class Downlink:
-    """It never blocks. What the pipe has no room for waits here."""
+    """Writes frames without blocking, and buffers whatever the pipe has no room for."""
 
     def __init__(self, fd: int) -> None:
         os.set_blocking(fd, False)
@@ -20,12 +20,12 @@ class Downlink:
         is_waiting = bool(self._unsent)
         self._unsent += self._encoder.frame(frame)
         if not is_waiting and not self._write():
-            self._loop.add_writer(self._fd, self._go_on)
+            self._loop.add_writer(self._fd, self._on_writable)
 
     def close(self) -> None:
         self._loop.remove_writer(self._fd)
 
-    def _go_on(self) -> None:
+    def _on_writable(self) -> None:
         if self._write():
             self._loop.remove_writer(self._fd)
 

@@ -1,7 +1,8 @@
 """Starts forkservers (runtime/forkserver.py), and asks them for processes.
 
-multiprocessing's own would block the event loop, import the application's `__main__` in every
-child, be shared with the application, and report its own death as its children's exit.
+The forkserver of `multiprocessing` is not used. It would block the event loop, import the
+application's `__main__` in every child, be shared with the application, and report its own death
+as its children's exit.
 """
 
 import asyncio
@@ -22,9 +23,9 @@ from ..processes.environment import inherited
 from ..processes.helpers import helper_command
 from ..processes.lineage import Lineage
 
-_ANSWER = 10.0  # seconds, which include starting the server on a loaded machine
-_QUICK_ANSWER = 2.0
-_STATUS_FOLLOWS = 0.25  # seconds after a process has ended
+_FIRST_ANSWER_TIMEOUT = 10.0  # seconds, which include starting the server on a loaded machine
+_ANSWER_TIMEOUT = 2.0
+_STATUS_TIMEOUT = 0.25  # seconds to wait for the exit status once a process has ended
 # Variables that the dynamic linker, the C library or the interpreter reads once, as it starts.
 _READ_AT_START = re.compile(r"(DY)?LD_|MALLOC_|GLIBC_|OPENSSL_|LC_|LANG$|TZ$|PYTHON(?!PATH$)")
 
@@ -32,27 +33,27 @@ type _Variables = frozendict[str, str]
 
 
 class Forked:
-    """A process that waits to be told what to do."""
+    """A newly forked process, which waits for `call` to tell it what to run."""
 
-    def __init__(self, pid: int, line: socket.socket) -> None:
+    def __init__(self, pid: int, connection: socket.socket) -> None:
         self.pid = pid
-        self._line = line
+        self._connection = connection
 
     async def call(self, function: Callable[..., None], *arguments: Any) -> None:
-        """The function also gets the descriptors that the process was forked with."""
-        with contextlib.suppress(OSError):  # it has died, which its caller will see
+        """Has the process call the function, which also gets the descriptors given to `fork`."""
+        with contextlib.suppress(OSError):  # the process has died, which the caller will notice
             call = pickle.dumps((function, arguments))
-            await asyncio.get_running_loop().sock_sendall(self._line, call)
-            self._line.shutdown(socket.SHUT_WR)
+            await asyncio.get_running_loop().sock_sendall(self._connection, call)
+            self._connection.shutdown(socket.SHUT_WR)
 
     async def reap(self) -> int | None:
-        """Call it once the process has ended. None if the server is gone or frozen."""
-        with self._line:
-            return await _read_number(self._line, _STATUS_FOLLOWS)
+        """Returns the ended process's exit status, or None if its forkserver is gone or frozen."""
+        with self._connection:
+            return await _read_number(self._connection, _STATUS_TIMEOUT)
 
 
 class Forkserver:
-    """It is started when it is needed, and again if it has died or does not answer."""
+    """One forkserver. It is started on demand, and restarted if it dies or does not answer."""
 
     def __init__(self, variables: _Variables, lineage: Lineage) -> None:
         self._variables = variables
@@ -60,7 +61,8 @@ class Forkserver:
         self._tag = lineage.new_tag(worker=False)
         self._process: subprocess.Popen[bytes] | None = None
         self._has_answered = False
-        self._turn = asyncio.Lock()  # a queue at the server would look like a server that is stuck
+        # One request at a time, because a request that queued at the server could time out.
+        self._fork_lock = asyncio.Lock()
         self._while_running = contextlib.ExitStack()
 
     def warm_up(self) -> None:
@@ -82,18 +84,18 @@ class Forkserver:
         self._lineage.enter(self._tag, self._process.pid)
 
     async def fork(self, fds: Sequence[int]) -> Forked:
-        async with self._turn:
+        async with self._fork_lock:
             for _ in range(3):
                 self.warm_up()
-                patience = _QUICK_ANSWER if self._has_answered else _ANSWER
-                if forked := await request_fork(self._requests, fds, patience):
+                timeout = _ANSWER_TIMEOUT if self._has_answered else _FIRST_ANSWER_TIMEOUT
+                if forked := await request_fork(self._requests, fds, timeout):
                     self._has_answered = True
                     return forked
                 self.close()
         raise OSError("the forkserver does not answer; see the supervisor's standard error")
 
     def close(self) -> None:
-        """The processes that it has forked go on."""
+        """Kills the forkserver. The processes that it has forked keep running."""
         self._while_running.close()
         if self._process:
             self._process.kill()
@@ -102,7 +104,10 @@ class Forkserver:
 
 
 class Forkservers:
-    """Workers share one, unless their `env` sets a variable that a process reads as it starts."""
+    """A node's forkservers.
+
+    Workers share one, unless their `env` sets a variable that is only read when a process starts.
+    """
 
     def __init__(self, lineage: Lineage) -> None:
         self._lineage = lineage
@@ -120,27 +125,27 @@ class Forkservers:
 
 
 async def request_fork(
-    requests: socket.socket, fds: Sequence[int], patience: float = _QUICK_ANSWER
+    requests: socket.socket, fds: Sequence[int], timeout: float = _ANSWER_TIMEOUT
 ) -> Forked | None:
-    """None if the server at the socket's other end has died, or does not answer in time."""
+    """Asks a forkserver for a process. Returns None if it has died or does not answer in time."""
     with contextlib.ExitStack() as unless_forked:
-        line, theirs = socket.socketpair()
-        unless_forked.enter_context(line).setblocking(False)
+        connection, theirs = socket.socketpair()
+        unless_forked.enter_context(connection).setblocking(False)
         with theirs, contextlib.suppress(ConnectionError):
             socket.send_fds(requests, [b"."], [theirs.fileno(), *fds])
-        pid = await _read_number(line, patience)
+        pid = await _read_number(connection, timeout)
         if pid is None:
             return None
         if pid < 0:
             raise OSError(f"can't start a process: {os.strerror(-pid)}")
         unless_forked.pop_all()
-        return Forked(pid, line)
+        return Forked(pid, connection)
 
 
-async def _read_number(line: socket.socket, timeout: float) -> int | None:
+async def _read_number(connection: socket.socket, timeout: float) -> int | None:
     try:
         async with asyncio.timeout(timeout):
-            data = await asyncio.get_running_loop().sock_recv(line, NUMBER.size)
+            data = await asyncio.get_running_loop().sock_recv(connection, NUMBER.size)
     except TimeoutError, ConnectionError:
         return None
     return int(NUMBER.unpack(data)[0]) if data else None

@@ -1,10 +1,12 @@
 """`run --reload`: restarts each worker whose code has changed.
 
-A worker's processes note the files that they load, each with its stamp at that moment
-(runtime/sources.py). Those files are polled, which also works on a folder that is mounted into a
-container. The notes are cleared before a restart, so they are always those of the latest attempt:
-if that fails, they include the file that has to be mended. If it hangs, the next change to
-one of them ends it.
+A worker's processes append each file that they load to a notes file, with a stamp that changes when
+the file does (runtime/sources.py). The supervisor polls those files, which also works on a folder
+that is mounted into a container.
+
+The notes are cleared before a restart, so they always describe the latest attempt to load. If that
+attempt fails, they include the file that has to be fixed. If it hangs, the next change to one of
+the files ends it.
 """
 
 import asyncio
@@ -22,7 +24,7 @@ from ..processes.tree import Tree
 
 log = logging.getLogger("supervisord_lite")
 
-_LOOK_EVERY = 0.2  # seconds
+_POLL_EVERY = 0.2  # seconds
 
 
 class Sources:
@@ -32,7 +34,8 @@ class Sources:
         self.notes = notes
         self._folders = {directory}
         self._loaded: set[tuple[str, Stamp]] = set()
-        self._modules: set[str] | None = None  # those in its folders, while it can't load
+        # After a failed load, the module files that were in the worker's folders then.
+        self._modules: set[str] | None = None
         self._last_seen: dict[str, Stamp] = {}
         self.clear()
 
@@ -44,12 +47,15 @@ class Sources:
             self.notes.unlink()
 
     def expect_new_modules(self) -> None:
-        """After a failed load: what mends that may be a file that does not exist yet."""
+        """Also watches for new modules, because the fix for a failed load may be a new file."""
         self._read_notes()
         self._modules = self._modules_now()
 
     def changed(self) -> list[str]:
-        """Nothing until two looks agree, as an editor or a checkout may be halfway through."""
+        """Returns the changed files, once two polls in a row agree on them.
+
+        An editor or a checkout may be halfway through its changes at any one poll.
+        """
         self._read_notes()
         now = {path: new for path, old in self._loaded if (new := stamp_of(path)) != old}
         if self._modules is not None:
@@ -66,7 +72,7 @@ class Sources:
             file.seek(self._read_up_to)
             while (line := file.readline()).endswith(b"\n"):
                 self._read_up_to += len(line)
-                with contextlib.suppress(ValueError, TypeError):  # cut short by a full disk
+                with contextlib.suppress(ValueError, TypeError):  # a full disk may truncate a line
                     path, stamp = json.loads(line)
                     self._loaded.add((path, stamp and tuple(stamp)))
                     self._folders.add(Path(path).parent)
@@ -82,33 +88,33 @@ class Reloader:
         self._restarting: dict[str, bool] = {}  # by worker, whether that restart is still wanted
 
     def watch(self, worker: str) -> Path:
-        """Returns the file in which its processes are to note their sources."""
+        """Starts watching a worker. Returns the file in which its processes list their sources."""
         self._sources[worker] = Sources(self._folder / f"{worker}.jsonl", self._directory)
         return self._sources[worker].notes
 
     async def run(self, tree: Tree) -> None:
         while True:
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(_POLL_EVERY)
             async with self._commands, asyncio.TaskGroup() as tasks:
-                while self._look(tree, tasks):  # a restart may hang, so the looking goes on
-                    await asyncio.sleep(_LOOK_EVERY)
+                while self._poll(tree, tasks):  # keep polling, because a restart may hang
+                    await asyncio.sleep(_POLL_EVERY)
 
-    def _look(self, tree: Tree, tasks: asyncio.TaskGroup) -> bool:
+    def _poll(self, tree: Tree, tasks: asyncio.TaskGroup) -> bool:
         """Restarts the workers whose code has changed. Returns True while any is restarting."""
         for worker in [one for one in tree.services.values() if one.kind == "worker"]:
             sources = self._sources[worker.name]
             if not worker.wanted:
-                sources.clear()  # its next start loads whatever is there
+                sources.clear()  # the worker's next start loads the current code anyway
             elif changed := sources.changed():
                 if worker.name in self._restarting:
-                    self._give_up_on(worker)
+                    self._abort_restart(worker)
                 else:
                     self._restarting[worker.name] = True
                     tasks.create_task(self._restart(worker, tree, changed))
         return bool(self._restarting)
 
-    def _give_up_on(self, worker: Service) -> None:
-        """Ends its restart, which is loading old code. A later look begins the next."""
+    def _abort_restart(self, worker: Service) -> None:
+        """Aborts a restart that is loading outdated code. A later poll starts a new one."""
         self._restarting[worker.name] = False
         for child in worker.children:
             if not child.settled.is_set():

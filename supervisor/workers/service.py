@@ -58,7 +58,7 @@ class WorkerService(Service):
 
     def changed(self, replica: Replica | None = None) -> None:
         serving, promoted = self._roster.processes("running"), self._promote_spares()
-        # Any of them may have been waiting for its turn to be recycled.
+        # Any of the serving replicas may have been waiting for its turn to be recycled.
         concerns_all = replica is None or (self.config.max_runs and self.may_recycle())
         for one in list(serving) if concerns_all else [*promoted, replica]:
             if one in serving and isinstance(child := one.child, WorkerChild) and child.process:
@@ -83,24 +83,25 @@ class WorkerService(Service):
 
     async def restart(self, replicas: list[Replica], *, now: bool = False) -> None:
         if replicas:
-            self._retire_templates()  # a module may have read more than code as it was imported
+            # Preload again, because a module may have read data files when it was imported.
+            self._retire_templates()
         await super().restart(replicas, now=now)
 
     async def stacks(self) -> list[dict[str, Any]]:
-        """Of each of its processes, with those that are loading or on their way out."""
+        """Returns the stacks of all the worker's processes, even those loading or stopping."""
         children = [one for one in self.children if isinstance(one, WorkerChild) and one.pid]
         children.sort(key=lambda child: (child.label, child.started_at))
         return await asyncio.gather(*(child.describe_stacks() for child in children))
 
     def _promote_spares(self) -> list[Replica]:
-        """Each spare that is ready swaps seats with a replica that is not. Returns those spares."""
+        """Swaps each ready spare with a replica that is down. Returns the promoted spares."""
         lost = chain.from_iterable(map(self._roster.processes, _OUT_OF_SERVICE))
         pairs = list(zip(self._roster.spares("running"), lost, strict=False))
         for spare, replica in pairs:
             log.info("%s takes over as %s", self._label(spare), self._label(replica))
             replica.seat, spare.seat = spare.seat, replica.seat
             for moved in (replica, spare):
-                self._roster.file(moved)
+                self._roster.update(moved)
                 if moved.child:
                     moved.child.label = self._label(moved)
         return [spare for spare, _ in pairs]
@@ -115,7 +116,7 @@ class WorkerService(Service):
         )
 
     def _templates_for(self, setup: wire.Setup) -> Templates:
-        if not (self._templates and self._templates.suit(setup)):
+        if not (self._templates and self._templates.are_current_for(setup)):
             self._retire_templates()
             server = self._forkservers.for_env(self.config.env)
             self._templates = Templates(self.name, setup, server, self._new_template)
@@ -136,7 +137,7 @@ class WorkerService(Service):
         child = self.launch(replica)
         await child.settled.wait()
         if child.exit:
-            problem = f"the new code of {self.name} did not start, so the old goes on"
+            problem = f"the new code of {self.name} did not start, so the old code keeps running"
             raise Error("start_failed", f"{problem}: {child.exit.message}")
         child.label = self._label(replica)  # its seat may have changed while it loaded
         if replica.state in ("stopping", "stopped"):
@@ -150,7 +151,7 @@ def setup_of(config: Config, name: str, worker: Worker, index: int) -> wire.Setu
     return wire.Setup(
         worker.handler,
         worker.options,
-        os.path.realpath(config.directory),  # it keeps the release that is current now
+        os.path.realpath(config.directory),  # pins the process to the release that is current now
         shared | worker.env,
         worker.concurrency,
         config.settings.limits.codec,

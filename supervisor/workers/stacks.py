@@ -1,8 +1,8 @@
 """Asks a worker process where its threads and tasks are. runtime/stacks.py is the other end.
 
 The process answers by itself if it can get the GIL. If it can't, it is signalled, and faulthandler
-writes its threads' stacks. That comes second because faulthandler takes no lock: it can crash a
-process whose threads are running Python code, and they are not while C code holds the GIL.
+writes its threads' stacks. That is only the fallback, because faulthandler takes no lock and can
+crash a process whose threads are running Python code. While C code holds the GIL, none of them is.
 """
 
 import asyncio
@@ -20,17 +20,18 @@ from supervisord_lite.runtime.serving import lane_of
 from supervisord_lite.runtime.wire import Answerer, Stack
 
 # These are seconds.
-_ROUND = 0.5  # over which the threads' use of the CPU is compared
-_TICK = 0.01  # in which that is counted
-_PATIENCE = 5.0  # for a process in which many threads take turns with the GIL
-_DUMP_ENDS = 0.1  # of silence; faulthandler does not mark the end
+_ROUND = 0.5  # the period over which the threads' CPU use is compared
+_TICK = 0.01  # the unit in which the kernel counts CPU time
+_PATIENCE = 5.0  # the longest wait, for a process whose many threads contend for the GIL
+_DUMP_ENDS = 0.1  # this much silence ends a dump, as faulthandler does not mark the end
 _THREAD = re.compile(
     r"(?:Current t|T)hread 0x([0-9a-f]+) (?:\[(.*)\] )?\(most recent call first\):"
 )
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?+) in (.*)')
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 
-type Lanes = Mapping[int, tuple[str, str]]  # the session and the run in each
+# The session and the run in each lane (runtime/serving.py).
+type Lanes = Mapping[int, tuple[str, str]]
 
 
 class StackReader:
@@ -45,7 +46,7 @@ class StackReader:
         self._dump: list[str] = []
         self._heard_at = 0.0
         self._answer: list[Stack] | None = None
-        self._over = asyncio.Event()  # it has answered, or ended
+        self._over = asyncio.Event()  # set once the process has answered or ended
         self._looking: asyncio.Task[list[Stack]] | None = None
         self._is_closed = False
         self._loop = asyncio.get_running_loop()
@@ -53,9 +54,9 @@ class StackReader:
         self._loop.add_reader(fd, self._read)
 
     def look(self, *, is_doomed: bool = False) -> asyncio.Future[list[Stack]]:
-        """It is asked before this returns. The list is empty if there is no answer.
+        """Requests the stacks at once, and returns a future of them: empty if there is no answer.
 
-        One that is about to be killed is not waited for long.
+        Set `is_doomed` if the process is about to be killed, which shortens the wait.
         """
         if self._looking is None or self._looking.done():
             self._answer, self._dump = None, []
@@ -76,7 +77,7 @@ class StackReader:
         give_up_at, used = time.monotonic() + patience, _cpu_of_threads(self._pid)
         while not self._over.is_set() and (left := give_up_at - time.monotonic()) > 0:
             await self._pause(min(left, _ROUND))
-            if self._over.is_set() or _is_held(used, used := _cpu_of_threads(self._pid)):
+            if self._over.is_set() or _gil_is_held(used, used := _cpu_of_threads(self._pid)):
                 break
         if self._answer or not self._answerer:
             return self._answer or []
@@ -96,7 +97,7 @@ class StackReader:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._over.wait(), seconds)
         if not self._is_closed:
-            self._read()  # this loop may have been held up
+            self._read()  # if the event loop was delayed, the answer may be waiting unread
 
     def _read(self) -> None:
         try:
@@ -132,7 +133,7 @@ def _cpu_of_threads(pid: int) -> dict[int, float]:
     return {}
 
 
-def _is_held(before: dict[int, float], after: dict[int, float]) -> bool:
+def _gil_is_held(before: dict[int, float], after: dict[int, float]) -> bool:
     """Whether the GIL seems to stay with one thread: no thread has been at work, or only one.
 
     Otherwise many are taking turns with it, and the one that answers has yet to get its turn.
@@ -143,7 +144,10 @@ def _is_held(before: dict[int, float], after: dict[int, float]) -> bool:
 
 
 def _parsed(dump: list[str], lanes: Lanes, answerer: int) -> list[Stack]:
-    """faulthandler gives the newest thread first, and each one's innermost call."""
+    """Parses a faulthandler dump, leaving out the thread that answers requests for stacks.
+
+    faulthandler lists the newest thread and the innermost call first. Both orders are reversed.
+    """
     stacks: dict[int, Stack] = {}
     stack = Stack("", [])
     for line in dump:
@@ -159,7 +163,7 @@ def _parsed(dump: list[str], lanes: Lanes, answerer: int) -> list[Stack]:
 
 
 def _unescaped(text: str) -> str:
-    """faulthandler writes ASCII. A lone surrogate stays as it is, since it can't be encoded."""
+    """Decodes faulthandler's ASCII escapes, except lone surrogates, which UTF-8 can't encode."""
 
     def character(escape: re.Match[str]) -> str:
         return escape[0] if 0xD800 <= (code := int(escape[1][1:], 16)) < 0xE000 else chr(code)

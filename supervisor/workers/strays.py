@@ -13,7 +13,7 @@ from ..processes.lineage import Lineage
 
 
 class Strays:
-    """Make it once the handler has loaded. Times are monotonic."""
+    """Tracks one worker process's suspects. Create it once the handler has loaded."""
 
     def __init__(self, lineage: Lineage, tag: int) -> None:
         self._lineage = lineage
@@ -22,7 +22,12 @@ class Strays:
         self._suspects: set[int] = set()
 
     def find(self, cut_short_from: float | None, running_from: float | None) -> list[Process]:
-        """Takes the earliest start of the attempts just cut short, and of those that go on."""
+        """Returns the strays. Call it whenever attempts have ended.
+
+        `cut_short_from` is the earliest start of the attempts that were just cut short, and
+        `running_from` that of the attempts still running. Each is a monotonic time, or None if
+        there are no such attempts.
+        """
         if cut_short_from is None and not self._suspects:
             return []
         suspects = [

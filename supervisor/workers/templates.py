@@ -7,7 +7,7 @@ A *template* (runtime/template.py) is a forkserver of one worker's. There can be
    and has said what else it imported (runtime/import_watch.py). Nothing waits for it, and if it
    fails the worker does without.
 
-A process imports whatever its template has not, so it is always correct to fork it from an earlier
+A process imports what its template has not, so it is always correct to fork it from an earlier
 template or from the plain forkserver. That is done when a template is unsafe to fork, or is gone.
 """
 
@@ -27,14 +27,14 @@ from supervisord_lite.runtime.template import Answer, Imported, ImportFailed, Un
 from ..config import Worker
 from ..core.exits import Cause, Exit
 from ..forks import withheld
-from ..processes.child import Child, Unkept
+from ..processes.child import Child, NullKeeper
 from ..processes.lineage import Lineage
 from ..processes.output import LogFile
 from .forkserver import Forked, Forkserver, request_fork
 
 log = logging.getLogger("supervisord_lite")
 
-_LAST_WORDS = 0.2  # seconds for a hung template to write its stack
+_STACKS_TIMEOUT = 0.2  # seconds for a hung template to write its stack
 
 
 type Forker = Callable[[Sequence[int]], Awaitable[Forked]]
@@ -55,17 +55,17 @@ class Template(Child):
         self._setup = setup
         self._batches = batches
         self._fork_it = fork_it
-        self._turn = asyncio.Lock()
+        self._fork_lock = asyncio.Lock()
         self._requests: socket.socket | None = None
         self._while_open = contextlib.ExitStack()
-        super().__init__(Unkept(), config, label, file, lineage, lineage.new_tag(worker=False))
+        super().__init__(NullKeeper(), config, label, file, lineage, lineage.new_tag(worker=False))
 
     @property
     def can_fork(self) -> bool:
-        return self.ready_at is not None and self._alive and self._verdict is None
+        return self.ready_at is not None and self._alive and self._exit_reason is None
 
     async def fork(self, fds: Sequence[int]) -> Forked | None:
-        async with self._turn:
+        async with self._fork_lock:
             if not (self.can_fork and self._requests):
                 return None
             if not (forked := await request_fork(self._requests, fds)):
@@ -73,19 +73,22 @@ class Template(Child):
             return forked
 
     def stop(self, grace: float | None) -> None:
-        """With no `grace`, it stays to report its forks' exit statuses, and ends after the last."""
+        """Kills the template or, if it is ready and `grace` is None, only stops it forking.
+
+        It then stays to report the exit statuses of its forks, and ends after the last of them.
+        """
         if grace is None and self.ready_at is not None and self._requests:
-            self._sentence("stopped", "it was stopped")
+            self._set_exit_reason("stopped", "it was stopped")
             with contextlib.suppress(OSError):
                 self._requests.shutdown(socket.SHUT_WR)
         else:
             self.kill("stopped", "it was stopped")
 
     def kill(self, cause: Cause, message: str, traceback: str | None = None) -> None:
-        if cause == "start_timeout" and self._verdict is None:
-            self._sentence(cause, message)
+        if cause == "start_timeout" and self._exit_reason is None:
+            self._set_exit_reason(cause, message)
             self._signal(signal.SIGUSR2)  # faulthandler writes where it hangs
-            self._kill_after(_LAST_WORDS, cause, message)
+            self._kill_after(_STACKS_TIMEOUT, cause, message)
         else:
             super().kill(cause, message, traceback)
 
@@ -131,7 +134,7 @@ type MakeTemplate = Callable[[wire.Setup, list[list[str]], Forker], Template]
 
 
 class Templates:
-    """Those of one version of a worker's code and settings."""
+    """The named and learned templates for one version of a worker's code and settings."""
 
     def __init__(self, name: str, setup: wire.Setup, server: Forkserver, make: MakeTemplate):
         self._name = name
@@ -140,7 +143,7 @@ class Templates:
         self._make = make
         self._named: Template | None = None
         self._learned: Template | None = None
-        self._may_fork = True  # what `preload` names is not known to be unsafe
+        self._may_fork = True  # False once retired, or if `preload` is unsafe to fork
         self._may_learn = True
 
     @property
@@ -149,8 +152,8 @@ class Templates:
         is_loading = self._named and not self._named.settled.is_set()
         return ", ".join(self._setup.preload or ()) if is_loading else None
 
-    def suit(self, setup: wire.Setup) -> bool:
-        """False if the settings, the release or the code on disk have changed."""
+    def are_current_for(self, setup: wire.Setup) -> bool:
+        """Returns False if the settings, the release or the code on disk have changed."""
         answers = [one.answer for one in (self._named, self._learned) if one and not one.exit]
         return setup == self._setup and all(
             answer.is_current() for answer in answers if isinstance(answer, Imported)
@@ -180,7 +183,7 @@ class Templates:
         return await self._server.fork(fds)
 
     def learn(self, imports: wire.Imports) -> None:
-        """Takes what a process imported before it was ready."""
+        """Starts the learned template, given the modules that a process imported as it loaded."""
         if not self._may_learn or (self._learned and not self._learned.exit):
             return
         if imports.left_out and not self._learned:
@@ -192,14 +195,18 @@ class Templates:
             self._watching = asyncio.create_task(self._watch(self._learned))
 
     def load_failed(self) -> None:
-        """The handler may need to do something before its libraries are imported."""
+        """Gives up the learned template, after a process has failed to load.
+
+        The template may be the cause, if the handler must do something before it imports its
+        libraries.
+        """
         if self._learned and self._learned.can_fork:
             self._learned.stop(None)
             self._may_learn = False
-            self._warn("a process that was forked with them failed to load")
+            self._warn("a process with preloaded imports failed to load")
 
     def retire(self) -> None:
-        """The processes that they have forked go on."""
+        """Stops using the templates. The processes that they have forked keep running."""
         self._may_fork = self._may_learn = False
         for one in filter(None, (self._named, self._learned)):
             one.stop(None)

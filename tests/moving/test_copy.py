@@ -175,7 +175,7 @@ def test_another_users_folder_is_left_to_them(node, target):
     need(os.geteuid() == 0, "root, to give a folder away")
     fill(node)
     shutil.chown(state_of(node), "nobody")
-    assert "Run this as them" in fails(node, "copy", target["store"])
+    assert "as that user" in fails(node, "copy", target["store"])
 
 
 def test_what_a_node_stores_after_an_interrupted_copy_is_in_the_next(node, target):

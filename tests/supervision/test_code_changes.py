@@ -53,10 +53,10 @@ def test_only_the_worker_that_loaded_a_changed_file_is_restarted(make_node):
 def test_the_old_code_serves_until_the_new_is_mended(make_node):
     node = watching(make_node)
     save(node, "words.py", "WORD = = 'two'")
-    wait_for(lambda: "so the old goes on: can't load: SyntaxError" in node.log)
+    wait_for(lambda: "old code keeps running: can't load: SyntaxError" in node.log)
     assert node.ask("app/s") == "one"
     save(node, "words.py", "from fresh import WORD")
-    wait_for(lambda: "so the old goes on: can't load: ModuleNotFoundError" in node.log)
+    wait_for(lambda: "old code keeps running: can't load: ModuleNotFoundError" in node.log)
     save(node, "fresh.py", "WORD = 'three'")
     wait_for(lambda: node.ask("app/s") == "three")
 
