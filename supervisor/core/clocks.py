@@ -18,17 +18,17 @@ if TYPE_CHECKING:
         def __float__(self) -> float: ...
 
     class NodeTime(_Instant):
-        """By the wall clock of one node: for durations within an attempt, and for display."""
+        """A time by one node's wall clock. Used for durations within an attempt, and display."""
 
     class StoreTime(_Instant):
-        """By the store's wall clock: for queue time, deadlines, leases and retention."""
+        """A time by the store's clock. Used for queue time, deadlines, leases and retention."""
 
 else:
     NodeTime = StoreTime = float
 
 
 def skew(node: NodeTime, store: StoreTime) -> float:
-    """How far the node's clock is ahead. A gauge, and never an input to a decision."""
+    """Seconds by which the node's clock is ahead of the store's. It is reported, never acted on."""
     return float(node) - float(store)
 
 

@@ -6,16 +6,16 @@ from typing import Literal
 from msgspec import Struct
 
 Cause = Literal[
-    "exit",  # by itself
-    "signal",  # from outside, or a fault
+    "exit",  # the process exited by itself
+    "signal",  # a signal from outside, or a fault such as SIGSEGV
     "exception",  # a handler raised
     "start_failed",
     "start_timeout",
     "watchdog",
     "max_memory",
-    "recycled",  # max_runs, or max_memory while idle
+    "recycled",  # it reached max_runs, or max_memory while idle
     "interrupted",  # a run ignored a cancel, or the node lost its lease
-    "stopped",  # on request
+    "stopped",  # the supervisor was asked to stop it
 ]
 
 
@@ -27,9 +27,9 @@ class Exit(Struct, kw_only=True):
     code: int | None = None
     signal: str | None = None
     uptime_s: float = 0
-    run: str | None = None  # the one that was charged
+    run: str | None = None  # the run that was charged for this exit
     traceback: str | None = None
-    output: str = ""  # its last lines
+    output: str = ""  # the last lines of the process's output
 
 
 def signal_name(number: int) -> str:

@@ -1,4 +1,4 @@
-"""What an idempotency key may be. The node and its clients hold to the same rule."""
+"""Validates idempotency keys. The node and its clients apply the same rule."""
 
 from .errors import BadRequest
 

@@ -1,4 +1,4 @@
-"""The states of a process and of a run, and the steps between them."""
+"""The states of a process and of a run, and the legal transitions between them."""
 
 from typing import Literal, get_args
 
@@ -30,5 +30,5 @@ def step[State: (ProcessState, RunStatus)](
     table: dict[State, set[State]], old: State, new: State
 ) -> State:
     if new != old and new not in table[old]:
-        raise RuntimeError(f"nothing goes from {old} to {new}")
+        raise RuntimeError(f"illegal state transition from {old} to {new}")
     return new

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 def start_after(
     needs: Mapping[str, Iterable[str]], sequences: Iterable[Sequence[Sequence[str]]]
 ) -> dict[str, set[str]]:
-    """For each service, those that come before it.
+    """Returns, for each service, the services that must start before it.
 
-    `needs` has no cycle. In a sequence each step comes after the one before it, except where
-    that would contradict what is already settled.
+    `needs` maps each service to its dependencies, and has no cycle. Each of `sequences` is an
+    ordered group, as a list of steps that each hold some services. A step starts after the step
+    before it, except where that would contradict a dependency or an earlier ordering.
     """
     after = {name: set(others) for name, others in needs.items()}
     for steps in sequences:
@@ -21,7 +22,10 @@ def start_after(
 
 
 def reachable(links: Mapping[str, Iterable[str]], names: Iterable[str]) -> list[str]:
-    """These and all that they lead to, each after all that it leads to."""
+    """Returns `names` and every name that is reachable from them through `links`.
+
+    The order is topological: each name comes after all the names that it links to.
+    """
     found: dict[str, None] = {}
     stack = [(name, False) for name in reversed(list(names))]
     while stack:

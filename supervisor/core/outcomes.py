@@ -1,4 +1,4 @@
-"""Turns a run's terminal event, or a broken limit, into what its caller gets."""
+"""Turns a run's terminal event, or a violated limit, into the caller's result or error."""
 
 from typing import Any
 
@@ -11,14 +11,14 @@ from .records import Batch
 
 
 def result_of(name: str, data: Any) -> Any:
-    """The result in a terminal event. Raises RunFailed or RunCancelled for the other two."""
+    """Returns the result in a `done` event. Raises RunFailed or RunCancelled for other endings."""
     if name == DONE:
         return data
     raise error_of(name, data)
 
 
 def raw_result_of(end: Batch) -> bytes:
-    """The same, as JSON. A large result is not decoded."""
+    """Like `result_of`, but returns the result as JSON, so that a large one is never decoded."""
     result: bytes = result_of(end.name, end.data if end.name == DONE else decode_json(end.data))
     return result
 

@@ -1,4 +1,4 @@
-"""What the store keeps. A session's key is "worker/name"."""
+"""The records that the store keeps. A session's key is "worker/name"."""
 
 import sys
 
@@ -11,7 +11,8 @@ from .clocks import NodeTime, StoreTime
 from .lifecycles import RunStatus
 from .suspicion import Cohort
 
-# What a parked run may be waiting for, besides its own waits. Only the time ends these two.
+# The values of `Session.waiting_for` for a run that is parked by something other than one of its
+# own waits. Both end only when their time comes; no signal or answer wakes the run.
 BACKOFF, RETRY = "backoff", "retry"
 
 
@@ -19,7 +20,7 @@ class Session(Struct, gc=False):
     key: str
     worker: str
     version: int = 0  # counts the writes, so that an older copy can be told from a newer
-    # The log holds the ids in [first_id, next_id), and the runs are numbered likewise.
+    # The log holds the event ids in [first_id, next_id). Runs are numbered [first_seq, next_seq).
     first_id: int = 0
     next_id: int = 0
     first_seq: int = 0
@@ -29,7 +30,7 @@ class Session(Struct, gc=False):
     pending_bytes: int = 0
     handled: int = 0
     restarts: int = 0
-    state_version: int = 0  # 0: no state
+    state_version: int = 0  # 0 if the session has no state
     # The node that may run the session, under a claim whose number is never given out again.
     owner: str | None = None
     claim: int = 0
@@ -40,14 +41,14 @@ class Session(Struct, gc=False):
     # set, the first open run is parked, and `runnable_at` is the latest time to wake it.
     runnable_at: StoreTime | None = None
     waiting_for: str | None = None
-    sweep_at: StoreTime | None = None  # when the oldest run that is kept ended
-    job: bool = False  # it was made for one message, and is removed with its events
+    sweep_at: StoreTime | None = None  # when the oldest retained run ended; retention goes by this
+    job: bool = False  # the session was made for one message, and is removed when its events expire
     has_deliveries: bool = False  # the mailbox is full, and deliveries wait for room in it
     wakeups: int = 0  # counts the signals and answers that have come for its runs' waits
-    timers: int = 0  # its delayed sends and runs that are not yet due
+    timers: int = 0  # the number of its delayed sends and runs that are not yet due
     timer_bytes: int = 0
-    priority: int = 0  # the highest among its open runs
-    outranked: int = 0  # its open runs that have a lower one
+    priority: int = 0  # the highest priority among its open runs
+    outranked: int = 0  # the number of its open runs with a priority below `priority`
     used_at: StoreTime | None = None  # when one of its runs was last accepted or ended
 
     @property
@@ -56,7 +57,7 @@ class Session(Struct, gc=False):
 
     @property
     def is_parked(self) -> bool:
-        """As users see it: a run that is backing off is shown as waiting."""
+        """Whether users see the session as parked. A run in backoff is shown as waiting instead."""
         return self.waiting_for not in (None, BACKOFF)
 
     @property
@@ -69,20 +70,27 @@ class Session(Struct, gc=False):
 
     @property
     def waiting(self) -> int:
-        """The messages in its mailbox. A run that is claimed or parked has left the mailbox."""
+        """The number of messages in the mailbox. A claimed or parked run is not counted."""
         has_left = self.waiting_for is not None or (self.owner is not None and not self.revoked)
         return max(self.pending - has_left, 0)
 
     def room(self, mailbox: int) -> int:
-        """How many more messages fit in a mailbox of that size. Deliveries have the first pick."""
+        """How many more messages fit in a mailbox of that size. Waiting deliveries go first."""
         return 0 if self.has_deliveries else mailbox - self.waiting
 
     def has(self, run: Run) -> bool:
-        """A deleted session's runs stay in the store until retention reaches them."""
+        """Whether the run belongs to this session, and not to a deleted one of the same name.
+
+        A deleted session's runs stay in the store until retention removes them.
+        """
         return run.key == self.key and run.seq >= self.first_seq
 
     def has_events_of(self, run: Run) -> bool:
-        """A failed run is kept for longer than its events. Its idempotency key goes with those."""
+        """Whether the run belongs to this session, and its events have not expired.
+
+        A failed run is kept for longer than its events. Its idempotency key expires with the
+        events.
+        """
         return self.has(run) and (run.last_id is None or run.last_id >= self.first_id)
 
 
@@ -90,22 +98,23 @@ class Run(Struct, gc=False):
     id: str
     key: str
     seq: int
-    size: int  # of the message
+    size: int  # the message's size in bytes
     idempotency: str | None = None
-    digest: bytes | None = None  # of the message, if it has an idempotency key
-    retry_of: str | None = None  # the dead letter that it was made from
-    deadline: StoreTime | None = None  # the caller's
+    digest: bytes | None = None  # the message's hash, if the run has an idempotency key
+    retry_of: str | None = None  # the dead letter that this run retries
+    deadline: StoreTime | None = None  # set by the caller
     accepted: NodeTime | None = None
     submitted: StoreTime | None = None
-    due_at: StoreTime | None = None  # if it was sent with a delay
-    asker: str | None = None  # the session whose run waits for its result
-    caller: str | None = None  # the node of the one client that can read it, if there is only one
+    due_at: StoreTime | None = None  # when the run may start, if it was sent with a delay
+    asker: str | None = None  # the session whose run is waiting for this run's result
+    # Set if only one client can read the run: the id of the node that this client is connected to.
+    caller: str | None = None
     priority: int = 0
     traceparent: str | None = None
-    # The fields from here on change.
+    # The fields above are fixed when the run is accepted. The fields below change.
     status: RunStatus = "waiting"
     attempts: int = 0
-    times_out_at: StoreTime | None = None  # by `run_timeout`, from its first attempt
+    times_out_at: StoreTime | None = None  # the first attempt's start plus `run_timeout`
     first_id: int | None = None
     last_id: int | None = None
     dead: bool = False  # listed as a dead letter
@@ -115,8 +124,8 @@ class Run(Struct, gc=False):
     finished: NodeTime | None = None
     claimed: StoreTime | None = None
     settled: StoreTime | None = None
-    has_steps: bool = False  # or waits, or signals
-    waking: bool = False  # it was parked by a wait, so its next pass is not a new attempt
+    has_steps: bool = False  # the run has stored steps, waits or signals
+    waking: bool = False  # a wait parked the run, so its next pass is not a new attempt
 
     @property
     def ended(self) -> bool:
@@ -129,18 +138,19 @@ class Outcome(Struct, gc=False):
     run: str
     key: str
     status: RunStatus
-    last_id: int | None  # None: it has not ended
-    size: int | None  # of its terminal event's data, if that is kept
+    last_id: int | None  # None if the run has not ended
+    size: int | None  # the size of the terminal event's data, if that event is still stored
     data: bytes | None
 
 
 class Checkpoint(Struct, gc=False):
     run: str
     progress: bytes
-    tail_from: int  # the run's events from this id on came after it
-    logged: int  # bytes of events before it
-    steps_from: int = 0  # the run's steps from this number on came after it
-    steps_ahead: bytes | None = None  # and so did those in this JSON list of names
+    tail_from: int  # the run's events from this id on came after the checkpoint
+    logged: int  # bytes of events that the run logged before the checkpoint
+    steps_from: int = 0  # the run's steps from this number on came after the checkpoint
+    # A JSON list of the names of further steps that a pass from this checkpoint is given.
+    steps_ahead: bytes | None = None
 
 
 class Step(Struct, gc=False):
@@ -152,13 +162,14 @@ class Step(Struct, gc=False):
     kind: wire.Kind
     status: wire.Status
     parent: str | None = None
-    turn: int = 0  # it rises in the order that a run's steps finish
-    first_id: int | None = None  # none of its events has a lower one; None: it has none to void
+    turn: int = 0  # increases in the order in which the run's steps finish
+    # A lower bound on the ids of the step's events, or None if it has no events to void.
+    first_id: int | None = None
     due_at: StoreTime | None = None
-    answered: bool = False  # the signal or the results came while it waited
+    answered: bool = False  # the wait's signal or results arrived while it was waiting
     started: NodeTime | None = None
     finished: NodeTime | None = None
-    result: bytes | None = None  # or the error
+    result: bytes | None = None  # the step's result, or its error if it failed
 
     @property
     def for_the_handler(self) -> wire.Step:
@@ -168,7 +179,7 @@ class Step(Struct, gc=False):
 
 
 class Signal(Struct, gc=False):
-    """One that its run has yet to take."""
+    """A signal that has arrived, and that no wait of its run has consumed yet."""
 
     run: str
     name: str
@@ -177,23 +188,26 @@ class Signal(Struct, gc=False):
 
 
 class Ask(Struct, gc=False):
-    """One message of an ask or a map, and in time its answer. It belongs to the run that asked."""
+    """One message of an ask or a map, and later its answer. It belongs to the asking run."""
 
-    run: str  # the one that the message becomes
+    run: str  # the id of the run that the message becomes
     key: str
-    asker: str  # the run
+    asker: str  # the id of the asking run
     asker_key: str
-    name: str  # of the wait
-    place: int
-    status: str = "open"  # then the run's ending, or "abandoned"
-    answer: bytes | None = None  # its terminal event's data
+    name: str  # the name of the asking run's wait
+    place: int  # the message's index among the messages of that wait
+    status: str = "open"  # later the asked run's final status, or "abandoned"
+    answer: bytes | None = None  # the data of the asked run's terminal event
 
 
 class Notice(Struct, gc=False):
-    """For a session that its sender may not have locked: an answer to an ask, or else a cancel."""
+    """A note for a session that the sending transaction may not have locked.
+
+    With a `status` it carries the answer to an ask. Without one, it cancels the asked run.
+    """
 
     key: str
-    run: str  # the one that was asked
+    run: str  # the run that was asked
     status: str | None = None
     size: int = 0
     answer: bytes | None = None
@@ -201,12 +215,12 @@ class Notice(Struct, gc=False):
 
 
 class Timer(Struct, gc=False):
-    """A message that is not yet due. The body is read apart."""
+    """A message that is not yet due. Its body is read separately."""
 
-    key: str  # the session that it belongs to
-    name: str | None  # its key there
-    target: str | None  # None: that session has been deleted
-    run: str | None  # if it is a caller's message, which is stored as a delayed run
+    key: str  # the session that owns the timer
+    name: str | None  # the timer's key within that session, if it has one
+    target: str | None  # the session to send to, or None if that has been deleted
+    run: str | None  # set for a caller's message, which is stored as a delayed run
     due_at: StoreTime
     size: int
     traceparent: str | None = None
@@ -216,17 +230,18 @@ class Timer(Struct, gc=False):
 class Crashes(Struct, frozen=True, omit_defaults=True, gc=False):
     """What a run remembers of its attempts that crashed. It is stored as JSON."""
 
-    total: int = 0  # that were charged to it
-    streak: int = 0  # of those, since it last made progress
+    total: int = 0  # crashes that were charged to the run
+    streak: int = 0  # charged crashes since the run last made progress
     recent: tuple[float, ...] = ()  # their times by the store's clock, for `restart.within`
-    raised: bool = False  # one of them was an exception
-    cohort: Cohort | None = None  # if it is suspected of killing a shared process
-    summary: str | None = None  # of the last that was charged, or of the timeout that ended it
+    raised: bool = False  # at least one crash was an exception
+    cohort: Cohort | None = None  # set if the run is suspected of killing a shared process
+    # Describes the last charged crash, or the timeout that ended the run.
+    summary: str | None = None
     traceback: str | None = None
 
 
 class Work(Struct, gc=False):
-    """A run that has not ended, with all that it takes to attempt it."""
+    """A run that has not ended, with everything that is needed to attempt it."""
 
     run: Run
     message: bytes
@@ -235,7 +250,10 @@ class Work(Struct, gc=False):
 
 
 class Delivery(Struct, gc=False):
-    """A handler's or timer's message that has yet to enter its mailbox. The body is read apart."""
+    """A message from a handler or a timer that has not yet entered its mailbox.
+
+    Its body is read separately.
+    """
 
     key: str
     number: int  # given by the store, in the order of arrival
@@ -250,9 +268,9 @@ class Delivery(Struct, gc=False):
 
 
 class Tombstone(Struct, gc=False):
-    """The counters of a deleted session, from which they go on if its name is used again."""
+    """The counters of a deleted session. They continue from here if its name is used again."""
 
-    digest: bytes  # of its key
+    digest: bytes  # a hash of the session's key
     version: int
     next_id: int
     next_seq: int
@@ -278,7 +296,7 @@ class Batch(Struct, gc=False):
 
     @property
     def logged(self) -> wire.Logged:
-        """As the runtime takes it."""
+        """The batch as the tuple that the runtime uses."""
         return self.first_id, self.name, self.data, self.step
 
     def since(self, cursor: int) -> Batch:
@@ -296,15 +314,15 @@ class Batch(Struct, gc=False):
 
 
 class Extent(Struct, gc=False):
-    """A batch as retention sees it."""
+    """The facts about a batch that retention needs, without the batch's data."""
 
     key: str
     last_id: int
-    size: int  # of a run's last, with the run's message
+    size: int  # bytes; a run's last batch also counts the run's message
     run: str
     name: str
-    settled: StoreTime | None  # of its run
-    failed: bool  # its run is still kept for `keep_failed`
+    settled: StoreTime | None  # when the batch's run ended
+    failed: bool  # the batch's run failed, and is still kept for `keep_failed`
 
 
 class Part(Struct, gc=False):
@@ -326,12 +344,12 @@ class Refusal(Struct, gc=False):
 
 
 class Tick(Struct, gc=False):
-    """Where a schedule stands."""
+    """The stored state of a schedule: when it last fired, and when it fires next."""
 
     schedule: str
-    rule: str  # by which `next_at` was worked out
-    next_at: float  # these three are seconds since 1970
-    planned_at: float  # when `next_at` was worked out
+    rule: str  # the rule from which `next_at` was computed
+    next_at: float  # this and the next two fields are seconds since 1970
+    planned_at: float  # when `next_at` was computed
     last_at: float | None = None
     last_run: str | None = None
     skipped: int = 0
@@ -351,11 +369,11 @@ class Backlog(Struct):
 class Node(Struct):
     id: str  # new at each start
     name: str
-    workers: str  # those it knows, separated by spaces
-    serving: str  # those it can run
+    workers: str  # the workers that the node knows, separated by spaces
+    serving: str  # the workers that the node can run
     skew: float
     expires_at: StoreTime
-    schedules: str = ""  # of its workers: a line for each, with its name and its rule
+    schedules: str = ""  # its workers' schedules: a line for each, with the name and the rule
 
 
 def key_of(worker: str, session: str) -> str:
@@ -371,7 +389,7 @@ def name_of(key: str) -> str:
 
 
 def key_range(worker: str, prefix: str) -> tuple[str, str]:
-    """The first key that a name with this prefix can have, and the first that is past them all."""
+    """Returns the half-open range of the keys of a worker's sessions with this name prefix."""
     first = key_of(worker, prefix)
     stem = first.rstrip(chr(sys.maxunicode))
     following = 0xE000 if stem[-1] == "\ud7ff" else ord(stem[-1]) + 1  # surrogates can't be stored
@@ -379,5 +397,5 @@ def key_range(worker: str, prefix: str) -> tuple[str, str]:
 
 
 def key_after(key: str) -> str:
-    """The lowest that is higher. No key holds a NUL."""
+    """Returns the lowest possible key that sorts after `key`, given that no key contains a NUL."""
     return f"{key}\1"

@@ -24,11 +24,11 @@ def _budget(value: object) -> float:
 
 def _attempts(value: object) -> float:
     if not (count := _budget(value)):
-        raise ValueError('a run needs 1 attempt at least; for no limit, write "unlimited"')
+        raise ValueError('a run needs at least 1 attempt; for no limit, write "unlimited"')
     return count
 
 
-def _last_resort(value: object) -> str | float:
+def _on_exhausted(value: object) -> str | float:
     if value in ("fail", "exit"):
         return str(value)
     try:
@@ -45,7 +45,7 @@ class Backoff(Struct, frozen=True):
     reset_after: Annotated[float, duration] = 60
 
     def delay(self, earlier: int, chance: float) -> float:
-        """The wait after `earlier` restarts in a row. `chance` is a random number in [0, 1)."""
+        """Seconds to wait after `earlier` restarts in a row. `chance` is random, in [0, 1)."""
         if not earlier:
             return 0
         plain = min(self.initial * self.factor ** min(earlier - 1, 100), self.max)
@@ -57,10 +57,12 @@ class Restart(Struct, frozen=True):
     max_restarts: Annotated[float, _budget] = 5
     within: Annotated[float | None, positive_duration] = None
     backoff: Backoff = Backoff()
-    # None: "exit" as PID 1. Otherwise "fail", after which a worker is tried again in a while.
-    on_exhausted: Annotated[str | float | None, _last_resort] = None
+    # None means "exit" if the node is PID 1. Otherwise it means "fail", except that a failed worker
+    # is tried again after a cool-down.
+    on_exhausted: Annotated[str | float | None, _on_exhausted] = None
 
     def merits(self, failed: bool) -> bool:
+        """Whether an exit calls for a restart under `when`, regardless of the budget."""
         return self.when == "always" or (self.when == "on-failure" and failed)
 
 
@@ -69,21 +71,21 @@ class WorkerRestart(Restart, frozen=True):
 
     @property
     def most_attempts(self) -> float:
-        """That may crash by a run's own fault, whatever progress it makes."""
+        """How many of a run's attempts may crash by its own fault, even if it makes progress."""
         if self.max_attempts is not None:
             return self.max_attempts
         return math.inf if self.max_restarts == math.inf else _MAX_ATTEMPTS
 
 
 class Budget:
-    """The restarts charged to one run, process or group. Times are by any one clock."""
+    """Counts the restarts charged to one run, process or group. Times must all use one clock."""
 
     def __init__(self, streak: int = 0, recent: Iterable[float] = ()) -> None:
         self.streak = streak
         self.recent = deque(recent)
 
     def charge(self, policy: Restart, now: float, chance: float) -> float | None:
-        """The wait before the restart, or None if the budget is spent."""
+        """Charges one restart, and returns the seconds to wait, or None if the budget is spent."""
         spent = self.streak
         if policy.within is not None:
             while self.recent and self.recent[0] <= now - policy.within:
@@ -98,7 +100,7 @@ class Budget:
         return policy.backoff.delay(self.streak - 1, chance)
 
     def end_streak(self) -> None:
-        """Things went well for a while. A sliding window keeps its count."""
+        """Resets the streak after a healthy period. The count for `restart.within` is kept."""
         self.streak = 0
 
 

@@ -1,4 +1,4 @@
-"""What a run has logged: its latest lines, and the number of those that had to go."""
+"""A run's log: its latest lines, and the number of older lines that were dropped."""
 
 from typing import Self
 
@@ -12,7 +12,7 @@ _OVERHEAD = 40  # bytes that a line counts for, besides its text
 
 class LogLine(Struct, array_like=True, gc=False):
     at: NodeTime
-    level: str  # logging's, in lower case, or "stdout" or "stderr"
+    level: str  # a `logging` level name in lower case, or "stdout" or "stderr"
     text: bytes
 
 
@@ -29,7 +29,7 @@ class RunLog(Struct, array_like=True, gc=False):
             self.dropped += 1
 
     def extend(self, later: Self) -> None:
-        if later.dropped:  # the lines that are kept have no gap
+        if later.dropped:  # drop our lines too, so that the kept lines have no gap
             self.dropped += len(self.lines) + later.dropped
             self.lines, self.size = [], 0
         for line in later.lines:

@@ -1,4 +1,4 @@
-"""What a caller may say about a message, besides its body. The node and its clients share it."""
+"""The options that a caller can send with a message. The node and its clients share them."""
 
 from typing import Literal, get_args
 
@@ -6,16 +6,16 @@ from msgspec import Struct
 
 from .errors import BadRequest
 
-#: What a message does if its session has open runs.
+#: What happens to a new message if its session has open runs.
 type IfBusy = Literal["wait", "cancel", "refuse"]
 
 IF_BUSY: tuple[IfBusy, ...] = get_args(IfBusy.__value__)
 MOST_AT_ONCE = 1000  # jobs in one batch, or runs in one request
-_HIGHEST_PRIORITY = 2**53  # any client's JSON can hold it
+_HIGHEST_PRIORITY = 2**53  # the limit of exact integers in JavaScript and other JSON clients
 
 
 class Terms(Struct, frozen=True, kw_only=True):
-    """Lengths are seconds, and `deadline` and `at` are seconds since 1970."""
+    """A message's options. `timeout` and `delay` are seconds, `deadline` and `at` Unix times."""
 
     idempotency: str | None = None
     timeout: float | None = None
@@ -24,7 +24,7 @@ class Terms(Struct, frozen=True, kw_only=True):
     at: float | None = None
     priority: int = 0
     if_busy: IfBusy = "wait"
-    traceparent: str | None = None  # it is well formed
+    traceparent: str | None = None  # already checked to be well formed
 
 
 def check_priority(priority: object) -> None:

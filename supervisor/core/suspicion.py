@@ -1,4 +1,9 @@
-"""Finds the run that kills a shared process, by halving the suspects at each death."""
+"""Finds the run that kills a shared process, by halving the suspects at each death.
+
+When a process dies with several runs in it, any of them could be the cause. They are retried
+together as a cohort. Each time that a cohort's process dies again, the cohort is split in two,
+until the guilty run dies alone and can be charged.
+"""
 
 from collections.abc import Sequence
 from itertools import count
@@ -16,15 +21,18 @@ class Cohort(NamedTuple):
 
     @property
     def probation(self) -> float:
-        """Seconds for which others stay out. It grows, so that a slow killer is caught too."""
+        """Seconds for which other runs are kept out of the cohort's process.
+
+        The time doubles with each death, so that a run which is slow to kill is isolated too.
+        """
         return min(0.1 * 2.0 ** min(self.deaths, 20), _LONGEST_PROBATION)
 
 
 def regroup(suspects: Sequence[Cohort | None]) -> list[Cohort]:
     """The next cohort of each run that was in a process when it died.
 
-    Those with a clean record stay together: most deaths have an outside cause, and then every
-    stream should go on at once.
+    Runs that were not yet suspects stay together, because most deaths have an outside cause, and
+    then every run should be retried at once.
     """
     halves: dict[tuple[Cohort | None, int], Cohort] = {}
     seen: dict[Cohort | None, int] = {}

@@ -15,30 +15,31 @@ _MOST_DIGITS = 60
 
 def positive_duration(value: object) -> float:
     if not (seconds := duration(value)):
-        raise ValueError("it must be more than zero")
+        raise ValueError("the duration must be more than zero")
     return seconds
 
 
 def moment(text: str) -> datetime:
-    """From RFC 3339."""
+    """Parses an RFC 3339 time, which must have an offset."""
     try:
         found = datetime.fromisoformat(text.strip().upper())
     except ValueError:
         raise ValueError(f"{text!r} is not a time; write like 2030-01-31T09:00:00Z") from None
     if found.tzinfo is None:
-        raise ValueError(f"{text!r} has no offset; end it with Z or like +02:00")
+        raise ValueError(f"{text!r} has no offset; end it with Z or an offset such as +02:00")
     return found
 
 
 def size(value: object) -> int:
-    """In bytes."""
+    """Parses a size such as "512MB" or "2GiB", and returns it in bytes."""
     found = QUANTITY.fullmatch(str(value))
     if not found or found[2].lower() not in _BYTES:
         raise ValueError(f'{value!r} is not a size; write bytes, or like "512MB" or "2GiB"')
-    whole, _, decimals = found[1][:_MOST_DIGITS].partition(".")  # a float would miss by a byte
+    # Parsed as integers, because a float could be off by a byte.
+    whole, _, decimals = found[1][:_MOST_DIGITS].partition(".")
     count: int = int(whole + decimals) * _BYTES[found[2].lower()] // 10 ** len(decimals)
     if count < 1:
-        raise ValueError("it must be a byte at least")
+        raise ValueError("the size must be at least 1 byte")
     return count
 
 
@@ -57,10 +58,10 @@ def show_size(count: float) -> str:
 
 
 def moment_or_age(text: str, now: datetime) -> datetime:
-    """A time, or how long ago that was."""
+    """Parses an RFC 3339 time, or a duration that says how long before `now` the time was."""
     if ":" in text or "-" in text:
         return moment(text)
     try:
         return now - timedelta(seconds=duration(text))
     except OverflowError:
-        raise ValueError(f"{text!r} ago is before the calendar begins") from None
+        raise ValueError(f"{text!r} ago is before the year 1; use a shorter age") from None

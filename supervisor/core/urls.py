@@ -28,7 +28,11 @@ def session_path(key: str) -> str:
 
 
 def segment(name: str) -> str:
-    """For a path, from which clients would drop a segment of dots."""
+    """Percent-encodes a name as one segment of a URL's path.
+
+    A name of only dots is encoded too, because clients remove `.` and `..` from paths.
+    """
     if not name.strip("."):
         return "%2E" * len(name)
-    return quote(name, safe="", errors="surrogatepass")  # the node says what is wrong with those
+    # Lone surrogates are let through, so that the node can reject them with a clear error.
+    return quote(name, safe="", errors="surrogatepass")

@@ -47,7 +47,7 @@ def test_a_size_is_its_number_times_its_unit_to_the_byte(number, between, unit):
     if exact := math.floor(Fraction(number) * BYTES[unit]):
         assert size(number + between + unit) == exact
     else:
-        with pytest.raises(ValueError, match="a byte at least"):
+        with pytest.raises(ValueError, match="at least 1 byte"):
             size(number + between + unit)
 
 
