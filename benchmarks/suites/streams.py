@@ -1,6 +1,7 @@
 """Events from a handler to HTTP clients."""
 
 import asyncio
+import gc
 import statistics
 import time
 
@@ -117,7 +118,11 @@ async def holds(port, streams):
         waits.append(next(at - asked_at for at, chunk in answer.chunks if b"data: " in chunk) / 1e6)
         return answer
 
-    answers = await asyncio.gather(*map(chat, range(streams)))
+    gc.disable()  # a full collection stops this client for longer than a token may be late
+    try:
+        answers = await asyncio.gather(*map(chat, range(streams)))
+    finally:
+        gc.enable()
     delays = [delay for answer in answers for delay in answer.delays(job["n"])]
     longest = max(answer.chunks[-1][0] - answer.chunks[0][0] for answer in answers) / 1e9
     return p99(delays) < 50 and p99(waits) < 250 and longest < 1.1 * job["n"] * job["pause"]

@@ -31,7 +31,8 @@ from .schema import JOURNAL
 from .sql import Statement
 
 _SMALL = 2**9  # bytes up to which a batch goes to the journal
-_LONGEST_STRETCH = 128  # batches
+_LONGEST_STRETCH = 512  # batches
+_LARGEST_STRETCH = 2**14  # bytes; a cancel must be able to fold one on a full disk
 _ALL_STRETCHES = 2**17  # batches; with more streams, each has a shorter stretch
 _KEPT, _TRIM_EVERY = 1024, 256  # records
 
@@ -42,13 +43,31 @@ _TRIM = Statement(t"DELETE FROM {JOURNAL} WHERE number < {_NUMBER}", _NUMBER)
 
 
 class Stretch(Struct, array_like=True, gc=False):
-    """It is replaced and never changed, as other threads read it."""
+    """It is replaced and never changed, as other threads read it.
+
+    Its successors share `shared` with it and append to that, which spares a copy for each token.
+    """
 
     id: int
     began_in: int  # the number of the oldest record that is needed to rebuild it
     version: int  # the session's version and position, as of the last batch
     position: int
-    batches: tuple[Batch, ...]
+    size: int  # bytes of events
+    count: int
+    shared: list[Batch]
+
+    @property
+    def batches(self) -> list[Batch]:
+        return self.shared[: self.count]
+
+    @property
+    def last(self) -> Batch:
+        return self.shared[self.count - 1]
+
+    def followed_by(self, batch: Batch, version: int, position: int) -> Stretch:
+        shared, size = self.shared, self.size + len(batch.data)
+        shared[self.count :] = (batch,)  # over any that a rolled-back transaction left
+        return Stretch(self.id, self.began_in, version, position, size, self.count + 1, shared)
 
 
 class _Record(Struct, array_like=True):
@@ -89,14 +108,12 @@ class Journal:
             found |= {stretch.id: stretch for stretch in record.begun}
             for id_, version, position, last_id, occurred_at, events in record.added:
                 if old := found.get(id_):  # if not, a later record folds or rewrites the stretch
-                    last = old.batches[-1]
+                    last = old.last
                     batch = replace(last, first_id=last.last_id + 1, last_id=last_id, data=events)
                     batch = replace(batch, occurred_at=occurred_at, recorded_at=record.recorded_at)
-                    found[id_] = Stretch(
-                        id_, old.began_in, version, position, (*old.batches, batch)
-                    )
+                    found[id_] = old.followed_by(batch, version, position)
             self._has_records = True
-        self._committed = {stretch.batches[0].key: stretch for stretch in found.values()}
+        self._committed = {stretch.last.key: stretch for stretch in found.values()}
         self._last_id = max(found, default=0)
 
     def add(
@@ -112,25 +129,21 @@ class Journal:
                 rest.append(session)
                 continue
             old = stretches.get(session.key)
-            if not (old and len(old.batches) < longest and _is_alike(old.batches[0], batch)):
+            has_room = old and old.count < longest and old.size < _LARGEST_STRETCH
+            if not (old and has_room and _is_alike(old.last, batch)):
                 beginning.append(session)
                 continue
-            version, position, record.recorded_at = (
-                session.version,
-                session.position,
-                batch.recorded_at,
-            )
+            version, position = session.version, session.position
+            record.recorded_at = batch.recorded_at
             record.added.append(
                 (old.id, version, position, batch.last_id, batch.occurred_at, batch.data)
             )
-            stretches[session.key] = Stretch(
-                old.id, old.began_in, version, position, (*old.batches, batch)
-            )
+            stretches[session.key] = old.followed_by(batch, version, position)
         self.fold([session.key for session in (*beginning, *rest)])
         for session in beginning:
             self._last_id += 1
-            first = tuple(batches[session.key])
-            self._begin(Stretch(self._last_id, 0, session.version, session.position, first))
+            [batch], place = batches[session.key], (session.version, session.position)
+            self._begin(Stretch(self._last_id, 0, *place, len(batch.data), 1, [batch]))
         return rest
 
     def fold(self, keys: Collection[str]) -> None:
@@ -182,9 +195,8 @@ class Journal:
         return self._changed
 
     def _begin(self, stretch: Stretch) -> None:
-        stretch = self._change()[stretch.batches[0].key] = replace(
-            stretch, began_in=self._number + 1
-        )
+        stretch = replace(stretch, began_in=self._number + 1, shared=stretch.batches)
+        self._change()[stretch.last.key] = stretch
         self._record.begun.append(stretch)
 
     def _trim(self, oldest: int) -> None:
@@ -200,4 +212,4 @@ def _is_alike(one: Batch, other: Batch) -> bool:
 
 
 def _place(stretch: Stretch) -> tuple[int, int, int]:
-    return stretch.version, stretch.batches[-1].last_id + 1, stretch.position
+    return stretch.version, stretch.last.last_id + 1, stretch.position

@@ -5,7 +5,7 @@ soon as it comes. Nothing is acknowledged or shown before its commit has returne
 
 A quick store would commit each token of its live streams by itself, and spend all its time on that.
 So after a commit of several sessions' events, further events wait: a few times as long as it took,
-or longer if there are many streams.
+or longer if there are many streams. The ends of long runs wait with them.
 
 When a commit fails, callers are told so. Reports from handlers are kept, and tried again until the
 store works. If the answer to COMMIT itself was lost, the committer first asks the store whether
@@ -255,4 +255,4 @@ class Committer:
 
 
 def _count_streams(entries: list[Entry]) -> int:
-    return len({entry.command.keys()[0] for entry in entries if entry.command.is_only_events()})
+    return len({entry.command.keys()[0] for entry in entries if entry.command.can_wait()})

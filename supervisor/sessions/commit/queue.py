@@ -83,14 +83,14 @@ class CommitQueue:
 
     def put(self, entry: Entry) -> None:
         self._queue.append(entry)
-        if self._gathered is not None and entry.command.is_only_events():
+        if self._gathered is not None and entry.command.can_wait():
             self._gathered += entry.size
             if self._gathered < _WORTH_A_COMMIT:
                 return
         self.woken.set()
 
     def gather_events(self, seconds: float) -> None:
-        """For that long, events alone wake no one. Anything else does, and takes them along."""
+        """For that long, commands that can wait start no commit. Any other does, with them."""
         if self._gathered is None:
             self._gathered = 0
             self._loop.call_later(seconds, self._end_gathering)

@@ -14,6 +14,8 @@ from ...core.run_logs import RunLog
 from ...core.suspicion import Cohort
 from .letters import Message, Sends
 
+_LONG_RUN = 1.0  # seconds, beside which a short wait for the commit of its end does not matter
+
 
 class Ending(Struct, frozen=True, gc=False):
     status: Literal["done", "failed", "cancelled"]
@@ -56,8 +58,8 @@ class Command(Struct, gc=False):
     def size(self) -> int:
         return 0
 
-    def is_only_events(self) -> bool:
-        """If so, only readers wait for it."""
+    def can_wait(self) -> bool:
+        """Whether it may wait a few milliseconds to share a commit with other streams' events."""
         return False
 
     def when_store_is_full(self) -> Self | None:
@@ -247,7 +249,7 @@ class Progress(OwnerCommand):
     def runs(self) -> Sequence[tuple[str, str]]:
         return ((self.run, self.claim.key),) if self.started is not None or self.checkpoint else ()
 
-    def is_only_events(self) -> bool:
+    def can_wait(self) -> bool:
         return self.sends is None
 
     def size(self) -> int:
@@ -300,7 +302,7 @@ class SaveSteps(StepCommand):
     def runs(self) -> Sequence[tuple[str, str]]:
         return ((self.run, self.claim.key),) if self.is_first or self.sends else ()
 
-    def is_only_events(self) -> bool:
+    def can_wait(self) -> bool:
         return self.streams
 
     def size(self) -> int:
@@ -348,6 +350,9 @@ class Settle(OwnerCommand):
     state: bytes | None = None
     sends: Sends | None = None
     release: bool = True  # False: the attempt is still alive, and a Release will follow
+
+    def can_wait(self) -> bool:
+        return self.started is not None and self.at - self.started > _LONG_RUN
 
     def keys(self) -> Sequence[str]:
         return (self.claim.key, *self.sends.keys) if self.sends else (self.claim.key,)
