@@ -2,6 +2,6 @@
 
 from .errors import Fail, Retry, RunCancelled, RunFailed
 from .events import Event
-lazy from .context import AsyncContext, Context  # the command line starts without asyncio
+lazy from .context import AsyncContext, Context  # so the command line need not import asyncio
 
 __all__ = ["AsyncContext", "Context", "Event", "Fail", "Retry", "RunCancelled", "RunFailed"]

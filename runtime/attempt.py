@@ -21,7 +21,7 @@ from .steps.outcomes import LONGEST_MESSAGE
 from .streaming import Streams, is_async_output, own_loop
 from .values import Codec
 
-# What to change, by how an exception's message begins.
+# Advice to add to an exception's summary, keyed by the start of the exception's message.
 _FIXES = {
     "no running event loop": "in an async handler's __init__, use asyncio.get_event_loop()",
     "Can't patch loop": "import nest_asyncio2 at the top of the handler's module",
@@ -30,26 +30,28 @@ _FIXES = {
 
 class Handler(NamedTuple):
     call: Callable[[Any, Any], Any]
-    decode: Decoder  # its message
+    decode: Decoder  # turns the message's JSON into the handler's argument
     is_async: bool
-    instance: object = None  # of a class, which may be a context manager
+    instance: object = None  # the instance, if the handler is a class; it may be a context manager
 
 
 class Attempt:
-    """`obey` may be called from any thread."""
+    """Runs one pass of the handler. `handle_order` may be called from any thread."""
 
     def __init__(
         self, start: wire.Start, state: bytes, link: Uplink, bells: Bells, codec: Codec
     ) -> None:
         self.slot, self.lane = start.slot, start.lane
-        self.state = state  # as it was given, or as `done` left it
-        self.holds_up_the_line = False  # it was cut short, and runs may be lined up behind it
+        self.state = state  # the session's state at the start, or at the end if the run is done
+        # Set if the pass raised or was cancelled while more runs may be queued behind it. The
+        # process then reads no more work until a `Proceed` frame comes.
+        self.holds_up_the_line = False
         self._start = start
         self._link = link
         self._bells = bells
         self._codec = codec
         self._lock = threading.Lock()
-        self._early: list[wire.Order] | None = []  # until it has begun
+        self._early: list[wire.Order] | None = []  # holds orders until the pass begins
         self._cancelled = False
         self._task: asyncio.Task[Any] | None = None
 
@@ -63,7 +65,7 @@ class Attempt:
             self._streams.allow(order.events)
         else:
             if isinstance(order, wire.Reply) and not order.counts:
-                self._cancel()  # the Cancel has a pipe of its own, and may be read later
+                self._cancel()  # the Cancel frame comes down another pipe, and may be read later
             self._calls.requests.take(order)
         return None
 
@@ -150,9 +152,13 @@ class Attempt:
             self._task = None
 
     def _check_running(self) -> None:
-        """Stops the handler's generator between two items."""
+        """Called between two items of the handler's generator.
+
+        Raises if the generator must stop.
+        """
         if self._cancelled:
-            # A cancel that is on its way must not cut the clean-up short.
+            # Drop any cancel that is not yet delivered, or it would interrupt the handler's
+            # clean-up.
             self._task, self._calls.owes_a_cancel = None, False
             raise asyncio.CancelledError
         if self._journal.is_parked:
@@ -183,7 +189,7 @@ class Attempt:
 
     def _raised(self, error: BaseException) -> wire.Ending:
         if self._link.forked:
-            raise error  # this is the handler's own child, on its way out
+            raise error  # this process was forked by the handler, so let it exit
         if ending := self._forced_ending():
             return ending
         if failure := failure_in(error):
@@ -193,7 +199,7 @@ class Attempt:
         return wire.Raised(self.slot, *describe(error))
 
     def _forced_ending(self) -> wire.Ending | None:
-        """How the pass ends, whatever the handler has made of it."""
+        """Returns the ending that overrides whatever the handler returned or raised, if any."""
         if self._cancelled:
             return wire.Stopped(self.slot)
         if self._calls.violation:
@@ -220,7 +226,7 @@ class Attempt:
 
 
 def describe(error: BaseException) -> tuple[str, str]:
-    """One line and the traceback, each of a size that is fit to keep."""
+    """Returns a one-line summary and the traceback, both truncated for storage."""
     kind, text = type(error).__name__, text_of(error).partition("\n")[0]
     summary = f"{kind}: {text}" if text else kind
     summary += next((f"; {fix}" for sign, fix in _FIXES.items() if text.startswith(sign)), "")

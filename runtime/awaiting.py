@@ -1,4 +1,7 @@
-"""Makes a forgotten `await` an error. A coroutine is true, so `if ctx.wait(...)` would approve."""
+"""Makes a forgotten `await` an error.
+
+A coroutine object is truthy, so `if ctx.wait(...)` without `await` would pass for an approval.
+"""
 
 import functools
 import inspect
@@ -9,7 +12,7 @@ from .errors import Violation
 
 
 class _Call[T](Coroutine[Any, Any, T]):
-    """A coroutine in all but its truth."""
+    """Wraps a coroutine, and raises an error if its truth value is tested."""
 
     __slots__ = ("_coroutine",)
 

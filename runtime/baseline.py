@@ -1,7 +1,7 @@
-"""What each attempt starts from: the process as loading left it, whatever earlier runs have done.
+"""Resets the process to how it was after loading, so that one run does not affect the next.
 
-Context variables are each attempt's own. The working directory, the umask and a pending alarm are
-the whole process's, so they are put back whenever it has no run.
+Each attempt gets its own copy of the context variables. The working directory, the umask and a
+pending alarm are shared by the whole process, so they are restored whenever no run is executing.
 """
 
 import contextvars
@@ -11,7 +11,7 @@ import sys
 
 
 class Baseline:
-    """Make it once the handler has loaded."""
+    """A snapshot of the process. Create it once the handler has loaded."""
 
     def __init__(self) -> None:
         self._context = contextvars.copy_context()
@@ -24,7 +24,7 @@ class Baseline:
 
     def context(self) -> contextvars.Context:
         context = self._context.copy()
-        if self._decimal:  # it is changed in place, and not by setting its variable
+        if self._decimal:  # a decimal context is mutated in place, so each attempt needs a copy
             context.run(sys.modules["decimal"].setcontext, self._decimal.copy())
         return context
 
@@ -35,4 +35,4 @@ class Baseline:
         try:
             os.chdir(self._directory)
         except OSError:
-            return  # its release was deleted, and what is loaded still works
+            return  # the release folder was deleted, but the code that is loaded still works

@@ -1,7 +1,8 @@
-"""Waiting that is written once, for threads and for tasks.
+"""Lets one coroutine do the waiting for both threads and asyncio tasks.
 
-Code that waits is a coroutine that awaits a *bell*. A task's bell suspends the task. A thread's
-bell blocks and never suspends, so `run_now` can run such a coroutine to its end with no event loop.
+Code that waits is written as a coroutine that awaits a *waker*, which is an event that resets
+itself after each wait. A task's waker suspends the task. A thread's waker blocks the thread and
+never suspends, so `run_now` can run the same coroutine to its end without an event loop.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ from typing import Any, Protocol
 
 class Bell(Protocol):
     def ring(self) -> None:
-        """Any thread may call it. If no one is waiting, the next wait returns at once."""
+        """Ends the current wait, or the next one if nothing waits yet. Any thread may call it."""
 
     async def wait(self, timeout: float | None = None) -> None: ...
 
@@ -71,6 +72,7 @@ class Bells(Protocol):
 
 
 def run_now[T](coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that never suspends, without an event loop, and returns its result."""
     try:
         coroutine.send(None)
     except StopIteration as end:

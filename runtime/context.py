@@ -25,7 +25,7 @@ type Call = Coroutine[Any, Any, Any]
 
 
 class Pass:
-    """What both kinds of `ctx` stand for."""
+    """The data of one pass, which `Context` and `AsyncContext` both wrap."""
 
     __slots__ = ("attempt", "blocking", "calls", "driver", "result", "run", "session")
 
@@ -39,7 +39,10 @@ class Pass:
 
 
 class BaseContext:
-    """All that needs no `await`. Any of the handler's threads and tasks may use it."""
+    """The parts of `ctx` that need no `await`.
+
+    Any of the handler's threads or tasks may use them.
+    """
 
     __slots__ = ("_pass",)
 
@@ -58,7 +61,7 @@ class BaseContext:
 
     @property
     def attempt(self) -> int:
-        """Counts from 1. Waking from a wait is not an attempt."""
+        """The attempt's number, from 1. Waking from a wait does not start a new attempt."""
         return self._pass.attempt
 
     @property
@@ -68,7 +71,7 @@ class BaseContext:
 
     @property
     def result(self) -> Any:
-        """The result of an async generator, which can't return one."""
+        """Set this to give the run a result from an async generator, which can't return one."""
         return self._pass.result
 
     @result.setter
@@ -77,7 +80,10 @@ class BaseContext:
 
     @property
     def state(self) -> dict[Any, Any]:
-        """The session's dict. It commits at each checkpoint and with `done`."""
+        """The session's state.
+
+        Changes commit at each checkpoint, and when the run ends as `done`.
+        """
         return self._pass.calls.state()
 
     @state.setter
@@ -106,14 +112,15 @@ class BaseContext:
         self._pass.calls.scope().emit(value)
 
     def resume(self, name: str = TOKEN) -> list[Any]:
-        """The data of the `name` events that this code had logged before. Go on after them.
+        """Returns the data of the `name` events already logged, so you can continue after them.
 
-        Inside a step they are the step's, and outside those since the last checkpoint.
+        Inside a step, these are the step's own events. Outside steps, they are the events since the
+        last checkpoint.
         """
         return self._pass.calls.scope().resume(name)
 
     def rewind(self) -> None:
-        """Voids the events that `resume` would give."""
+        """Voids the events that `resume` would return, so that the output can start again."""
         self._pass.calls.scope().rewind()
 
     def send(
@@ -127,8 +134,8 @@ class BaseContext:
     ) -> None:
         """Sends a message to a session, exactly once, with the next commit.
 
-        With a `delay` it arrives that long after the commit. A `key` replaces the send that this
-        session has made with that key, if that is not yet due.
+        With a `delay`, the message arrives that long after the commit. If this session has an
+        earlier send with the same `key` that is not yet due, this send replaces it.
         """
         calls = self._pass.calls
         calls.journal.codec.check_session_name(session)
@@ -139,7 +146,7 @@ class BaseContext:
         calls.scope().send((worker, session, body, seconds, key, traceparent))
 
     def unsend(self, key: str) -> None:
-        """Takes back the send that this session has made with that key, if it is not yet due."""
+        """Cancels the send that this session made with that key, if it is not yet due."""
         self._pass.calls.scope().send(("", "", b"", None, outbox.checked_key(key), None))
 
     def attach(self, source: Source, name: str) -> None:
@@ -147,7 +154,7 @@ class BaseContext:
         self._pass.calls.scope().attach(source, name)
 
     def heartbeat(self) -> None:
-        """Tells the watchdog that long silent work is alive."""
+        """Tells the watchdog that the handler is alive, during long work that logs no events."""
         self._pass.calls.journal.heartbeat()
 
     def _step(
@@ -178,7 +185,7 @@ class BaseContext:
 
 
 def commit_item(ctx: BaseContext, key: str, value: Any) -> None:
-    """For the runtime's own handlers. See `Journal.commit_item`."""
+    """Commits one key of the state, for the built-in handlers. See `Journal.commit_item`."""
     ctx._pass.calls.journal.commit_item(key, value)
 
 
@@ -225,39 +232,44 @@ class Context(BaseContext):
     def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls the function, and returns its result once that is on disk.
 
-        A later attempt gets the stored result with no call. A generator's items are logged as
-        events, and its result is what it returns, or else the list of its items.
+        A later pass gets the stored result, and the function is not called again. If the function
+        is a generator, its items are logged as events, and the step's result is its return value or
+        else the list of its items.
         """
         return run_now(self._step(self._pass.blocking, name, function, args, kwargs))
 
     def sleep(self, name: str, duration: Duration) -> None:
-        """Waits that long, with no process. A restart neither shortens nor restarts it."""
+        """Sleeps without holding a process. A restart neither shortens the sleep nor resets it."""
         run_now(self._sleep(self._pass.blocking, name, duration))
 
     def wait(self, name: str, timeout: Duration | None = None) -> Any:
-        """The value of the signal of that name, even one that came earlier. Raises TimeoutError."""
+        """Waits for the signal of that name, and returns its value.
+
+        A signal that arrived before this call counts too. Raises TimeoutError after `timeout`.
+        """
         return run_now(self._wait(self._pass.blocking, name, timeout))
 
     def ask(self, name: str, worker: str, message: Any, session: str | None = None) -> Any:
         """Sends a message once, as a job or to that session, and returns its run's result.
 
-        Raises RunFailed.
+        Raises RunFailed if that run fails or is cancelled.
         """
         return run_now(self._ask(self._pass.blocking, name, worker, message, session))
 
     def map(
         self, name: str, worker: str, messages: Iterable[Any], return_exceptions: bool = False
     ) -> list[Any]:
-        """A job for each message, and their results in order.
+        """Runs a job for each message, and returns their results in order.
 
-        The first to fail raises RunFailed and cancels the rest, unless exceptions are returned.
+        The first job to fail raises RunFailed and cancels the rest. With `return_exceptions`, each
+        failure is returned in the list instead.
         """
         return list(
             run_now(self._map(self._pass.blocking, name, worker, messages, return_exceptions))
         )
 
     def commit(self) -> None:
-        """Returns once all checkpoints so far are on disk. Call it before acting on one."""
+        """Waits until all checkpoints so far are on disk. Call it before acting on one."""
         run_now(self._pass.calls.commit(self._pass.blocking))
 
 
@@ -310,7 +322,7 @@ class AsyncContext(BaseContext):
     async def step(
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """A function that is not async runs in a thread."""
+        """Like `Context.step`. A function that is not async runs in a thread."""
         return await self._step(self._pass.driver, name, function, args, kwargs)
 
     async def sleep(self, name: str, duration: Duration) -> None:

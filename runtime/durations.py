@@ -1,4 +1,4 @@
-"""Durations, as people write them."""
+"""Parses durations, such as 5, "250ms" or a timedelta, into seconds."""
 
 import math
 import re
@@ -9,14 +9,14 @@ type Duration = float | str | timedelta
 
 SECONDS = frozendict({"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400})
 LONGEST = 100 * 365 * 86400
-# `*+` never gives spaces back. Trying each way to split a long row of them would take minutes.
+# The possessive `*+` prevents backtracking, which would take minutes on a long run of spaces.
 QUANTITY = re.compile(r"\s*+([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)\s*+([A-Za-z]*)\s*+")
 
 
 def duration(value: object) -> float:
-    """The seconds in a number or a text from a file or a request."""
+    """Parses a duration from a configuration file or a request, and returns its seconds."""
     if isinstance(value, float) and 0 <= value < 1:
-        return value  # its text may be like "1e-05"
+        return value  # str() could give "1e-05", which the pattern does not match
     found = QUANTITY.fullmatch(str(value))
     if not found or found[2] not in SECONDS:
         raise ValueError(
@@ -26,11 +26,14 @@ def duration(value: object) -> float:
 
 
 def seconds_in(value: Duration) -> float:
-    """The same for a value from Python. One that was computed may have passed, and so is zero."""
+    """Returns the seconds in a duration from Python code.
+
+    A negative duration counts as zero, since it may have been computed from a time that has passed.
+    """
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, int) or (isinstance(value, float) and not math.isnan(value)):
-        seconds = max(value, 0)  # an int can be too large for a float
+        seconds = max(value, 0)  # not float() yet, since a huge int would overflow
     else:
         seconds = duration(value)
     if seconds > LONGEST:

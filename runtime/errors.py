@@ -17,7 +17,7 @@ class Violation(Fail):
 
 
 class Retry(Exception):
-    """Raise it to have another attempt after that long. It does not count as a crash."""
+    """Raise it to have the run attempted again after a delay. It does not count as a crash."""
 
     def __init__(self, after: Duration = 1) -> None:
         self.after = seconds_in(after)
@@ -29,7 +29,7 @@ class Parked(BaseException):
 
 
 class Error(Exception):
-    """A request that was refused or a run that ended badly. `reason` is fit for a program."""
+    """A refused request, or a run that failed. `reason` is a machine-readable code."""
 
     http_status = 500
 
@@ -54,19 +54,22 @@ class RunCancelled(RunFailed):
 
 
 def error_of(status: str, data: dict[str, str]) -> RunFailed:
-    """For a terminal event other than `done`."""
+    """Builds the exception for a `failed` or `cancelled` terminal event."""
     kind = RunCancelled if status == CANCELLED else RunFailed
     return kind(data["reason"], data["message"], data["run"])
 
 
 def final[E: Exception](error: E, reason: str, message: str) -> E:
-    """Marks an error that every attempt would get, so that if it is not caught the run fails."""
+    """Marks an error that every attempt would get, so that uncaught it fails the run at once."""
     vars(error)["_failure"] = Violation(reason, message)
     return error
 
 
 def failure_in(error: BaseException) -> Fail | None:
-    """How this exception fails its run, if it does. One that a TaskGroup wrapped counts too."""
+    """Returns the `Fail` that this exception stands for, or None if the run should be retried.
+
+    An exception group, such as a TaskGroup's, fails the run only if all of its exceptions do.
+    """
     if isinstance(error, BaseExceptionGroup):
         failures = list(map(failure_in, error.exceptions))
         return failures[0] if all(failures) else None
@@ -74,7 +77,7 @@ def failure_in(error: BaseException) -> Fail | None:
 
 
 def retry_in(error: BaseException) -> float | None:
-    """The seconds until the attempt that this exception asks for, if it asks for one."""
+    """Returns the delay in seconds if this is a `Retry`, or a group of nothing but `Retry`s."""
     if isinstance(error, BaseExceptionGroup):
         delays = [delay for delay in map(retry_in, error.exceptions) if delay is not None]
         return max(delays) if len(delays) == len(error.exceptions) else None
@@ -82,10 +85,10 @@ def retry_in(error: BaseException) -> float | None:
 
 
 def text_of(error: BaseException) -> str:
-    """Its message, as text that can be encoded."""
+    """Returns the exception's message, escaped so that it can be encoded as UTF-8."""
     try:
         return encodable(str(error))
-    except Exception:  # __str__ is the user's code too
+    except Exception:  # __str__ is the user's code, and may raise
         return ""
 
 

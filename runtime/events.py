@@ -30,7 +30,7 @@ class NamedValue(Struct, forbid_unknown_fields=True):
 
 
 def unpacked(item: Any) -> tuple[str, Any, Any]:
-    """The event name, data and checkpoint of what a handler has yielded."""
+    """Returns the event name, data and checkpoint of a value that a handler has yielded."""
     if type(item) is not Event:
         return item.event_name if isinstance(item, NamedValue) else TOKEN, item, None
     is_named = item.name == TOKEN and isinstance(item.data, NamedValue)

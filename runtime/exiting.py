@@ -9,7 +9,7 @@ from typing import NoReturn
 
 
 def exit_at_once(error: BaseException) -> NoReturn:
-    """An orderly exit would wait for the handler's threads."""
+    """Exits with `os._exit`, since an orderly exit would wait for the handler's threads."""
     status = error.code or 0 if isinstance(error, SystemExit) else None
     try:
         if not isinstance(status, int):
@@ -22,6 +22,7 @@ def exit_at_once(error: BaseException) -> NoReturn:
 
 @contextlib.contextmanager
 def or_exit() -> Iterator[None]:
+    """Ends the process at once if the block raises."""
     try:
         yield
     except BaseException as error:

@@ -1,16 +1,17 @@
-"""Finds all that a supervisor's children have started, and kills it.
+"""Finds and kills all the descendants of a supervisor's children.
 
-A child and its descendants are a *family*, known by a number: its tag. Without privileges there is
-no one mark that every descendant keeps, so any of these makes a process a member:
+A child and its descendants are a *family*, identified by a number called its *tag*. Without
+privileges there is no single mark that every descendant keeps, so a process is a member if any of
+these is true:
 
 - It has the tag in a resource limit. That survives a daemon's double fork, `setsid`, closed
   descriptors and cleared environment, but `su`, `runuser` and `sudo` reset it.
-- It is an orphan, and its output goes to the child's pipe. Anyone can open that pipe through /proc,
-  so a process that still has its own parent is judged by that parent.
+- It is an orphan, and its output goes to the child's pipe. Any process can open that pipe through
+  /proc, so one that still has its own parent is classified by that parent instead.
 - Its session's leader, or its parent, is the child or a member.
 
-A process is judged when it is first seen and never again, so a member stays one when its parent
-dies, and a look at the process table costs little more than listing it.
+A process is classified only once, when it is first seen. So it stays a member when its parent dies,
+and a scan of the process table costs little more than listing it.
 """
 
 import contextlib
@@ -25,20 +26,21 @@ from typing import NamedTuple
 from . import kernel
 from .kernel import Process
 
-# Helpers that wait for the rest of their family to die, and then remove what it left, such as
-# joblib's and PyTorch's files in /dev/shm. They are known by a word in their command line.
+# Cleaners are helper processes that wait for the rest of their family to die, and then remove what
+# it left, such as joblib's and PyTorch's files in /dev/shm. These strings identify their command
+# lines.
 _CLEANERS = (b".resource_tracker import main", b"torch_shm_manager", b"_lite.runtime.guardian")
-_TIME_TO_CLEAN = 2.0  # seconds
-_LONGEST_WAIT = 5.0  # one that is stuck in the kernel will run no more of its own code anyway
-_MOST_SECOND_LOOKS = 5  # on a busy machine there is always a new process
+_TIME_TO_CLEAN = 2.0  # seconds before cleaners are killed too
+_LONGEST_WAIT = 5.0  # seconds; a killed process that is stuck in the kernel runs no more code
+_MOST_SECOND_LOOKS = 5  # a limit is needed, since a busy machine always has a new process
 _RECORD = struct.Struct("qqqd")
 
 
 class Founder(NamedTuple):
-    """The child with which a family began. It leads a session."""
+    """The supervisor's child from which a family descends. It is a session leader."""
 
     tag: int
-    pipe: int = 0  # the inode of its output
+    pipe: int = 0  # the inode of the pipe that its output goes to
     pid: int = 0
     started: float = 0
 
@@ -54,27 +56,31 @@ def unpack_founders(records: bytes) -> list[Founder]:
 class _Verdict(NamedTuple):
     incarnation: int | None
     started: float
-    tag: int | None  # None: a stranger
+    tag: int | None  # None: the process is in no family
 
 
 class Families:
-    """Those whose tags are in a range. Any method may raise OSError when descriptors run out."""
+    """Tracks the families whose tags are in a range.
+
+    Any method may raise OSError when file descriptors run out.
+    """
 
     def __init__(self, tags: range, founders: Iterable[Founder] = ()) -> None:
         self._tags = tags
         self._founders = {founder.tag: founder for founder in founders}
         self._verdicts: dict[int, _Verdict] = {}
-        self._listed: set[int] = set()  # the pids at the last look
+        self._listed: set[int] = set()  # the pids in the last scan
 
     def add(self, founder: Founder) -> None:
         self._founders[founder.tag] = founder
-        self._verdicts.pop(founder.pid, None)  # it may have been taken for its parent's
+        # An earlier scan may have put the pid in its parent's family.
+        self._verdicts.pop(founder.pid, None)
 
     def remove(self, tag: int) -> None:
         self._founders.pop(tag, None)
 
     def members(self) -> dict[int, list[int]]:
-        """The pids of each family, zombies included."""
+        """Returns the pids of each family by its tag, zombies included."""
         self._look()
         found = defaultdict(list)
         for pid, verdict in self._verdicts.items():
@@ -83,18 +89,18 @@ class Families:
         return found
 
     def living(self, tags: Container[int]) -> list[Process]:
-        """The members of these families that have not ended, cleaners aside."""
+        """Returns the members of these families, except zombies and cleaners."""
         return [one for one in self._of(tags) if not one.is_zombie and not _is_cleaner(one)]
 
     def kill(self, tags: Container[int]) -> Iterator[float]:
-        """Kills these families. It yields seconds for the caller to sleep, until all are gone."""
+        """Kills these families. Until they are gone, it yields seconds for the caller to sleep."""
         began, pause = time.monotonic(), 0.0005
         second_looks = 0
         while (waited := time.monotonic() - began) < _LONGEST_WAIT:
             alive = False
             for process in self._of(tags):
                 spared = waited < _TIME_TO_CLEAN and _is_cleaner(process)
-                # A zombie too: its other threads may be running.
+                # Zombies are signalled too, since their other threads may still be running.
                 reached = send_signal(process, signal.SIGCONT if spared else signal.SIGKILL)
                 alive |= reached and not process.is_zombie
             if alive:
@@ -105,6 +111,7 @@ class Families:
                 return
 
     def _of(self, tags: Container[int]) -> list[Process]:
+        """Scans the process table, and returns the members of these families."""
         self._look()
         return [
             process
@@ -132,13 +139,16 @@ class Families:
         self._verdicts = verdicts
 
     def _judge(self, new: dict[int, Process], known: dict[int, _Verdict]) -> dict[int, int | None]:
+        """Returns the tag of each new process by its pid, or None for one that is in no family."""
         by_pipe = {founder.pipe: founder for founder in self._founders.values()}
         by_pid = {}
         for founder in self._founders.values():
             holder = new.get(founder.pid) or known.get(founder.pid)
-            if founder.pid and not (holder and holder.started > founder.started):  # a reused pid
+            # A process that started later than the founder has only reused its pid.
+            if founder.pid and not (holder and holder.started > founder.started):
                 by_pid[founder.pid] = founder.tag
-        # Relatives are judged first, as far as their start times tell. Another pass settles a tie.
+        # Go in order of start time, so that a parent or session leader is classified before its
+        # descendants. Start times can tie, so repeat until no more members are found.
         in_order = sorted(new.values(), key=lambda one: one.started)
         tags = {one.pid: by_pid.get(one.pid) or self._own_tag(one, by_pipe) for one in in_order}
         members = {pid: verdict.tag for pid, verdict in known.items()} | tags | by_pid
@@ -153,10 +163,11 @@ class Families:
 
     def _own_tag(self, process: Process, by_pipe: dict[int, Founder]) -> int | None:
         if not process.session:
-            return None  # a thread of the kernel
+            return None  # a kernel thread
         if process.session == os.getsid(0):
-            # No member can join our session. A limit is the whole process's, so an application's
-            # thread passes the tag on if it starts something while we are starting a child.
+            # No member can join the supervisor's own session. A process there can still have a tag:
+            # resource limits are process-wide, so it inherits one if an embedding application's
+            # thread starts it while we are starting a child.
             return None
         for tag in kernel.tags_of(process.pid):
             if tag in self._tags:
@@ -168,7 +179,7 @@ class Families:
 
 
 def send_signal(process: Process, number: int) -> bool:
-    """False if it has gone, or is another user's."""
+    """Returns False if the process has gone, or belongs to another user."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(process.pid, number)
         return True
@@ -176,7 +187,7 @@ def send_signal(process: Process, number: int) -> bool:
 
 
 def _may_be_orphan_of(founder: Founder, process: Process) -> bool:
-    """A descendant and its session are no older than the founder."""
+    """Whether the process is an orphan, and neither it nor its session predates the founder."""
     leader = kernel.describe(process.session) or process
     if min(process.started, leader.started) < founder.started or not process.parent:
         return False
@@ -185,7 +196,7 @@ def _may_be_orphan_of(founder: Founder, process: Process) -> bool:
 
 
 def _adopters() -> set[int]:
-    """Who may be given our orphaned descendants: init, or a subreaper, which is an ancestor."""
+    """Returns the pids that may inherit our orphans: init, and any ancestor, as a subreaper."""
     found, pid = {0, 1}, os.getpid()
     while pid not in found:
         found.add(pid)

@@ -1,9 +1,9 @@
 """Says whether imports have left this process in a state that is unsafe to fork.
 
-A fork has only the thread that made it. It would wait for ever for work from the others, or for a
-lock that one of them held. And it shares each open descriptor with all other forks, so their reads
-and writes on one connection would be mixed. A GPU shows as both: its driver starts threads, and
-keeps a device open.
+A forked child has only the thread that called fork. It would wait for ever for work from the other
+threads, or for a lock that one of them held. It also shares each open descriptor with all other
+forks, so their reads and writes on one connection would be interleaved. Using a GPU causes both
+hazards: its driver starts threads, and keeps a device open.
 """
 
 import contextlib
@@ -30,13 +30,13 @@ def is_patched() -> bool:
 
 
 class Hazards:
-    """Make it before the imports."""
+    """Detects what imports have done to the process. Create it before those imports."""
 
     def __init__(self) -> None:
         self._open_before = kernel.open_descriptors()
 
     def find(self) -> str | None:
-        """What the imports have done, such as "started a thread". None if forking is safe."""
+        """Describes the first hazard, such as "started a thread". None if forking is safe."""
         if is_patched():
             return "patched the standard library, as gevent does"
         for fd, name in kernel.open_descriptors().items():
@@ -50,14 +50,17 @@ class Hazards:
 
 
 def reseed() -> None:
-    """Call it in a fork. `random` does this by itself, but these would repeat their numbers."""
+    """Reseeds NumPy and PyTorch after a fork, or every fork would draw the same numbers.
+
+    The standard `random` module reseeds itself.
+    """
     for name in ("numpy.random", "torch.random"):
         if generator := sys.modules.get(name):
             generator.seed()
 
 
 def _may_be_shared(fd: int, name: str) -> bool:
-    """A log file may be, as each write goes to its end."""
+    """Whether forks can share this descriptor: a file in append mode, or a stateless device."""
     is_log = stat.S_ISREG(os.fstat(fd).st_mode) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND
     return bool(is_log) or name in _STATELESS_DEVICES
 
@@ -72,13 +75,16 @@ def _in_words(fd: int, name: str) -> str:
 def _has_children() -> bool:
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
-            pass  # that one had ended
+            pass  # reaped a child that had already ended
         return True
     return False
 
 
 def _threads_outlast_a_fork() -> bool:
-    """Some libraries, such as NumPy's OpenBLAS, stop their threads for a fork. So one is tried."""
+    """Forks once as a test, and returns whether this process still has other threads.
+
+    Some libraries, such as NumPy's OpenBLAS, stop their threads before a fork, and so are safe.
+    """
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         if not (pid := os.fork()):
             os._exit(0)

@@ -1,12 +1,12 @@
 """The process from which workers are forked. It has the runtime loaded, and none of your code.
 
-A request is one byte on a socket, with descriptors attached. The first of them is a socket for that
-child alone. On it the server reports the child's pid and later its exit status, and the child reads
-which function to call with the other descriptors.
+A request is one byte on a socket, with descriptors attached. The first descriptor is a socket for
+that child alone. On it the server reports the child's pid and later its exit status, and the child
+reads which function to call. The other descriptors are passed to that function.
 
-A child leaves the server's loop and ends as a script does, so it inherits nothing from
-multiprocessing, and its handler is free to use that. A child may also import more and then serve
-forks itself (template.py).
+A child leaves the server's loop and exits as a script does. It inherits no state from
+multiprocessing, so its handler is free to use that package. A child may also import more modules
+and then become a forkserver itself (template.py).
 """
 
 import contextlib
@@ -24,7 +24,8 @@ from .standard_streams import open_missing_streams
 NUMBER = struct.Struct("q")  # a pid, the negated errno of a failed fork, or an exit status
 
 _MOST_DESCRIPTORS = 16
-# A service manager may signal every process, and the workers' exit statuses come from here.
+# The server must survive these, since a service manager may signal every process and only the
+# server can report the workers' exit statuses.
 _CAUGHT = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
@@ -36,8 +37,8 @@ def main(requests: int) -> None:
 
 
 def serve(requests: int) -> None:
-    """Returns only in a child, once the function that it was to call has returned."""
-    gc.freeze()  # a collection in a child would touch, and so copy, every page
+    """Serves fork requests. Returns only in a child, after the requested function has returned."""
+    gc.freeze()  # a garbage collection in a child would touch, and so copy, every page
     handlers = {number: signal.getsignal(number) for number in _CAUGHT}
     with socket.socket(fileno=requests) as supervisor:
         fds = _serve(supervisor)
@@ -50,15 +51,16 @@ def serve(requests: int) -> None:
     os.setsid()
     with os.fdopen(fds[0], "rb") as line:
         call = line.read()
-    if call:  # there is none if the supervisor has given up on this child
+    if call:  # empty if the supervisor has given up on this child
         function, arguments = pickle.loads(call)
         function(*arguments, *fds[1:])
 
 
 def _serve(supervisor: socket.socket) -> list[int]:
-    """Returns in each child, with its descriptors.
+    """Forks for each request, and returns in the child with the request's descriptors.
 
-    It returns none once the supervisor has stopped asking and all the children have ended.
+    In the server, it returns an empty list once the supervisor has closed the socket and all the
+    children have ended.
     """
     lines: dict[int, int] = {}  # by pid
     wakeups, wake = os.pipe()
@@ -109,7 +111,7 @@ def _report(line: int, number: int) -> None:
 
 
 def _reset_signals() -> None:
-    """What an application had blocked or ignored would be so in every worker."""
+    """Resets blocked and ignored signals, which every worker would inherit from an application."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in set(signal.Signals) - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python ignores these
         if signal.getsignal(number) not in (signal.SIG_DFL, None):

@@ -1,9 +1,9 @@
-"""Kills what a supervisor started, when that supervisor can't.
+"""The guardian: a process that kills a supervisor's children when the supervisor can't.
 
-It runs as a process of its own, and reads a pipe that only the supervisor holds open. At the
-pipe's end it kills everything. Each line is a monotonic time, at which it kills the workers unless
-another line has come: by then their node's lease is about to run out. It learns who the children
-are from a file that the supervisor keeps up to date.
+Its standard input is a pipe that only the supervisor holds open. At end of file the supervisor is
+gone, and the guardian kills everything. Each line on the pipe is a deadline on the monotonic clock,
+just before the node's lease runs out. If no new line comes by then, the guardian kills the workers.
+It learns who the children are from the *register*, a file that the supervisor keeps up to date.
 """
 
 import math
@@ -15,7 +15,7 @@ from .families import Families, unpack_founders
 
 
 def main(register: int, first: int, middle: int, end: int) -> None:
-    """The tags of workers are from `first` to `middle`, and the others from there to `end`."""
+    """Workers have the tags from `first` to `middle`, and other children from there to `end`."""
     workers, everything = range(first, middle), range(first, end)
     deadline = math.inf
     while True:

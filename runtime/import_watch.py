@@ -1,9 +1,9 @@
-"""Notes which libraries a handler imports as it loads, so that a template can import them instead.
+"""Records the libraries that a handler imports as it loads, so that a template can preload them.
 
 A template imports them before any of the handler's code has run. That gives the same result only if
-the handler had not prepared anything for them. So the notes end once it changes the environment or
-the import path, or patches the standard library. Only installed packages are noted, and never the
-handler's own.
+the handler had not configured anything for them first. So the list ends once the handler changes
+the environment or the import path, or patches the standard library. Only installed packages are
+listed, and never the handler's own package.
 """
 
 import os
@@ -26,7 +26,7 @@ _FRAMEWORKS = re.compile(
 
 
 class ImportWatch:
-    """While it is entered it is an import hook, which finds nothing and sees each import begin."""
+    """A context manager that installs itself as an import hook, only to observe each import."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -51,7 +51,7 @@ class ImportWatch:
             self._began_before_change = len(self._began)
 
     def imports(self) -> Imports:
-        """Those inside the packages that `preload` names and, for an agent, its frameworks."""
+        """Returns the imports to preload: those from `preload`'s packages or agent frameworks."""
         early = self._began[: self._began_before_change]
         late = self._began[self._began_before_change :]
         first_late = next(filter(self._is_wanted, late), None)
@@ -67,8 +67,8 @@ class ImportWatch:
 
     def _is_wanted(self, name: str) -> bool:
         if not (module := sys.modules.get(name)):
-            return False  # it was only looked for
-        is_agent = f"{_AGENTS}.turn" in sys.modules  # as each framework's `durable` imports it
+            return False  # the import was tried, but the module did not load
+        is_agent = f"{_AGENTS}.turn" in sys.modules  # every framework's module imports this one
         if is_agent and _is_inside(name, _AGENTS):
             return True
         package = name.partition(".")[0]
@@ -84,5 +84,5 @@ def _is_inside(module: str, package: str) -> bool:
 
 
 def _variables() -> dict[bytes, bytes]:
-    """The dict behind `os.environ`, which is many times quicker to compare."""
+    """Returns the dict behind `os.environ`, which is many times quicker to compare."""
     return getattr(os.environ, "_data", os.environ)  # type: ignore[arg-type]

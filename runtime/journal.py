@@ -1,6 +1,11 @@
-"""Turns what one attempt does into frames, holding it to the rules of replay and resume.
+"""Turns one pass's events, checkpoints and sends into frames for the supervisor.
 
-Its public methods are for code outside steps. Inside one, execution.py has their counterparts.
+After a crash, clients may already have the events since the last checkpoint, which are called the
+*tail*. The journal matches each new event with the tail and drops the repeats, unless the handler
+calls `resume` or `rewind`. The recovery package has those rules.
+
+The methods that `ctx` calls here are for code outside steps. steps/execution.py has their
+counterparts for code inside a step.
 """
 
 import hashlib
@@ -27,16 +32,16 @@ type Source = str | os.PathLike[str] | bytes
 
 
 class Uplink(Protocol):
-    """The way up to the supervisor."""
+    """Where frames are written: the pipe to the supervisor, or a stand-in in tests."""
 
-    forked: bool  # this is a process that the handler forked, and it may not write
+    forked: bool  # True in a process that the handler forked, which must not write frames
 
     def event(self, use: wire.Use, data: bytes) -> None: ...
 
     def send(self, frame: wire.Report) -> None: ...
 
     def break_off(self, error: BaseException) -> NoReturn:
-        """Ends the attempt as a crash does, since it is unknown what has been reported."""
+        """Ends the attempt as a crash, for when it is unknown which frames were written."""
 
 
 class Journal:
@@ -44,11 +49,12 @@ class Journal:
         self.codec = codec
         self.slot = start.slot
         self.lock = threading.RLock()  # a handler's threads may use `ctx` at once
-        self.logged = 0  # events sent up
+        self.logged = 0  # the number of events that this pass has sent to the supervisor
         self.saved_state = state
         self.loaded_state: dict[Any, Any] | None = None  # decoded on first use
         self.is_open = True
-        self.is_parked = False  # all that it is given from then on is dropped
+        # Once the pass is parked, its events, checkpoints and sends are dropped.
+        self.is_parked = False
         self.steps = Steps(start, codec.steps)
         self.interrupted = Interrupted(start.log, self.steps.unfinished)
         self._link = link
@@ -58,8 +64,9 @@ class Journal:
         self._outbox = Outbox(codec, self.steps.sends)
         self._tail = (Tail(start.log, start.tail_from) or None) if start.log else None
         self._resumption: Resumption | None = None
-        self._logged_at_checkpoint = -1 if self._tail else 0  # -1: earlier attempts logged more
-        self._held: wire.Checkpoint | None = None
+        # -1 means that earlier attempts logged events after the last checkpoint.
+        self._logged_at_checkpoint = -1 if self._tail else 0
+        self._held: wire.Checkpoint | None = None  # held back by `_checkpoint`
 
     @property
     def state(self) -> dict[Any, Any]:
@@ -117,16 +124,17 @@ class Journal:
         except Violation:
             raise
         except BaseException as error:
-            # A signal handler's. If the handler caught it, changes could pass for saved.
+            # A signal handler raised this. If the run's handler caught it and went on, changes that
+            # were never sent could be treated as saved, so end the attempt.
             if self.is_open:
                 self._link.break_off(error)
             raise
 
     def commit_item(self, key: str, value: Any) -> None:
-        """Commits one item of the state, and no other change. It outlasts a cancel.
+        """Commits one key of the state and no other change, so that the key survives a cancel.
 
-        A later pass still begins at the run's start, and so finds the item already there. After a
-        checkpoint there is no going back to the start, and this does nothing.
+        A later pass still begins at the start of the run, and finds the key already set. Once the
+        run has a real checkpoint it can't go back to its start, so this method then does nothing.
         """
         with self.lock:
             if self.progress is None and self.is_open and not self.is_parked:
@@ -190,9 +198,9 @@ class Journal:
 
     def check_open(self) -> None:
         if not self.is_open:
-            raise RuntimeError("this ctx is of a run that has ended, so nothing more can commit")
+            raise RuntimeError("this ctx belongs to a run that has ended, so it can't be used")
 
-    # For steps and waits, which hold the lock.
+    # The public methods below are for steps and waits, which call them with the lock held.
 
     def log(self, use: wire.Use, data: bytes) -> None:
         if self._held is not None or not self.is_open:
@@ -212,12 +220,18 @@ class Journal:
             self._link.send(frame)
 
     def void_before(self, step: str | None) -> None:
-        """Voids the events of interrupted steps, if they must go before this step goes on."""
+        """Voids the events of interrupted steps, if that is needed before `step` continues.
+
+        `step` is None for code outside steps.
+        """
         if doomed := self.interrupted.to_void_before(step):
             self.void(doomed)
 
     def void(self, steps: dict[str, int]) -> None:
-        """Takes each step with its lowest id. Unmatched events behind them go too."""
+        """Voids the events of these steps, given as each step's name and its lowest event id.
+
+        Events of the tail that come after them, and are not yet matched, are voided too.
+        """
         since, outside_from = min(steps.values()), None
         if self._tail:
             outside_from = max(since, self._tail.first_id)
@@ -226,7 +240,11 @@ class Journal:
         self.report(wire.Void(self.slot, since, list(steps), outside_from))
 
     def deliver_sends(self, ahead_of: list[wire.Send] | None = None) -> None:
-        """Delivers those that are pending: at once, or if any must arrive ahead of these."""
+        """Delivers the pending sends now, and records their digests for later passes.
+
+        With `ahead_of`, it does so only if a pending send has to arrive before those sends: it has
+        the same recipient as one of them, or it has a key.
+        """
         pending = self._outbox.sends
         if ahead_of is not None:
             targets = {send[:2] for send in ahead_of}
@@ -266,12 +284,15 @@ class Journal:
         frame = self._save(progress)
         says_where = progress is not True and frame.progress != before
         if not says_where and self.logged > self._logged_at_checkpoint and _is_clean_up(frame):
-            # The retry after a crash would repeat the events before this checkpoint. So it is held
-            # until the run goes on or is cancelled, and dropped if the exception ends the attempt.
+            # This checkpoint is clean-up during an exception, and records no new progress. If it
+            # committed, the retry after a crash would log the events before it again. So hold it
+            # back until the run continues or is cancelled, and drop it if the exception ends the
+            # attempt.
             if earlier := self._held:
                 frame.state, frame.sends = frame.state or earlier.state, earlier.sends + frame.sends
             self._held = frame
-            self._outbox.totals = sent  # the next may join it in one commit
+            # The next checkpoint may share this one's commit, so these sends still count.
+            self._outbox.totals = sent
         else:
             self.report(frame)
             self._logged_at_checkpoint = self.logged
@@ -312,14 +333,17 @@ def checked_event_name(name: str) -> str:
     if name != name.strip():
         problem = "can't begin or end with a space"
     elif name in RESERVED:
-        problem = "is one that the supervisor keeps for itself"
+        problem = "is reserved for the supervisor; choose another"
     else:
         return name
     raise Violation("unstorable", f"the event name {name!r} {problem}")
 
 
 def _is_clean_up(checkpoint: wire.Checkpoint) -> bool:
-    """Whether it was made on an exception's way out. A send in an `except` block must not wait."""
+    """Whether the checkpoint was made while an exception is propagating out of the handler.
+
+    A checkpoint with sends in an `except` block does not count, since those must not be held back.
+    """
     fate = fate_of_current_exception()
     return fate == "passing through" or (fate == "raised again" and not checkpoint.sends)
 

@@ -1,4 +1,4 @@
-"""The Linux-only calls, each with what plain POSIX can do in its place."""
+"""The Linux-only system calls, each with a POSIX fallback."""
 
 import contextlib
 import fcntl
@@ -14,22 +14,23 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
-lazy import ctypes  # the command line needs none of these
+lazy import ctypes  # lazy, since the command line needs none of these modules
 lazy import tempfile
 
 lazy import psutil
 
 LINUX = sys.platform == "linux"
 
-# Limits that Linux has not enforced since 2.4: RLIMIT_RSS and RLIMIT_LOCKS. A tag goes in both, as
-# gVisor refuses the second, and so does Linux whichever has a hard limit.
+# A process's tag (families.py) is stored in two limits that Linux has not enforced since 2.4:
+# RLIMIT_RSS and RLIMIT_LOCKS. Both are used because setting one can fail: gVisor refuses
+# RLIMIT_LOCKS, and Linux refuses a value above the hard limit.
 _TAG_LIMITS = (5, 10) if LINUX and hasattr(resource, "prlimit") else ()
 _TAG_LINES = (b"Max resident set", b"Max file locks")  # their names in /proc/PID/limits
 _SYS_PIDFD_OPEN = 434
-#: For `signal_thread`. On Linux it is one that no program has a name for.
+#: The signal that `signal_thread` sends. On Linux it is a real-time signal that is rarely used.
 THREAD_SIGNAL = signal.SIGRTMAX - 3 if LINUX else signal.SIGUSR2
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
-_LONGEST_ADDRESS = 100  # bytes; a Unix socket's has room for 103 on macOS and 107 on Linux
+_LONGEST_ADDRESS = 100  # bytes; a Unix socket's path can have 103 on macOS and 107 on Linux
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _LONGEST_DATAGRAM = 4096
 _GONE_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
@@ -40,7 +41,7 @@ class Process(NamedTuple):
     pid: int
     parent: int
     session: int
-    started: float  # with the pid, it tells this process from any other
+    started: float  # the start time, which together with the pid identifies the process
     is_zombie: bool
 
     def may_have_started_within(self, seconds: float) -> bool:
@@ -50,13 +51,13 @@ class Process(NamedTuple):
 
 class Resources(NamedTuple):
     cpu_seconds: float
-    children_seconds: float  # the CPU time of those that it has waited for
+    children_seconds: float  # the CPU time of the children that it has reaped
     rss_bytes: int
     threads: int
 
 
 def list_processes() -> dict[int, int | None]:
-    """Every pid, and if possible a number that changes when another process gets that pid."""
+    """Maps every pid to a number that changes when the pid is reused, or to None if unknown."""
     if not LINUX:
         return dict.fromkeys(psutil.pids())
     with os.scandir("/proc") as entries:
@@ -64,7 +65,7 @@ def list_processes() -> dict[int, int | None]:
 
 
 def describe(pid: int) -> Process | None:
-    """None if there is no such process."""
+    """Looks up a process. Returns None if there is no such process."""
     if LINUX:
         if not (fields := _stat_fields(pid)):
             return None
@@ -78,9 +79,10 @@ def describe(pid: int) -> Process | None:
 
 
 def resources_of(pid: int) -> Resources | None:
-    """None if it has gone or is hidden, or if no descriptor is left to look with.
+    """Returns a process's resource use, or None if it is gone or hidden or descriptors ran out.
 
-    On Linux psutil would take several times as long, which an idle node would spend all day.
+    On Linux this reads /proc directly. psutil takes several times as long, and even an idle node
+    calls this regularly.
     """
     with contextlib.suppress(OSError):
         if LINUX:
@@ -97,10 +99,10 @@ def resources_of(pid: int) -> Resources | None:
 
 
 def count_descriptors(pid: int) -> int:
-    """0 if that can't be known."""
+    """Returns how many descriptors the process has open, or 0 if that can't be known."""
     with contextlib.suppress(OSError):
         if LINUX:
-            # Since Linux 6.2 the folder's size is their number. Path would double the time.
+            # Since Linux 6.2 the folder's size is the count. Using Path would double the time.
             return os.stat(path := f"/proc/{pid}/fd").st_size or len(os.listdir(path))  # noqa: PTH116, PTH208
         with contextlib.suppress(psutil.Error):
             return psutil.Process(pid).num_fds()
@@ -116,7 +118,7 @@ def command_line(pid: int) -> bytes:
 
 
 def output_pipes(pid: int) -> Iterator[int]:
-    """The inodes of the pipes that are its standard output and error."""
+    """Yields the inodes of the process's standard output and error, if they are pipes."""
     for fd in (1, 2) if LINUX else ():
         with contextlib.suppress(*_GONE_OR_HIDDEN):
             if (target := str(Path(f"/proc/{pid}/fd/{fd}").readlink())).startswith("pipe:["):
@@ -124,17 +126,17 @@ def output_pipes(pid: int) -> Iterator[int]:
 
 
 def open_descriptors() -> dict[int, str]:
-    """Those of this process, each with the name of its file if that can be known."""
+    """Maps each open descriptor of this process to its file's name, if that can be known."""
     found = {}
     for entry in list(Path("/proc/self/fd" if LINUX else "/dev/fd").iterdir()):
-        with contextlib.suppress(OSError):  # it was the listing's own
+        with contextlib.suppress(OSError):  # the descriptor used for the listing is closed by now
             os.fstat(fd := int(entry.name))
             found[fd] = str(entry.readlink()) if LINUX else f"descriptor {fd}"
     return found
 
 
 def set_tag(tag: int) -> None:
-    """Tags this process and all that it goes on to start, as far as the system lets it."""
+    """Tags this process and its future descendants, as far as the system allows."""
     for limit in _TAG_LIMITS:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(limit, (tag, resource.getrlimit(limit)[1]))
@@ -142,7 +144,7 @@ def set_tag(tag: int) -> None:
 
 @contextlib.contextmanager
 def tagging(tag: int) -> Iterator[None]:
-    """Processes that are started inside inherit the tag."""
+    """Processes that are started inside the `with` block inherit the tag."""
     with _tagging:
         before = {limit: resource.getrlimit(limit) for limit in _TAG_LIMITS}
         set_tag(tag)
@@ -155,7 +157,7 @@ def tagging(tag: int) -> Iterator[None]:
 
 
 def tags_of(pid: int) -> list[int]:
-    """The numbers that it has where a tag would be."""
+    """Returns the process's values of the resource limits that can hold a tag."""
     try:
         return [resource.prlimit(pid, limit)[0] for limit in _TAG_LIMITS]
     except ProcessLookupError:
@@ -167,9 +169,9 @@ def tags_of(pid: int) -> list[int]:
 
 
 def die_with(lifeline: int) -> None:
-    """Has the kernel do as `die_now` does when the pipe's other end closes.
+    """Has the kernel kill this process, as `die_now` does, when the pipe's other end closes.
 
-    It needs no thread, so it works while C code holds the GIL.
+    No thread is involved, so this works even while C code holds the GIL.
     """
     if LINUX and hasattr(fcntl, "F_SETSIG"):
         _signal_on_close(lifeline, os.getpid(), signal.SIGKILL)
@@ -183,13 +185,16 @@ def die_with(lifeline: int) -> None:
 
 
 def die_now() -> None:
-    """The rest of the process group gets TERM, which resource trackers outlast to clean up."""
+    """Kills this process, and sends TERM to the rest of its process group.
+
+    Resource trackers ignore TERM, so they survive to clean up.
+    """
     os.killpg(0, signal.SIGTERM)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def open_exit_watch(pid: int) -> int | None:
-    """A descriptor that is readable once the process has ended, or None: poll instead."""
+    """Returns a descriptor that is readable once the process ends. If None, the caller polls."""
     if not LINUX:
         return None
     # Not os.pidfd_open, which is missing from builds for an old C library, such as conda's.
@@ -205,7 +210,8 @@ def signal_thread(pid: int, thread: int) -> bool:
     if LINUX:
         lines = _read_proc(pid, f"task/{thread}/status").splitlines()
         status = dict(line.partition(b":\t")[::2] for line in lines)
-        caught = int(status.get(b"SigCgt", b"-1"), 16)  # gVisor does not say
+        # GVisor has no SigCgt, so assume that the signal is caught.
+        caught = int(status.get(b"SigCgt", b"-1"), 16)
         if status.get(b"State", b"T")[:1] in b"Tt" or not caught >> (THREAD_SIGNAL - 1) & 1:
             return False
     with contextlib.suppress(*_GONE_OR_HIDDEN):
@@ -215,14 +221,14 @@ def signal_thread(pid: int, thread: int) -> bool:
 
 
 def seconds_since_boot() -> float:
-    """Unlike Linux's monotonic clock, this one goes on while the machine is suspended."""
+    """Reads a clock that, unlike Linux's monotonic one, advances while the machine is suspended."""
     if hasattr(time, "CLOCK_BOOTTIME"):
         return time.clock_gettime(time.CLOCK_BOOTTIME)
     return time.monotonic()
 
 
 def boot_id() -> str:
-    """Differs after each boot of the machine. It is empty where that can't be known."""
+    """Returns an id that differs after each boot, or "" if the system has none."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -230,7 +236,7 @@ def boot_id() -> str:
 
 
 def mount_of(path: Path) -> tuple[int, bytes]:
-    """Differs for paths on different mounts, on Linux even if both are mounts of one disk."""
+    """Returns a value that identifies the path's mount. On Linux, two mounts of a disk differ."""
     if not LINUX:
         return path.lstat().st_dev, b""
     fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
@@ -256,13 +262,13 @@ def widen_pipe(fd: int, size: int) -> None:
 
 
 def pipe_size(fd: int) -> int:
-    """0 if this system does not say."""
+    """Returns the pipe's capacity in bytes, or 0 if this system does not report it."""
     return fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ) if hasattr(fcntl, "F_GETPIPE_SZ") else 0
 
 
 @contextlib.contextmanager
 def socket_address(path: Path) -> Iterator[str]:
-    """A name for `path` that is short enough for a Unix socket's address."""
+    """Yields a name for `path` that is short enough for a Unix socket's address."""
     if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
         yield str(path)
     elif LINUX:
@@ -279,9 +285,10 @@ def socket_address(path: Path) -> Iterator[str]:
 
 @contextlib.contextmanager
 def bound_for(receiver: socket.socket, uid: int) -> Iterator[str]:
-    """Binds a datagram socket to a new address that this user can reach. "@" marks an abstract one.
+    """Binds a datagram socket to a new address that the user `uid` can reach, and yields that.
 
-    Anyone can reach an abstract address, so there `receive` tells who sent each datagram.
+    An abstract address starts with "@". Any user can reach one, so `receive` reports the sender of
+    each datagram.
     """
     with contextlib.ExitStack() as stack:
         try:
@@ -297,7 +304,7 @@ def bound_for(receiver: socket.socket, uid: int) -> Iterator[str]:
 
 
 def receive(receiver: socket.socket) -> tuple[bytes, tuple[int, int] | None]:
-    """A datagram, and its sender's pid and uid if known. Descriptors sent with it are closed."""
+    """Returns a datagram and, if known, its sender's pid and uid. Attached descriptors close."""
     room = socket.CMSG_SPACE(_CREDENTIALS.size) if LINUX else 0
     data, ancillary, *_ = receiver.recvmsg(_LONGEST_DATAGRAM, room)
     return data, _CREDENTIALS.unpack(ancillary[0][2])[:2] if ancillary else None
@@ -310,12 +317,15 @@ def _signal_on_close(fd: int, owner: int, number: int) -> None:
 
 
 def _stat_fields(pid: int) -> list[bytes]:
-    """Those after the command's name, which may itself hold spaces and brackets."""
+    """Returns the fields of /proc/PID/stat after the name, which may hold spaces and brackets."""
     return _read_proc(pid, "stat").rpartition(b") ")[2].split()
 
 
 def _read_proc(pid: int, name: str) -> bytes:
-    """Empty if the process has gone. Not through `open`, as this is on the path of each restart."""
+    """Reads a file in /proc/PID, or returns b"" if the process has gone.
+
+    This avoids the slower built-in `open`, because every restart goes through here.
+    """
     try:
         fd = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
         try:

@@ -25,11 +25,11 @@ from .wire import Setup
 lazy from . import sources
 
 _TASK = asyncio.Task
-_links: dict[str, str] | None = None  # once this process, or its template, has called `enter`
+_links: dict[str, str] | None = None  # set by the first `enter` in this process or its template
 
 
 def load(setup: Setup) -> tuple[Handler, asyncio.AbstractEventLoop | None]:
-    """The handler, and if it is async the event loop that it was built with and is to run on."""
+    """Returns the handler and, if it is async, the event loop that it was built on and runs on."""
     found = find(setup)
     loop = _event_loop() if _runs_on_a_loop(found) else None
     handler = build(found, setup.options)
@@ -38,10 +38,11 @@ def load(setup: Setup) -> tuple[Handler, asyncio.AbstractEventLoop | None]:
 
 
 def enter(setup: Setup) -> dict[str, str]:
-    """Takes on the worker's folder and environment. Returns where the import path's links led.
+    """Switches this process to the worker's directory, environment and import path.
 
-    A process that is forked from a template has all but its identity, and keeps whatever the
-    preloaded modules have changed.
+    Returns the real path of each entry of the import path. A process that was forked from a
+    template has inherited all of this, with any changes by the preloaded modules, and only sets its
+    own `identity` variables.
     """
     global _links
     if _links is None:
@@ -60,7 +61,7 @@ def _enter(setup: Setup) -> dict[str, str]:
     extra = filter(None, setup.env.get("PYTHONPATH", "").split(os.pathsep))
     # With links resolved, a later import still comes from the release that this process began with.
     sys.path[:] = resolved(given := [setup.directory, *extra, *sys.path])
-    sys.argv[:] = [setup.handler.partition(":")[0]]  # a module may parse them as it is imported
+    sys.argv[:] = [setup.handler.partition(":")[0]]  # a module may parse sys.argv as it is imported
     if setup.source_notes:
         sources.note_in(setup.source_notes)
     paths = zip(given, sys.path, strict=True)
@@ -78,7 +79,7 @@ def import_modules(names: Sequence[str], directory: str) -> None:
 
 
 def find(setup: Setup) -> Any:
-    """Imports what `setup.handler` names, after any of `preload` that no template has imported."""
+    """Imports the modules in `preload`, and then returns the object that `setup.handler` names."""
     module, _, attributes = setup.handler.partition(":")
     import_modules([*(setup.preload or ()), module], setup.directory)
     found = reduce(getattr, attributes.split("."), sys.modules[module])
@@ -89,7 +90,7 @@ def find(setup: Setup) -> Any:
     if inspect.isclass(found):
         if not any("__call__" in vars(base) for base in found.__mro__):
             raise TypeError(f"{setup.handler} needs a method __call__(self, ctx, message)")
-        # Not the class's own signature, which may be narrower than what it takes, as in pydantic.
+        # Check `__init__`, since the class's own signature may be narrower, as in pydantic.
         _check_call(
             f"`options` don't fit {setup.handler}", found.__init__, ("self",), setup.options
         )
@@ -100,7 +101,7 @@ def find(setup: Setup) -> Any:
 
 
 def resolved(import_path: list[str]) -> list[str]:
-    """An entry that names no file stays as it is. It may be an import hook's."""
+    """Resolves symlinks. An entry that is not a file is kept, as an import hook may use it."""
     return [os.path.realpath(entry) if Path(entry).exists() else entry for entry in import_path]
 
 
@@ -116,7 +117,7 @@ def build(found: Any, options: dict[str, Any]) -> Handler:
 
 @contextlib.asynccontextmanager
 async def entered(handler: Handler) -> AsyncIterator[None]:
-    """Enters and leaves a class that is a context manager."""
+    """Enters and exits the handler's instance, if that is a context manager."""
     async with contextlib.AsyncExitStack() as stack:
         if isinstance(handler.instance, contextlib.AbstractAsyncContextManager):
             await stack.enter_async_context(handler.instance)
@@ -127,7 +128,10 @@ async def entered(handler: Handler) -> AsyncIterator[None]:
 
 @contextlib.contextmanager
 def entered_by_blocking(handler: Handler) -> Iterator[None]:
-    """The same for a sync handler. An async manager gets the loop that its async steps will."""
+    """`entered` for a sync handler.
+
+    An async context manager runs on the loop of its async steps.
+    """
     is_async = isinstance(handler.instance, contextlib.AbstractAsyncContextManager)
     run: Callable[[Any], Any] = own_loop().run_until_complete if is_async else run_now
     manager = entered(handler)
@@ -137,7 +141,7 @@ def entered_by_blocking(handler: Handler) -> Iterator[None]:
 
 
 def _runs_on_a_loop(found: Any) -> bool:
-    """Whether it is async, even behind a decorator that is not."""
+    """Whether the handler is async, even behind a sync decorator."""
     faces = [found.__call__] if inspect.isclass(found) else _faces(found)
     return any(_is_async(face) or _is_async(inspect.unwrap(face)) for face in faces)
 
@@ -151,7 +155,10 @@ def _check_asyncio(found: Any) -> None:
 
 
 def _event_loop(earlier: asyncio.AbstractEventLoop | None = None) -> asyncio.AbstractEventLoop:
-    """The one that the handler's code has set, or else ours, which `asyncio.run` may have unset."""
+    """Returns the event loop that the handler's code has set, or else sets and returns our own.
+
+    `earlier` is our loop from before, which a call of `asyncio.run` in that code may have unset.
+    """
     with contextlib.suppress(RuntimeError):
         if not (loop := asyncio.get_event_loop()).is_closed():
             return loop
@@ -169,6 +176,7 @@ def _check_no_clash(name: str, directory: str) -> None:
 
 
 def _faces(handler: Any) -> tuple[Any, Any]:
+    """Returns the handler and its type's `__call__`, since either may be the async function."""
     while isinstance(handler, partial):
         handler = handler.func
     return handler, type(handler).__call__
@@ -179,7 +187,10 @@ def _is_async(function: Any) -> bool:
 
 
 def _off_the_loop(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """A plain decorator on async code may pass the coroutine on, or may run it to its end."""
+    """Wraps an async handler that has a sync decorator, so the decorator is called in a thread.
+
+    Such a decorator may return the coroutine, or may block while it runs the coroutine itself.
+    """
 
     async def handler(ctx: Any, message: Any) -> Any:
         output = await asyncio.to_thread(wrapper, ctx, message)
@@ -198,7 +209,7 @@ def _check_call(problem: str, target: Any, args: tuple[str, ...], options: dict[
             target, follow_wrapped=False, annotation_format=Format.FORWARDREF
         )
     except ValueError:
-        return  # compiled code may have none
+        return  # compiled code may have no signature
     try:
         signature.bind(*args, **options)
     except TypeError as error:
@@ -206,7 +217,11 @@ def _check_call(problem: str, target: Any, args: tuple[str, ...], options: dict[
 
 
 def _drop_young_bytecode(modules: set[str]) -> None:
-    """Bytecode is checked by size and whole seconds, so it would hide an edit made just now."""
+    """Deletes the cached bytecode of modules whose source has only just been modified.
+
+    Python checks a cache by the source's size and its mtime in whole seconds, so it would miss
+    another edit within the same second.
+    """
     recently = time.time() - 2
     for name in modules:
         spec = vars(sys.modules[name]).get("__spec__") if name in sys.modules else None

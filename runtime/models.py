@@ -1,8 +1,8 @@
 """Typed values: dataclasses, msgspec and pydantic models, times, UUIDs, enums and NumPy values.
 
-Any of them is stored as plain JSON. The type comes back from an annotation: a message's from the
-handler's parameter, and a step's result's from its function. Nothing is pickled, and neither
-pydantic nor NumPy is imported unless the handler's own code has done so.
+All of them are stored as plain JSON. The type is restored from an annotation: for a message, that
+of the handler's parameter, and for a step's result, its function's return annotation. Nothing is
+pickled, and neither pydantic nor NumPy is imported unless the handler's own code has done so.
 """
 
 import annotationlib
@@ -37,12 +37,12 @@ def is_typed(value: Any) -> bool:
 
 
 def to_plain(value: Any) -> Any:
-    """A typed value as dicts, lists, strings and numbers."""
+    """Converts a typed value to dicts, lists, strings and numbers."""
     return msgspec.to_builtins(value, enc_hook=as_json_value, str_keys=True)
 
 
 def as_json_value(value: Any) -> Any:
-    """For the types that msgspec does not know."""
+    """The `enc_hook` for msgspec: converts a value of a type that msgspec does not know."""
     if _is_numpy(type(value)):
         return value.tolist()
     if _is_pydantic(type(value)):
@@ -54,10 +54,13 @@ def as_json_value(value: Any) -> Any:
 
 
 def message_decoder(handler: Callable[..., Any]) -> Decoder:
-    """Only an annotation with a model in it counts. Others, such as `dict`, are not enforced."""
+    """Returns the decoder for the handler's message parameter.
+
+    Only an annotation that contains a model is enforced. Others, such as `dict`, are ignored.
+    """
     try:
         signature = inspect.signature(handler, annotation_format=annotationlib.Format.FORWARDREF)
-    except ValueError:  # compiled code may have none
+    except ValueError:  # compiled code may have no signature
         return _PLAIN
     parameters = list(signature.parameters.values())
     if len(parameters) < 2 or parameters[1].kind > parameters[1].POSITIONAL_OR_KEYWORD:
@@ -67,7 +70,7 @@ def message_decoder(handler: Callable[..., Any]) -> Decoder:
 
 
 def result_decoder(function: Callable[..., Any]) -> Decoder:
-    """For what a step's function returns, or for the list of what it yields."""
+    """Returns the decoder for a step's result: its return value, or the list of what it yields."""
     target = _function_behind(function)
     if inspect.isclass(target):
         return _result_decoder(typing.cast("abc.Hashable", target))
@@ -77,7 +80,7 @@ def result_decoder(function: Callable[..., Any]) -> Decoder:
     annotation = _evaluated(written["return"], target)
     try:
         return _result_decoder(annotation)
-    except TypeError:  # it can't be a key of the cache
+    except TypeError:  # the annotation is unhashable, so bypass the cache
         return _result_decoder.__wrapped__(annotation)
 
 
@@ -139,19 +142,22 @@ def _function_behind(function: Any) -> Any:
 
 
 def _evaluated(annotation: Any, function: Any) -> Any:
-    """A name that only the type checker knows stays a ForwardRef, and decodes as plain JSON."""
+    """Evaluates an annotation that is a string.
+
+    A name that only the type checker knows stays a ForwardRef, and decodes as plain JSON.
+    """
     if not isinstance(annotation, str):
         return annotation
     names = getattr(inspect.unwrap(_function_behind(function)), "__globals__", {})
     try:
         reference = annotationlib.ForwardRef(annotation)
         return reference.evaluate(globals=names, format=annotationlib.Format.FORWARDREF)
-    except SyntaxError:  # it is prose
+    except SyntaxError:  # the string is not a Python expression
         return Any
 
 
 def _classes_in(annotation: Any, aliases: tuple[Any, ...] = ()) -> Iterator[type]:
-    """Those that it names, and not those of their fields."""
+    """Yields the classes that an annotation names, but not the classes of their fields."""
     if isinstance(annotation, typing.TypeAliasType):
         if annotation not in aliases:
             value = annotationlib.call_evaluate_function(

@@ -1,8 +1,8 @@
 """Messages that a handler has sent, and that wait for the commit that delivers them.
 
-Sends outside steps are delivered when a wait begins, though the code that made them will run again.
-So a digest of each is stored with them. The next pass matches its sends with those, in order, and
-drops each one that was delivered.
+Sends outside steps are delivered when a wait begins, though the code that made them will run again
+in the next pass. So a digest of each send is stored. The next pass compares its sends with those
+digests, in order, and drops each send that was already delivered.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ _ADVICE = "Code outside steps runs again, so whatever varies belongs in a ctx.st
 class Outbox:
     def __init__(self, codec: Codec, delivered: Iterable[Step] = ()) -> None:
         self.sends: list[Send] = []
-        self.totals = 0, 0  # of messages and bytes, in the commit that they are for
+        self.totals = 0, 0  # the number of messages and of bytes in the next commit
         self._codec = codec
         self._delivered = deque(
             (record.name, digests[start : start + _DIGEST])
@@ -51,7 +51,7 @@ class Outbox:
         return sends
 
     def records_ahead(self) -> set[str]:
-        """The names of the records that have sends left to match."""
+        """Returns the names of the records whose delivered sends this pass has yet to repeat."""
         return {name for name, _ in self._delivered}
 
     def check_all_matched(self) -> None:
@@ -61,7 +61,7 @@ class Outbox:
 
 
 def encoded(codec: Codec, worker: str, session: str | None, message: Any) -> bytes:
-    """The body of a message, once its address is known to be well formed."""
+    """Checks the names of the worker and the session, and returns the message as JSON."""
     if not (isinstance(worker, str) and re.fullmatch(r"[\w.-]{1,100}", worker, re.ASCII)):
         raise Violation("unknown_worker", f"{worker!r} is not a worker's name")
     if session is not None:
@@ -74,7 +74,7 @@ def checked_key(key: str) -> str:
 
 
 def digest_of(send: Send) -> bytes:
-    """The delay is left out, as it is often worked out from the time, and so is the traceparent."""
+    """Hashes a send, without its delay and traceparent, which often differ between passes."""
     worker, session, body, _, key, _ = send
     content = msgspec.json.encode((worker, session, decode_json(body or b"0"), key), order="sorted")
     return hashlib.blake2b(content, digest_size=_DIGEST).digest()

@@ -1,8 +1,9 @@
-"""The pipe on which the supervisor answers steps and waits. Whoever waits for an answer reads it.
+"""Reads the pipe on which the supervisor replies to steps and waits.
 
-A thread that only passed the answers on would double the time of a quick step. So an event loop
-reads the pipe itself. Of the threads that wait, one is the *reader*: it blocks on the pipe, and
-rings the bells of the others. When its own bell rings, it hands the job to one of them.
+A dedicated reader thread would double the time of a quick step, so whoever waits for a reply reads
+the pipe. An event loop watches the pipe itself. Threads use the leader/followers pattern: one
+waiting thread is the *reader*, which blocks on the pipe and wakes the others as their replies come.
+When its own wait ends, another waiting thread takes over.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ _CHUNK = 2**16
 
 
 class Replies:
-    """It makes the bells that steps and waits wait on."""
+    """A `WakerFactory` whose wakers read the reply pipe while they wait."""
 
     def __init__(self, fd: int, pass_on: Callable[[wire.Order], None]) -> None:
         self._fd = fd
@@ -32,7 +33,7 @@ class Replies:
         self._decoder = wire.Decoder()
         self._decoding = threading.Lock()
         self._loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
-        self._lock = threading.Lock()  # for the next two
+        self._lock = threading.Lock()  # guards `_reader` and `_waiting`
         self._reader: _ReadingBell | None = None
         self._waiting: set[_ReadingBell] = set()
         self._interrupted, self._interrupt = os.pipe()  # to get the reader out of `select`
@@ -45,11 +46,12 @@ class Replies:
     def for_task(self) -> LoopBell:
         if (loop := asyncio.get_running_loop()) not in self._loops:
             self._loops.add(loop)
-            Context().run(loop.add_reader, self._fd, self._read)  # this run's must not be kept
+            # Use an empty context, or the loop would keep this run's context alive.
+            Context().run(loop.add_reader, self._fd, self._read)
         return LoopBell()
 
     def block(self, bell: _ReadingBell, timeout: float | None) -> None:
-        """Returns when the bell has rung, or the time is up."""
+        """Blocks until the waker is woken or the timeout has passed."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         try:
             while not bell.has_rung and (left := deadline - time.monotonic()) > 0:
@@ -83,11 +85,12 @@ class Replies:
             self._read()
 
     def _read(self) -> None:
-        # If a signal handler raises here, there is no telling which answers were lost.
+        # If a signal handler raises here, replies may have been lost, so the process exits.
         with self._decoding, or_exit():
             try:
                 data = os.read(self._fd, _CHUNK)
-            except BlockingIOError:  # a loop and a thread may both have seen it coming
+            # An event loop and a thread both saw the data, and the other has read it.
+            except BlockingIOError:
                 return
             if not data:
                 kernel.die_now()  # the supervisor is gone

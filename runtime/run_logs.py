@@ -1,7 +1,8 @@
-"""Gives a handler's log records their session and run, and copies what a run logs and prints.
+"""Adds the session and run to a handler's log records, and copies what a run logs and prints.
 
-The copies go up a pipe of their own, in writes that are small enough to be atomic. So there is no
-lock, a signal handler may print, and a line counts neither as an event nor as a heartbeat.
+The copies go to the supervisor on a pipe of their own, in writes that are small enough to be
+atomic. So no lock is needed, a signal handler may print, and a line counts neither as an event nor
+as a heartbeat.
 
 A handler on the root logger would turn `logging.basicConfig` off, and a record factory would make
 `extra={"session": ...}` an error. So two methods of `Logger` are wrapped instead, and the levels,
@@ -27,7 +28,7 @@ from .errors import encodable
 from .serving import SERVING, Serving
 
 _LONGEST = 8000  # characters of one line
-_PIECE = select.PIPE_BUF - 128  # bytes of text in one write, which leaves room for the rest
+_PIECE = select.PIPE_BUF - 128  # bytes of text in one write, leaving room for the other fields
 _PLAIN = logging.Formatter()
 
 #: The record that logging's handlers are writing at the moment.
@@ -35,12 +36,12 @@ _RECORD: ContextVar[logging.LogRecord | None] = ContextVar("record", default=Non
 
 
 class PassLog:
-    """What one pass has logged. It is made by the first line."""
+    """Sends one pass's log lines to the supervisor. It is created when the pass first logs."""
 
     def __init__(self, pipe: _Pipe, slot: int) -> None:
         self._pipe = pipe
         self._slot = slot
-        self._unfinished: dict[str, str] = {}  # by stream
+        self._unfinished: dict[str, str] = {}  # each stream's last line, if it has no line feed yet
 
     def add(self, level: str, text: str) -> None:
         if len(text) > _LONGEST:
@@ -49,7 +50,7 @@ class PassLog:
         self._pipe.send(self._slot, level, text.encode(errors="backslashreplace"))
 
     def add_output(self, stream: str, text: str) -> None:
-        """Takes it in pieces of any size. A line that is drawn over, as a progress bar, is one."""
+        """Splits printed text into lines. Of a line redrawn with CR, only the last form is kept."""
         text = self._unfinished.pop(stream, "") + text
         lines, _, rest = text.rpartition("\n")
         if lines:
@@ -86,12 +87,12 @@ class _Pipe:
                 os.write(self._fd, wire.encode(piece))
 
     def _disown(self) -> None:
-        """A pool's process would go on logging for the run that happened to start it."""
+        """Stops copying in a fork, or a pool's process would log for the run that started it."""
         self._fd = None
 
 
 class _Stream(io.TextIOWrapper):
-    """Standard output or error."""
+    """Replaces standard output or error, to label log records and copy what a run prints."""
 
     mode = "w"
 
@@ -109,7 +110,7 @@ class _Stream(io.TextIOWrapper):
         if (serving := SERVING.get()) is None or not isinstance(text, str):
             return super().write(text)
         if record := _RECORD.get():
-            # A format that is JSON, or that has the run in it, is best left as it is.
+            # Add no label if the log format is JSON, or already shows the run.
             is_plain = text.endswith("\n") and text.strip() and not text.startswith('{"')
             wants_label = is_plain and serving.run not in text.replace(_message(record), "")
             super().write(self._labelled(text, record, serving) if wants_label else text)
@@ -119,14 +120,15 @@ class _Stream(io.TextIOWrapper):
         return super().write(text)
 
 
-@functools.cache  # a process that is forked from a template has it installed already
+@functools.cache  # a process forked from a template has already called this
 def install(*, as_json: bool) -> _Pipe:
-    """Call it before any of the application's code is imported. Returns the pipe for the copies."""
+    """Installs the hooks, and returns the pipe. Call it before importing the application's code."""
     pipe = _Pipe()
     for name, number in (("stdout", 1), ("stderr", 2)):
         stream = _Stream(name, number, pipe, as_json=as_json)
         setattr(sys, name, stream)
-        setattr(sys, f"__{name}__", stream)  # or a handler that wraps its buffer would close that
+        # Or a handler that wraps the old stream's buffer would close it.
+        setattr(sys, f"__{name}__", stream)
     make_record, call_handlers = logging.Logger.makeRecord, logging.Logger.callHandlers
 
     def make_record_of_run(*args: Any, **kwargs: Any) -> logging.LogRecord:
@@ -140,7 +142,8 @@ def install(*, as_json: bool) -> _Pipe:
             return call_handlers(logger, record)
         with _RECORD.set(record):
             call_handlers(logger, record)
-        if not serving.is_over and (text := _text_of(record)):  # as the filters have left it
+        # Format the record only now, since a filter may have changed it.
+        if not serving.is_over and (text := _text_of(record)):
             pipe.log_of(serving).add(_level_of(record), text)
         return None
 
@@ -150,7 +153,10 @@ def install(*, as_json: bool) -> _Pipe:
 
 
 def _text_of(record: logging.LogRecord) -> str:
-    """With its traceback. Empty if its arguments don't fit, which logging has reported."""
+    """Formats the record with its traceback. Returns "" if its arguments don't fit its message.
+
+    The logging module has already reported that error.
+    """
     with contextlib.suppress(TypeError, ValueError, LookupError, AttributeError):
         return _PLAIN.format(record)
     return ""
@@ -169,7 +175,7 @@ def _last_drawn(line: str) -> str:
 
 
 def _as_text(text: str, _: logging.LogRecord, serving: Serving) -> str:
-    """The label ends the first line, so whatever reads the line's start still can."""
+    """Adds the label at the end of the first line, so that parsers of its start still work."""
     return text.replace("\n", f" [session={serving.session} run={serving.run}]\n", 1)
 
 

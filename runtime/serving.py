@@ -1,9 +1,9 @@
 """Tells which run the code in a worker process is serving, for logs, stacks and traces.
 
-A context variable has the answer wherever Python can run. While C code holds the GIL it can't, and
-all that can be had is faulthandler's list of function names. So each run in a process also has a
-*lane*, a small number that no other run there has at the time, and it is called through a function
-that is named after its lane.
+Normally a context variable has the answer. But while C code holds the GIL no Python code can run,
+and all that is available is faulthandler's list of function names. So each run in a process also
+has a *lane*: a small number that no other run in the process has at the time. The handler is called
+through a function that is named after the lane, which then shows in that list.
 """
 
 import re
@@ -19,22 +19,23 @@ _LANE = re.compile(r"<lane (\d+)>")
 
 
 class Serving(Struct):
-    """One pass through a run's handler."""
+    """Identifies the pass that the running code belongs to."""
 
     slot: int
     lane: int
     session: str
     run: str
     traceparent: str | None
-    is_over: bool = False  # a thread or a task that the handler started may go on after that
-    log: Any = None  # what run_logs.py keeps of it, once it has logged something
+    # The pass has ended, though a thread or task that it started may still run.
+    is_over: bool = False
+    log: Any = None  # the pass's `PassLog` (run_logs.py), once it has logged something
 
 
 SERVING: ContextVar[Serving | None] = ContextVar("serving", default=None)
 
 
 def in_lane[F: Callable[..., Any]](function: F, lane: int) -> F:
-    """A copy of a plain function, under the lane's name."""
+    """Returns a copy of a plain function, renamed to "<lane N>"."""
     return cast(F, _renamed(function, lane))
 
 

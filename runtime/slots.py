@@ -1,7 +1,7 @@
 """The attempts in a worker process, each in a numbered slot."""
 
 import threading
-from _thread import allocate_lock  # by name, since gevent replaces the module's
+from _thread import allocate_lock  # imported by name, since gevent patches the module
 
 from . import wire
 from .attempt import Attempt, Handler
@@ -14,9 +14,12 @@ from .work_queue import WorkQueue
 
 
 class Slots:
-    """Takes attempts in, and passes them the supervisor's orders, even ones that arrive first."""
+    """Takes attempts from the work queue, and routes the supervisor's orders to them.
 
-    baseline: Baseline  # once the handler has loaded
+    An order that arrives before its attempt is kept until the attempt is taken.
+    """
+
+    baseline: Baseline  # set once the handler has loaded
 
     def __init__(self, work: WorkQueue, link: Uplink, replies: int, codec: Codec) -> None:
         self.work = work
@@ -28,11 +31,11 @@ class Slots:
         self._early: dict[int, list[wire.Order]] = {}
         self._slot = 0
         self._latest: Attempt | None = None
-        self._held_up = allocate_lock()  # it is released for each Proceed
+        self._held_up = allocate_lock()  # used as a semaphore, which each Proceed frame releases
         self._held_up.acquire()
 
     def take(self) -> Attempt | None:
-        """Waits for the next. None means that the process is to quit."""
+        """Waits for the next attempt. Returns None if the process is to quit."""
         if self._latest and self._latest.holds_up_the_line:
             self._held_up.acquire()
         start = wire.decode(self.work.get())
@@ -49,12 +52,12 @@ class Slots:
 
     def run(self, attempt: Attempt, handler: Handler) -> None:
         with or_exit():
-            context = self.baseline.context()  # in a variable, where stacks.py finds it
+            context = self.baseline.context()  # stacks.py finds the context in this local variable
             context.run(attempt.run, handler)
             self._vacate(attempt)
 
     async def run_async(self, attempt: Attempt, handler: Handler) -> None:
-        """Its task must have a context from the baseline."""
+        """Runs an async attempt. The calling task must have a context from `baseline.context()`."""
         with or_exit():
             await attempt.run_async(handler)
             self._vacate(attempt)

@@ -1,7 +1,7 @@
-"""For `run --reload`: a worker process notes each file of the application's that it loads.
+"""For `run --reload`: records each of the application's source files that a worker loads.
 
-An audit hook sees them all, whether they are imported at the start, during a run or by a path, and
-also one that fails to compile. The notes go to a file, so that a process that dies leaves them.
+An audit hook sees every file, whether it is imported at the start, during a run or by its path, and
+even if it fails to compile. The list is written to a file, so that it survives the process's death.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _LIBRARIES = tuple(
 
 
 def stamp_of(path: str) -> Stamp:
-    """It differs once the file has been edited, replaced or deleted."""
+    """Returns the file's mtime and size, which change when it is edited, replaced or deleted."""
     try:
         found = Path(path).stat()
     except OSError, ValueError:
@@ -39,7 +39,7 @@ def is_application_file(path: str) -> bool:
 
 
 def note_in(notes: str) -> None:
-    """From now on, adds a line of JSON to that file for each source: its path and its stamp."""
+    """From now on, appends the path and stamp of each loaded source file to `notes`, as JSON."""
     seen = set[str]()
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:

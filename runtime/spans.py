@@ -1,4 +1,4 @@
-"""OpenTelemetry spans for runs and steps. This is imported only once the application has that."""
+"""OpenTelemetry spans for runs and steps. Imported only if the application uses OpenTelemetry."""
 
 import os
 from typing import Any
@@ -11,7 +11,7 @@ from .errors import Parked, retry_in
 from .serving import SERVING, Serving
 
 _W3C = TraceContextTextMapPropagator()
-_TRACER = trace.get_tracer("supervisord_lite")  # it follows a provider that is set later
+_TRACER = trace.get_tracer("supervisord_lite")  # this also uses a provider that is set later
 _NO_PROVIDER = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
 _OUTCOMES: dict[type, str] = {
     wire.Done: "done",

@@ -1,9 +1,9 @@
-"""Tells the supervisor where each thread and task of this process is.
+"""Reports the stack of each thread and task of this process to the supervisor.
 
-The thread that reads the control pipe answers a `Look` with one line of JSON, on a pipe of its own.
-It needs the GIL for that. If C code holds the GIL, the supervisor sends a signal to that thread
-alone, and faulthandler writes the threads' stacks to the same pipe. So no call of the handler's is
-ever interrupted. supervisor/workers/stacks.py is the other end.
+The thread that reads the control pipe answers a `Look` frame with one line of JSON, on a separate
+pipe. It needs the GIL for that. If C code holds the GIL, the supervisor sends a signal to that
+thread alone, and faulthandler writes the threads' stacks to the same pipe. So the signal never
+interrupts a system call of the handler's. supervisor/workers/stacks.py is the other end.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ import faulthandler
 import gc
 import sys
 import threading
-from _thread import get_ident, get_native_id  # by name, since gevent replaces the module's
+from _thread import get_ident, get_native_id  # imported by name, since gevent patches the module
 from collections.abc import Iterator
 from contextvars import Context
 from functools import partial
@@ -26,8 +26,8 @@ from .serving import SERVING
 from .wire import Answerer, Stack
 
 _MOST_THREADS = 10_000
-_MOST_FRAMES = 100  # of one stack, as with faulthandler
-# What these await is not among their attributes.
+_MOST_FRAMES = 100  # per stack, the same limit as faulthandler's
+# These types have no attribute for what they await, so it is found with `gc.get_referents`.
 _WRAPPERS = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
 _AWAITABLES = (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_yieldfrom"))
 
@@ -35,7 +35,7 @@ type _Task = asyncio.Task[Any]
 
 
 class Stacks:
-    """Make it in the main thread, and call its methods in the one that is to answer."""
+    """Create it in the main thread, and call its methods in the thread that reads `Look` frames."""
 
     def __init__(self, fd: int) -> None:
         self._pipe = open(fd, "wb")  # noqa: SIM115
@@ -43,13 +43,14 @@ class Stacks:
         faulthandler.register(kernel.THREAD_SIGNAL, fd, max_threads=_MOST_THREADS)
 
     def introduce(self) -> None:
-        """The pipe's first line says which thread to signal."""
+        """Writes the pipe's first line, which tells the supervisor which thread to signal."""
         self._write(Answerer(get_native_id(), get_ident()))
 
     def answer(self) -> None:
         try:
             stacks = list(self._all())
-        except Exception as error:  # tasks may await objects of the handler's own
+        # Inspecting an object that a task awaits can run the handler's own code.
+        except Exception as error:
             stacks = [Stack(f"its stacks can't be read: {type(error).__name__}", [])]
         self._write(stacks)
 
@@ -67,7 +68,7 @@ class Stacks:
 
 
 def _of_thread(frames: list[FrameType], name: str) -> Iterator[Stack]:
-    """The thread's stack, and then those of the tasks on its event loop."""
+    """Yields the thread's stack, and then the stacks of the tasks on its event loop."""
     values = (value for frame in frames for value in list(frame.f_locals.values()))
     contexts = [context for context in map(_context_in, values) if context is not None]
     if issubclass(type(thread := frames[0].f_locals.get("self")), threading.Thread):
@@ -98,7 +99,7 @@ def _stack(
 
 
 def _callers(frame: FrameType | None) -> list[FrameType]:
-    """The outermost comes first."""
+    """Returns the frames of a stack, outermost first."""
     frames = []
     while frame:
         frames.append(frame)
@@ -107,7 +108,10 @@ def _callers(frame: FrameType | None) -> list[FrameType]:
 
 
 def _context_in(value: Any) -> Context | None:
-    """One thread can't ask for another's context, but whatever entered it has it in a variable."""
+    """Returns the `Context` in a local variable: itself, or one whose method the variable holds.
+
+    A thread can't ask for another thread's context, but the frame that entered it refers to it.
+    """
     while type(value) is partial:
         value = value.func
     if type(value) is BuiltinMethodType:
@@ -128,7 +132,10 @@ def _oldest_first(task: _Task) -> tuple[int, str]:
 
 
 def _awaited_by(task: _Task) -> list[FrameType]:
-    """asyncio's own `capture_call_graph` stops at an async generator, which most handlers are."""
+    """Returns the frames of a task's chain of awaits, outermost first.
+
+    asyncio's own `capture_call_graph` stops at an async generator, which most handlers are.
+    """
     frames: list[FrameType] = []
     awaited: Any = task.get_coro()
     while awaited is not None:

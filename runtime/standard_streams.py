@@ -5,7 +5,7 @@ import sys
 
 
 def open_missing_streams() -> None:
-    """Call it before opening anything else.
+    """Opens /dev/null as each missing standard stream. Call it before opening anything else.
 
     A new descriptor gets the lowest free number. So a socket or the store could become standard
     output and have the log written into it, and libuv aborts when it closes a number below 3.

@@ -1,4 +1,8 @@
-"""Takes what a handler's or a step's generator yields, no faster than slow readers allow."""
+"""Consumes the generator of a handler or a step, with credit-based flow control.
+
+With `slow_readers = "pace"`, the supervisor gives the pass *credit*: the total number of events
+that it may log. Once that is used up, the generator is not advanced until more credit comes.
+"""
 
 import asyncio
 import inspect
@@ -12,13 +16,14 @@ from .journal import Journal
 
 type Take = Callable[[Any], object]
 
-_SHARE_EVERY = 64  # events after which a task that never awaits lets the others run
+# Yield to the event loop after this many events, in case the generator never awaits.
+_SHARE_EVERY = 64
 
 _thread = threading.local()
 
 
 class Streams:
-    """`allow` may be called from any thread."""
+    """Consumes the generators of one pass. `allow` may be called from any thread."""
 
     def __init__(self, journal: Journal, credit: int | None) -> None:
         self._journal = journal
@@ -26,7 +31,7 @@ class Streams:
         self._held: set[Bell] = set()
 
     def allow(self, events: int) -> None:
-        """The pass may log this many in all."""
+        """Raises the total number of events that the pass may log."""
         self._credit = max(self._credit, events)
         for bell in self._held.copy():
             bell.ring()
@@ -35,7 +40,7 @@ class Streams:
         self.allow(sys.maxsize)
 
     async def hold(self, new_bell: Callable[[], Bell]) -> None:
-        """Waits until there is credit for the next event, be it the terminal one."""
+        """Waits until there is credit for the next event, even if that is the terminal event."""
         if self._journal.logged >= self._credit:
             self._held.add(bell := new_bell())
             try:
@@ -45,7 +50,10 @@ class Streams:
                 self._held.discard(bell)
 
     def drain(self, stream: Iterator[Any], take: Take, check: Callable[[], None]) -> Any:
-        """Gives what the generator returns. `check` raises if it is to stop, after each item."""
+        """Passes each item to `take`, and returns the generator's return value.
+
+        `check` is called after each item, and raises if the generator must stop.
+        """
         journal, advance = self._journal, stream.__next__
         try:
             while True:
@@ -81,7 +89,10 @@ def is_async_output(output: object) -> bool:
 
 
 def own_loop() -> asyncio.AbstractEventLoop:
-    """For async code in a sync handler. It is kept, because clients are bound to their loop."""
+    """Returns this thread's event loop, for async code in a sync handler.
+
+    The loop is reused between runs, because async clients are bound to their loop.
+    """
     if not hasattr(_thread, "loop"):
         _thread.loop = asyncio.new_event_loop()
     loop: asyncio.AbstractEventLoop = _thread.loop

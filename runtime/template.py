@@ -1,7 +1,8 @@
 """A template: a process that imports modules once for one worker, and is then its forkserver.
 
-It takes on the worker's folder and environment, imports, and answers with one line of JSON. Unless
-that says `Imported`, it waits to be killed. supervisor/workers/templates.py is the other end.
+The template switches to the worker's directory and environment, imports the modules, and answers
+with one line of JSON. Unless the answer is `Imported`, it then waits to be killed.
+supervisor/workers/templates.py is the other end.
 """
 
 import os
@@ -24,10 +25,10 @@ _EDITED = (-1, -1)  # a stamp that no file has
 
 
 class Imported(Struct, tag=True):
-    """It is ready to fork. The fields say how to tell that the code on disk has changed."""
+    """The template is ready to fork. The fields are for detecting changes to the code on disk."""
 
     stamps: dict[str, Stamp]
-    links: dict[str, str]  # where each entry of the import path led
+    links: dict[str, str]  # the real path of each entry of the import path
 
     def is_current(self) -> bool:
         return all(stamp_of(path) == stamp for path, stamp in self.stamps.items()) and all(
@@ -52,9 +53,10 @@ def main(setup: Setup, batches: list[list[str]], tag: int, output: int, requests
     with or_exit():
         kernel.set_tag(tag)
         worker.send_output_to(output)
-        run_logs.install(as_json=setup.logs_as_json)  # a module may keep the `sys.stderr` it finds
+        # Before the imports, since a module may keep a reference to `sys.stderr`.
+        run_logs.install(as_json=setup.logs_as_json)
         answer = _import(setup, batches)
-        sys.stdout.flush()  # or each fork would write the rest
+        sys.stdout.flush()  # or each fork would write the buffered output again
         sys.stderr.flush()
         with open(requests, "wb", closefd=False) as supervisor:
             supervisor.write(json.encode(answer) + b"\n")
@@ -79,7 +81,10 @@ def _import(setup: Setup, batches: list[list[str]]) -> Answer:
 
 
 def _stamps(began: int) -> Iterator[tuple[str, Stamp]]:
-    """Of the application's files, and of site-packages, which changes with each installation."""
+    """Yields the stamps of the application's files, and of each site-packages folder.
+
+    Such a folder's stamp changes whenever a package is installed.
+    """
     for folder in sys.path:
         if is_installed(f"{folder}/"):
             yield folder, stamp_of(folder)

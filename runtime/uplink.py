@@ -9,10 +9,10 @@ from .wire import Encoder, Frame, Use
 
 
 class Uplink:
-    """One write for each frame, so a crash loses nothing yielded.
+    """Writes each frame at once, with no buffering, so that a crash loses nothing yielded.
 
-    A signal handler can raise at any point. There is then no telling how much of the frame was
-    written, so the process ends.
+    A signal handler can raise in the middle of a write. It is then unknown how much of the frame
+    was written, so the process exits.
     """
 
     def __init__(self, fd: int) -> None:
@@ -48,7 +48,7 @@ class Uplink:
         exit_at_once(error)
 
     def _disown(self) -> None:
-        """Two processes' writes would mix."""
+        """Disables the pipe in a forked child, since two processes' writes would be interleaved."""
         self.forked, self._fd, self._lock = True, -1, threading.Lock()
 
     def _write(self, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Encodes what handlers and callers hand over, refusing whatever would not come back the same."""
+"""Encodes values from handlers and callers, and refuses any that would not decode unchanged."""
 
 import math
 import re
@@ -15,11 +15,11 @@ from .models import as_json_value, is_typed, to_plain
 
 EMPTY_STATE = b"\x80"
 
-_TUPLE = 1  # msgpack has no tuple, and a list in its place would differ after a crash
+_TUPLE = 1  # a msgpack extension type, or a tuple would come back as a list after a crash
 _CONTAINERS = (dict, list, tuple)
-_BUFFERS = (bytearray, memoryview)  # msgpack would take them, and give bytes back
+_BUFFERS = (bytearray, memoryview)  # msgpack would accept these, but decode them as bytes
 _CONTAINERS_AND_BUFFERS = _CONTAINERS + _BUFFERS
-_BINARY = b"\xc4"  # how a short one begins
+_BINARY = b"\xc4"  # msgpack's first byte for binary data of up to 255 bytes
 _NOT_IN_NAMES = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff/]")
 _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_A_MARK = bytes(set(range(256)) - set(b'[]{}"'))
@@ -45,7 +45,7 @@ class Codec(msgspec.Struct, frozen=True):
     step_result: int = 64 * 2**20
 
     def json(self, value: Any, what: str, limit: int) -> bytes:
-        """One line of JSON."""
+        """Encodes the value as one line of JSON, of at most `limit` bytes."""
         try:
             data = _encode_json(value)
         except _UNENCODABLE as error:
@@ -61,9 +61,10 @@ class Codec(msgspec.Struct, frozen=True):
         return data
 
     def message_from(self, text: bytes | bytearray) -> bytes:
-        """One line of JSON, from a message as a caller wrote it. Nothing at all is null.
+        """Validates a caller's JSON text, and returns it as one line. Empty text becomes null.
 
-        Its values are not built, which could take thirty times its size.
+        The text is normally not decoded into objects, which could take thirty times its size in
+        memory.
         """
         try:
             data = msgspec.json.format(
@@ -86,12 +87,13 @@ class Codec(msgspec.Struct, frozen=True):
         return data
 
     def pack(self, value: Any, what: str) -> bytes:
-        """msgpack, for state and progress."""
+        """Encodes state or progress as msgpack."""
         try:
             data = pack_state(value)
         except _UNENCODABLE as error:
             self._refuse(value, what, _msgpack_flaw, error)
-        if len(data) > self.nesting or _BINARY in data:  # each level takes a byte at least
+        # Each level takes at least a byte, so short data can't be too deep.
+        if len(data) > self.nesting or _BINARY in data:
             for level in self._levels(value, what):
                 if any(isinstance(item, _BUFFERS) for item in level):
                     self._inspect(value, what, _msgpack_flaw)
@@ -111,7 +113,10 @@ class Codec(msgspec.Struct, frozen=True):
         raise Violation("bad_session_name", f"a session name {problem}")
 
     def check_sends(self, count: int, size: int, what: str, advice: str) -> None:
-        """Of those that are to commit together. One message of the largest size always fits."""
+        """Checks the number and size of the sends in one commit.
+
+        A single message of the largest allowed size always fits.
+        """
         if count > self.sends:
             limit = f"{self.sends:,} messages (limits.sends)"
         elif size > (most := max(self.send_bytes, self.message)):
@@ -121,7 +126,10 @@ class Codec(msgspec.Struct, frozen=True):
         raise Violation("too_large", f"{what} are past the limit of {limit}; {advice}")
 
     def _is_shallow(self, data: bytes) -> bool:
-        """Whether this JSON is within the limit of nesting, by its brackets alone."""
+        """Whether this JSON is within the nesting limit.
+
+        It counts brackets, and decodes nothing.
+        """
         if data.count(b"[") + data.count(b"{") <= self.nesting:
             return True
         marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_AS_SQUARE, _NOT_A_MARK)
@@ -133,7 +141,7 @@ class Codec(msgspec.Struct, frozen=True):
         return Violation("too_deep", f"{what} is nested past the limit of {self.nesting} levels")
 
     def _levels(self, value: Any, what: str) -> Iterator[list[Any]]:
-        """The containers at each depth, up to the limit."""
+        """Yields the containers at each depth in turn, and raises if they go past the limit."""
         level = containers_in([[value]])
         for _ in range(self.nesting):
             yield level
@@ -144,7 +152,8 @@ class Codec(msgspec.Struct, frozen=True):
         raise self._too_deep(what)
 
     def _inspect(self, value: Any, what: str, flaw: _Flaw) -> None:
-        deque(self._levels(value, what), 0)  # so that the search below ends
+        # Raises if the value is too deep, so that the search below ends.
+        deque(self._levels(value, what), 0)
         if found := _find_flaw(value, flaw):
             raise Violation("unstorable", f"{what}{found}")
 
@@ -163,7 +172,7 @@ def check_name(name: object, what: str, longest: int) -> str:
 def _comes_back_equal(data: bytes, value: Any) -> bool:
     try:
         return (decode_json(data) == value) is True
-    except _UNENCODABLE:  # an array can't say, and a number may be out of range
+    except _UNENCODABLE:  # comparing a NumPy array can raise, and so can decoding a huge number
         return False
 
 
@@ -176,7 +185,7 @@ def _malformed(text: bytes | bytearray, error: msgspec.DecodeError) -> Violation
 
 
 def _may_be_out_of_range(data: bytes) -> bool:
-    """A number can be valid JSON and yet too large to read."""
+    """Whether the JSON may hold a number that is valid but too large to decode."""
     digits = data.translate(_AS_ZEROS, b"+")
     return b"0e000" in digits or b"0" * 200 in digits
 
@@ -187,7 +196,7 @@ def too_large(what: str, size: int, limit: int, key: str = "") -> Violation:
 
 
 def containers_in(level: list[Any]) -> list[Any]:
-    """The containers directly inside those of `level`."""
+    """Returns the containers that are directly inside the containers in `level`."""
     return [
         inner
         for outer in level
@@ -197,7 +206,8 @@ def containers_in(level: list[Any]) -> list[Any]:
 
 
 def pack_state(value: Any) -> bytes:
-    if type(value) is int:  # the usual progress; a Packer costs more to build than to use
+    # Progress is usually an int, and building a Packer costs more than packing one.
+    if type(value) is int:
         return msgspec.msgpack.encode(value)
     packer = msgpack.Packer(strict_types=True, default=_pack_tuple, buf_size=1024)
     data: bytes = packer.pack(value)
@@ -224,7 +234,7 @@ type _Flaw = Callable[[Any], str | None]
 
 
 def _find_flaw(value: Any, flaw: _Flaw) -> str | None:
-    """The key path of the first flawed part of `value`, then what is wrong with it."""
+    """Finds the first part of `value` that can't be stored. Returns its key path and the reason."""
     if flaw is _json_flaw and is_typed(value):
         try:
             value = to_plain(value)

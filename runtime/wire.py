@@ -1,9 +1,9 @@
 """The frames between the supervisor and a worker process, as msgpack.
 
-Runs go down a bounded queue. Cancels, credit and replies go down a pipe of their own, so that they
-never wait behind work. Reports come up one pipe, where a bare binary is an event's JSON. What runs
-log, and stacks, each have a pipe too (run_logs.py and stacks.py).
-A slot numbers one attempt within one process.
+Runs go down a bounded queue. Cancels and credit go down a control pipe, so that they never wait
+behind work, and replies go down another (replies.py). Reports come up one pipe, where a bare binary
+is an event's JSON. Logs and stacks each have a pipe too (run_logs.py and stacks.py). A *slot* is
+the number of one attempt within one process.
 """
 
 from collections.abc import Iterator
@@ -16,40 +16,40 @@ from msgspec.structs import astuple
 
 from .values import Codec
 
-# An event's id, its name, the JSON of it and its successors, one to a line, and their step.
+# A batch of consecutive events: the first id, their name, their JSON (one a line) and their step.
 type Logged = tuple[int, str, bytes, str | None]
-# A worker, a session, a message, a delay, a key and a traceparent. With no worker, it takes the
-# key's send back.
+# A worker, a session, a message, a delay, a key and a traceparent. An empty worker means `unsend`:
+# it cancels the earlier send with that key.
 type Send = tuple[str, str, bytes, float | None, str | None, str | None]
 # A worker, a session or None for a job, and a message.
 type Ask = tuple[str, str | None, bytes]
 
-# "map_all" is a map that returns its exceptions. "sends" records sends that a wait has delivered.
+# "map_all" is a map with `return_exceptions`. "sends" records sends that were delivered early.
 Kind = Literal["step", "sleep", "signal", "ask", "map", "map_all", "sends"]
 Status = Literal["running", "waiting", "interrupted", "done", "failed", "cancelled"]
 UNFINISHED = frozenset({"running", "waiting", "interrupted"})
 
 
 class Step(NamedTuple):
-    """The record of a step or a wait. In a frame that was decoded it is a plain list."""
+    """The record of a step or a wait. In a decoded frame it is a plain list."""
 
     name: str
-    number: int  # in the order that they began
+    number: int  # its position in the order in which the run's steps began
     kind: Kind
     status: Status
     parent: str | None = None  # the step that called it
-    result: bytes | None = None  # or the error
-    turn: int = 0  # in the order that they finished
+    result: bytes | None = None  # the result or the error
+    turn: int = 0  # its position in the order in which the run's steps finished
 
 
 class Stack(Struct):
-    """Where a thread or a task is."""
+    """The stack of one thread or task."""
 
     name: str
     frames: list[tuple[str, int, str]]  # a file, a line and a function; the innermost comes last
-    session: str | None = None  # that it is serving
+    session: str | None = None  # the session and run that the thread or task is serving
     run: str | None = None
-    holds_up: bool = False  # other runs may be waiting for it: it has the event loop, or the GIL
+    holds_up: bool = False  # it has the event loop or the GIL, so it may be blocking other runs
 
 
 class Answerer(Struct):
@@ -71,7 +71,7 @@ class JsonLogLine(Struct, forbid_unknown_fields=True):
 
 
 class Setup(Struct):
-    """What a process is told once, as it starts."""
+    """The settings that a worker process is given once, as it starts."""
 
     handler: str
     options: dict[str, Any]
@@ -82,7 +82,7 @@ class Setup(Struct):
     umask: int | None = None
     source_notes: str | None = None  # a file for sources.py, under `run --reload`
     logs_as_json: bool = False
-    preload: tuple[str, ...] | None = None  # None: the key is not set
+    preload: tuple[str, ...] | None = None  # None: `preload` is not in the configuration
     identity: dict[str, str] = {}  # the variables that differ between a worker's processes
 
 
@@ -94,24 +94,24 @@ class Start(Struct):
     run: str
     attempt: int
     message: bytes
-    state: bytes | None  # None: as this process's last attempt was given it, or left it with `done`
-    progress: bytes | None  # of the last checkpoint
+    state: bytes | None  # None: reuse the state of this process's previous attempt
+    progress: bytes | None  # the progress of the last checkpoint
     credit: int | None
-    # What earlier passes left. Each of the two is msgpack, or the name of a file of it.
-    log: bytes | str = b""  # Logged, from the checkpoint or from an unfinished step's first event
-    steps: bytes | str = b""  # the Steps that have not finished, or that came after the checkpoint
-    tail_from: int = 0  # the id from which events came after the checkpoint
-    next_id: int = 0  # no event of this pass gets a lower one
+    # What earlier passes stored. `log` and `steps` are each msgpack, or the path of a file of it.
+    log: bytes | str = b""  # `Logged` rows, from the checkpoint or an unfinished step's first event
+    steps: bytes | str = b""  # `Step` rows that are unfinished, or that came after the checkpoint
+    tail_from: int = 0  # events from this id on were logged after the checkpoint
+    next_id: int = 0  # the lowest id that an event of this pass can get
     next_step: int = 0
-    has_earlier_steps: bool = False  # there may be more than those in `steps`
+    has_earlier_steps: bool = False  # the store may have records that are not in `steps`
     lane: int = 0  # see serving.py
     traceparent: str | None = None
-    # More runs may be lined up behind it. If it is cut short, the process waits for a Proceed.
+    # More runs may be queued behind this one, so after a `CutShort` ending wait for `Proceed`.
     has_line: bool = False
 
 
 class Proceed(Struct):
-    """The runs that were lined up have been taken back, so the queue may be read again."""
+    """The supervisor has taken back the queued runs, so the process may read its queue again."""
 
 
 class Quit(Struct):
@@ -130,16 +130,16 @@ class Credit(Struct):
 
 
 class Reply(Struct):
-    """Answers a Recall, a Record of a step that has finished, or a Wait that is over."""
+    """Answers a Recall, the Record of a finished step, or a Wait that has ended."""
 
     slot: int
     name: str
-    step: Step | None  # a Record's comes without its result
-    counts: bool = True  # False: the run is no longer this attempt's, and nothing was stored
+    step: Step | None  # the reply to a Record leaves out the result
+    counts: bool = True  # False: this attempt no longer owns the run, and nothing was stored
 
 
 class Park(Struct):
-    """The attempt is to give up its process, if all its branches wait."""
+    """Asks the attempt to give up its process, if all its tasks and threads are waiting."""
 
     slot: int
 
@@ -163,7 +163,7 @@ class LogPiece(Struct):
 
 
 class HasLogged(Struct):
-    """Comes before the ending of an attempt that has logged, so that its lines commit first."""
+    """Sent before the ending of an attempt that has logged, so that its lines commit first."""
 
     slot: int
 
@@ -172,12 +172,12 @@ class Imports(NamedTuple):
     """What a template could import for the next process. In a decoded frame it is a plain list."""
 
     modules: list[str]
-    left_out: str | None  # why there are not more
+    left_out: str | None  # why later imports were left out of `modules`, if any were
 
 
 class Ready(Struct):
     concurrency: int
-    takes_turns: bool = False  # it reads the next run from its queue only when it has no other
+    takes_turns: bool = False  # the process takes a run from its queue only when it has no other
     imports: Imports | None = None
 
 
@@ -203,15 +203,15 @@ class Checkpoint(Struct):
     state: bytes | None  # None: unchanged
     progress: bytes
     sends: list[Send]
-    unmatched_id: int | None  # in mid-replay, that of the first event still to be repeated
+    unmatched_id: int | None  # during a replay, the id of the first event not yet repeated
     name: str
     event: bytes | None
-    # A pass that starts here is given the steps from this number on, and those that are named.
+    # A pass that starts at this checkpoint gets the steps from this number on, and the named ones.
     steps_from: int = 0
     steps_ahead: list[str] = []
 
     def tail_from(self, next_id: int) -> int:
-        """The id from which the run's events come after it, given where the log ends with it."""
+        """Returns the id at which the tail begins. `next_id` is the log's next id after this."""
         return next_id if self.unmatched_id is None else self.unmatched_id
 
 
@@ -223,7 +223,7 @@ class Part(Struct):
 
 
 class Artifact(Struct):
-    """Closes the parts sent since the last one."""
+    """Completes an artifact, whose bytes are the Parts sent since the previous Artifact."""
 
     slot: int
     name: str
@@ -233,12 +233,12 @@ class Artifact(Struct):
 
 
 class Void(Struct):
-    """Logs a rewind that takes these events back, and logs again the others that it covers."""
+    """Logs a rewind that voids these events. Other events in its range are logged again."""
 
     slot: int
-    since: int  # none of them has a lower id
-    steps: list[str]  # all the events of these
-    outside_from: int | None  # and those outside steps, from this id on
+    since: int  # no event to void has a lower id
+    steps: list[str]  # void all the events of these steps
+    outside_from: int | None  # also void the events outside steps, from this id on
 
 
 class Recall(Struct):
@@ -257,14 +257,14 @@ class Record(Struct):
 
 
 class Wait(Struct):
-    """Begins a wait or, with no `step`, goes on with one that an earlier pass began."""
+    """Begins a wait or, with no `step`, continues a wait that an earlier pass began."""
 
     slot: int
     name: str
     step: Step | None = None
     seconds: float | None = None
     asks: list[Ask] = []
-    traceparent: str | None = None  # for the asks
+    traceparent: str | None = None  # passed on with the messages in `asks`
 
 
 class Idle(Struct):
@@ -282,7 +282,7 @@ class Done(Struct):
     result: bytes
     state: bytes | None  # None: unchanged
     sends: list[Send]
-    seconds: float = 0  # that the pass took
+    seconds: float = 0  # how long the pass took
 
 
 class Failed(Struct):
@@ -298,13 +298,13 @@ class Raised(Struct):
 
 
 class Stopped(Struct):
-    """The attempt obeyed a Cancel."""
+    """The attempt ended because of a Cancel."""
 
     slot: int
 
 
 class Parked(Struct):
-    """The run goes on when any of these waits is over."""
+    """The pass was parked. The run wakes when any of the named waits ends."""
 
     slot: int
     names: list[str]
@@ -321,7 +321,7 @@ Ending = Done | Failed | Raised | Stopped | Parked | Postponed
 CutShort = Raised | Stopped  # endings after which the process may not be fit for another run
 StepReport = Recall | Record | Wait | Idle
 Report = Checkpoint | Part | Artifact | Void | Heartbeat | HasLogged | StepReport | Ending
-Order = Cancel | Credit | Reply | Park  # for one attempt
+Order = Cancel | Credit | Reply | Park  # frames that are addressed to one attempt
 Control = Order | Ping | Look | Proceed
 Frame = Start | Quit | Control | Ready | LoadFailed | Terminated | Use | Report | LogPiece
 
@@ -330,7 +330,7 @@ _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 
 
 class Encoder:
-    """Not safe to share between threads."""
+    """Encodes frames and events. It is not safe to share between threads."""
 
     def __init__(self) -> None:
         self.event = msgpack.Packer(buf_size=4096).pack
@@ -357,13 +357,13 @@ class Garbled(ValueError):
 
 
 class Decoder:
-    """Takes a stream in pieces of any size. A frame that is cut short is never given out."""
+    """Decodes a byte stream that comes in pieces of any size, into complete frames only."""
 
     def __init__(self) -> None:
         self._unpacker = msgpack.Unpacker(max_buffer_size=0, read_size=2**16)
 
     def feed(self, data: bytes) -> Iterator[Frame | list[bytes]]:
-        """The frames that `data` completes, with consecutive events as one list."""
+        """Yields the frames that `data` completes, with consecutive events as one list."""
         self._unpacker.feed(data)
         try:
             for kind, items in groupby(self._unpacker, type):
@@ -371,7 +371,7 @@ class Decoder:
                     yield list(items)
                 else:
                     yield from map(_build, items)
-        # Five stray bytes can announce a list of gigabytes, for which msgpack makes room at once.
+        # MemoryError: five stray bytes can declare a huge list, which msgpack allocates at once.
         except (ValueError, TypeError, LookupError, MemoryError) as error:
             raise Garbled("the pipe has bytes that are not a frame") from error
 

@@ -1,11 +1,12 @@
 """The bounded multiprocessing queue that feeds one worker process.
 
-It has one writer and one reader, so it does without named semaphores. A kill at the wrong instant
-would leave those behind in /dev/shm.
+The queue has one writer and one reader, so it needs no named semaphores. A kill at the wrong
+instant would leave those behind in /dev/shm.
 
 Small frames skip the queue's feeder thread and go straight into its pipe, many in one write. The
-writer can take back those that the reader has not begun to read. It empties the pipe with one read,
-which the kernel keeps apart from the reader's, and writes again the part that it does not want.
+writer can take back the frames that the reader has not begun to read. To do so it empties the pipe
+with one read, which the kernel never interleaves with the reader's, and writes back the frames that
+are to stay.
 
 multiprocessing has no public way to do any of that, to wait for a queue on an event loop, or to
 hand one to a process that it did not start. So this module, and no other, uses its private names.
@@ -31,21 +32,23 @@ from .kernel import pipe_size
 
 _PAGE = 4096  # an empty pipe takes this much at least
 _HEADER = 4  # bytes that give a frame's length
-_FED = 2**30  # the size counted for a frame given to the feeder thread, so none overtakes it
+# The size counted for a frame that goes through the feeder thread. It is huge, so that no later
+# frame is written directly and overtakes that one.
+_FED = 2**30
 
 
 class _Places:
-    """The queue's bound. The reader gives each place back as a byte on a pipe."""
+    """Bounds the queue, in place of a semaphore. The reader releases it with a byte on a pipe."""
 
     def __init__(self, capacity: int) -> None:
         self.returns, self.returning = Pipe(duplex=False)
         os.set_blocking(self.returns.fileno(), False)
         self.capacity = capacity
-        self.sizes: deque[int] = deque()  # of the frames that may be unread, oldest first
+        self.sizes: deque[int] = deque()  # the sizes of the frames that may be unread, oldest first
         self.size = 0
 
     def collect(self) -> None:
-        """Frees the places that the reader has given back."""
+        """Stops counting the frames that the reader has reported as read."""
         with contextlib.suppress(BlockingIOError):
             for _ in os.read(self.returns.fileno(), self.capacity):
                 self.size -= self.sizes.popleft()
@@ -73,7 +76,7 @@ class _NoLock(contextlib.nullcontext[None]):
 
 
 class WorkQueue(Queue[bytes]):
-    """A reader may die with half a frame read, so each process gets a new one."""
+    """Each process gets a new queue, since a reader may die with half a frame read."""
 
     _reader: Connection
     _writer: Connection
@@ -90,12 +93,12 @@ class WorkQueue(Queue[bytes]):
         self._room = pipe_size(self._writer.fileno()) // 2 - _PAGE
 
     def hand_over(self, frames: Sequence[bytes]) -> None:
-        """Never waits. What the pipe does not take at once is left to the feeder thread."""
+        """Queues the frames without blocking. Those that don't fit the pipe go to the feeder."""
         for frame in frames[self.write_now(frames) :]:
             self.put_nowait(frame)
 
     def write_now(self, frames: Iterable[bytes]) -> int:
-        """Writes the first frames, as many as are sure to fit. Returns their number."""
+        """Writes as many of the frames as are sure to fit the pipe, and returns how many."""
         places, written = self._sem, []
         for frame in frames:
             if len(frame) > max(self._room, _PAGE):
@@ -112,9 +115,9 @@ class WorkQueue(Queue[bytes]):
         return len(written)
 
     def take_back(self, most: int) -> int:
-        """Takes back unread frames from the end, and returns their number.
+        """Removes up to `most` unread frames from the end of the queue, and returns how many.
 
-        The last `most` must all have been written by `write_now`.
+        The last `most` frames must all have been written by `write_now`.
         """
         try:
             unread = os.read(self.fileno(), self._sem.size)
@@ -152,21 +155,22 @@ class WorkQueue(Queue[bytes]):
         return queue
 
     def leave_to_the_child(self) -> None:
-        """The reading end stays open here too, for `take_back`."""
+        """Closes the parent's copy of the release pipe. The read end stays, for `take_back`."""
         self._sem.returning.close()
         self.cancel_join_thread()
 
     def close(self) -> None:
         self._sem.returns.close()
         self._reader.close()  # with no reader left, a write fails and frees the feeder thread
-        # A feeder may be writing. It closes its end when done, or on EPIPE leaves it to be freed.
+        # A feeder thread may be writing. It closes the write end itself when it is done, or after
+        # EPIPE leaves that to the garbage collector.
         if self._thread is None:
             self._writer.close()
         super().close()
 
 
 def _read(fd: int, size: int) -> bytes:
-    """Unlike a blocking read, `select` lets signal handlers and gevent's other greenlets run."""
+    """Waits with `select`, which unlike a blocking read lets signal handlers and greenlets run."""
     while True:
         try:
             return os.read(fd, size)

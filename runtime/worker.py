@@ -1,8 +1,8 @@
 """The life of a worker process: load the handler, then take work until told to quit.
 
 The main thread loads the handler and takes runs from the queue. A second thread reads cancels and
-credit from the control pipe, and answers for stacks (stacks.py). The answers to steps have a pipe
-of their own (replies.py).
+credit from the control pipe, and answers requests for stacks (stacks.py). The replies to steps have
+a pipe of their own (replies.py).
 """
 
 import asyncio
@@ -11,7 +11,7 @@ import faulthandler
 import os
 import signal
 import sys
-from _thread import start_new_thread  # by name, since gevent replaces the module's
+from _thread import start_new_thread  # imported by name, since gevent patches the module
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,7 +65,7 @@ def main(
 
 
 def check(setup: wire.Setup, tag: int, reports: int, output: int, lifeline: int) -> None:
-    """Imports the handler, builds no class, and reports how that went."""
+    """For the `check` command: imports the handler without instantiating it, and reports errors."""
     with or_exit():
         _attach(tag, output, lifeline)
         run_logs.install(as_json=setup.logs_as_json)
@@ -81,7 +81,7 @@ def check(setup: wire.Setup, tag: int, reports: int, output: int, lifeline: int)
 
 
 async def _live_as_a_task(slots: Slots, link: Uplink, handler: Handler, ready: wire.Ready) -> None:
-    """One task enters the handler and leaves it, as a task group inside it requires."""
+    """Enters and exits the handler's context in one task, as a task group inside it requires."""
     async with contextlib.AsyncExitStack() as stack:
         with _loading(link):
             await stack.enter_async_context(loading.entered(handler))
@@ -120,12 +120,16 @@ def send_output_to(output: int) -> None:
 
 
 def _drain_on_term(link: Uplink) -> None:
-    """Heroku, and systemd by default, send TERM to every process. The runs get time to end."""
+    """Makes TERM ask the supervisor for a graceful stop, so that the runs have time to end.
+
+    Heroku, and systemd by default, send TERM to every process and not only to the supervisor.
+    """
     if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        return  # the handler's module wants it
+        return  # the handler's module has set its own handler for TERM
 
     def tell_the_supervisor(*_: object) -> None:
-        start_new_thread(link.send, (wire.Terminated(),))  # this thread may be inside a write
+        # Use a new thread, since the interrupted one may hold the uplink's lock.
+        start_new_thread(link.send, (wire.Terminated(),))
 
     def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
@@ -137,7 +141,8 @@ def _drain_on_term(link: Uplink) -> None:
 
     signal.signal(signal.SIGTERM, tell_the_supervisor)
     signal.siginterrupt(signal.SIGTERM, False)
-    # A pool ends its processes with TERM, and may do so before they have got as far as `restore`.
+    # Block TERM during a fork. A process pool ends its children with TERM, and may do so before
+    # `restore` has run in them.
     os.register_at_fork(
         before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]),
         after_in_parent=unblock,
@@ -178,7 +183,8 @@ async def _serve_tasks(slots: Slots, handler: Handler) -> None:
     async with asyncio.TaskGroup() as tasks:
 
         def take() -> None:
-            with or_exit():  # the loop would log an error and go on, with half a frame read
+            # Otherwise the loop would log an error and go on, with half a frame read.
+            with or_exit():
                 attempt = slots.take()
             if attempt:
                 run = in_lane(Slots.run_async, attempt.lane)(slots, attempt, handler)

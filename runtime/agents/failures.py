@@ -1,7 +1,8 @@
 """Decides whether an error that ended a turn is worth another attempt.
 
-It is asked only once the error has left the framework, so the agent's own fallbacks come first.
-Errors are known by their attributes and class names, since each provider's SDK has its own classes.
+This is decided only once the error has propagated out of the framework, so the agent's own
+fallbacks come first. Errors are recognised by their attributes and class names, since each
+provider's SDK has its own classes.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ from email.utils import parsedate_to_datetime
 
 from ..errors import Fail, Retry, failure_in, retry_in, text_of
 
-_MOST_ATTEMPTS = 10  # in a row, with no step finished between them
+_MOST_ATTEMPTS = 10  # consecutive attempts, with no step finished between them
 _LONGEST_BACKOFF, _LONGEST_WAIT = 60, 3600  # seconds
 _TEMPORARY_STATUSES = frozenset({408, 409, 425, 429})
 _NO_CONNECTION = frozenset({"APIConnectionError", "ModelConnectionError", "TransportError"})
@@ -22,7 +23,10 @@ async def verdict(
     count_attempts: Callable[[], Awaitable[int]],
     hopeless: tuple[type[Exception], ...],
 ) -> Exception:
-    """What to raise in its place. An error that is not known stays as it is, and is a crash."""
+    """Returns the exception to raise in place of `error`, which is a `Retry` or a `Fail`.
+
+    An error that is not recognised is returned unchanged, and counts as a crash.
+    """
     for cause in _causes(error):
         if failure := failure_in(cause):
             return failure
@@ -44,7 +48,7 @@ async def verdict(
 
 
 def _causes(error: BaseException | None) -> Iterator[Exception]:
-    """Frameworks wrap what a model or a tool has raised."""
+    """Yields the error and all its causes, since frameworks wrap what a model or tool raises."""
     if isinstance(error, Exception):
         yield error
         for inner in error.exceptions if isinstance(error, ExceptionGroup) else [error.__cause__]:

@@ -1,12 +1,14 @@
-"""Keeps the conversation in the session's state, and lines it up with each request.
+"""Keeps the conversation in the session's state, and reconciles it with each request.
 
-A *turn* is a user's message and all that came of it. The state has two lists with an entry for each
-turn: a digest of what was asked, and the framework's own messages as JSON. A request that brings a
-whole conversation is compared by those digests. The turns that match are taken from the session,
-which knows more of them than a client does. The rest are taken from the request.
+A *turn* is a user's message and everything that the agent did in reply. The state has two lists
+with an entry for each turn: a digest of what the user asked, and the framework's own messages as
+JSON. A request that brings a whole conversation is compared with the session by those digests. The
+turns that match are taken from the session, which has more detail than a client does. The rest are
+taken from the request.
 
-A turn that may never finish is also committed as a *draft*, in chat messages. If it is cancelled,
-even while it is parked and no code of ours runs, the next run finds the draft and takes it in.
+A turn that may never finish is also committed as a *draft*, in the form of chat messages. If its
+run is cancelled, even while it is parked and no code of ours runs, the next run finds the draft and
+adds it to the conversation.
 """
 
 import hashlib
@@ -21,16 +23,16 @@ from ..context import AsyncContext, commit_item
 from ..errors import Violation
 
 _ASKED, _TURNS, _DRAFT = "agent.asked", "agent.turns", "agent.draft"
-_MERGED = ""  # in place of a turn whose messages are now part of a later one's
+_MERGED = ""  # stands for a turn whose messages were merged into a later turn's
 
 
 class Format[Item](Protocol):
-    """A framework's messages."""
+    """Converts chat messages to a framework's own, and those to and from JSON."""
 
     def convert(self, given: list[Message]) -> list[Item]: ...
 
     def dump(self, items: Sequence[Item]) -> str:
-        """As a JSON array."""
+        """Encodes the messages as a JSON array."""
 
     def load(self, array: str) -> list[Item]: ...
 
@@ -51,7 +53,9 @@ class History[Item]:
         arrays = ",".join(turn[1:-1] for turn in self._turns if len(turn) > len("[]"))
         #: The turns before this one, and then what the user has now said.
         self.items = form.load(f"[{arrays}]")
-        self._ends = [len(self.items)]  # of the stored turns, and of each that is not stored yet
+        # The index in `items` at which the stored turns end, and then the end of each turn not yet
+        # stored.
+        self._ends = [len(self.items)]
         for turn in [*self._unfinished, self._question]:
             self.items += form.convert(turn)
             self._ends.append(len(self.items))
@@ -62,29 +66,32 @@ class History[Item]:
 
     @property
     def is_new(self) -> bool:
-        """Whether none of it has been through the framework before."""
+        """Whether the session has no stored turn, so the framework has seen none of the items."""
         return not self._turns
 
     def save_draft(self, answer: list[Message], steps: int) -> None:
-        """`steps` is how far the turn has got. A pass that is catching up saves nothing."""
+        """Commits a draft of this turn, which has finished `steps` steps so far.
+
+        A pass that is still replaying the steps of the stored draft commits nothing.
+        """
         if steps > self._drafted:
             self._drafted = steps
             self._commit_draft(self._question + answer)
 
     def drop_draft(self) -> None:
-        """For a turn that has failed. If its messages were the cause, they would fail the next."""
+        """Removes a failed turn from the draft, since its messages could fail the next turn too."""
         if self._drafted >= 0:
             self._commit_draft([])
 
     def save(self, items: Sequence[Item]) -> None:
-        """Takes the whole conversation as the framework has left it."""
+        """Puts the whole conversation, as the framework returned it, in the session's state."""
         asked = self._asked + [_digest(turn) for turn in [*self._unfinished, self._question]]
         *starts, _ = self._ends
         if items[: starts[-1]] == self.items[: starts[-1]]:
             ends = [*starts[1:], len(items)]
             parts = (items[start:end] for start, end in zip(starts, ends, strict=True))
             turns = self._turns + [self._form.dump(part) for part in parts]
-        else:  # it has rewritten earlier turns, as a summary does
+        else:  # the framework has rewritten earlier turns, as it does to summarise them
             turns = [_MERGED] * self.turn_number + [self._form.dump(items)]
         state = self._ctx.state
         state[_ASKED], state[_TURNS] = asked, turns
@@ -101,17 +108,21 @@ class History[Item]:
         commit_item(self._ctx, _DRAFT, draft)
 
     def _take_in(self, draft: dict[str, Any]) -> None:
-        """A later pass of the draft's own run takes all but its last turn, which it has again."""
+        """Restores the turns in a draft.
+
+        A later pass of the draft's own run skips the last turn, since it is about to run that
+        again.
+        """
         self._keep(draft["kept"])
         self._unfinished = list(draft["earlier"])
         if draft["last"] and draft["run"] != self._ctx.run:
             self._unfinished.append(draft["last"])
 
     def _line_up(self, request: Any) -> list[list[Message]]:
-        """Goes back to where the request parts from the session, and gives its turns from there."""
+        """Drops the known turns that the request replaces, and returns the request's new turns."""
         given = _turns_in(chat.messages(request))
         known = self._asked + [_digest(turn) for turn in self._unfinished]
-        if self._drafted >= 0:  # an earlier pass has done so, and its draft has the outcome
+        if self._drafted >= 0:  # an earlier pass has aligned them, and its draft has the result
             return given[-1:]
         if not _is_whole(request, given, known):
             is_again = _field(request, "trigger") == "regenerate-message"
@@ -126,7 +137,7 @@ class History[Item]:
         return given[same:]
 
     def _can_keep(self, count: int) -> bool:
-        """Whether that many turns can be parted from the later ones."""
+        """Whether the first `count` turns can be kept alone: none was merged into a later turn."""
         return self._turns[count - 1 : count] != [_MERGED]
 
     def _keep(self, count: int) -> None:
@@ -135,13 +146,13 @@ class History[Item]:
 
 
 def unreadable(part: Message) -> Violation:
-    """For a `Format` to raise."""
+    """Builds the error for a `Format` to raise when it can't convert a part of a message."""
     problem = f"the agent can't read this part of a message's `content`: {str(part)[:100]}"
     return Violation("bad_message", problem)
 
 
 def _turns_in(messages: list[Message]) -> list[list[Message]]:
-    """A system message goes with the user's message that follows it."""
+    """Splits messages into turns. A system message goes with the user's message that follows it."""
     starts = [at for at, message in enumerate(messages) if message["role"] == "user"]
     if not starts:
         raise Violation("bad_message", "the request has no message from the user")
@@ -159,8 +170,9 @@ def _is_whole(request: Any, given: list[list[Message]], known: list[str]) -> boo
     listed = request if isinstance(request, list) else _field(request, "messages")
     if not listed:
         return False
-    # With no answer in it, it either starts again or has only the newest message. A page on the
-    # AI SDK sends that as `message`, but other clients have no way to tell the two apart.
+    # With no assistant message, the list either starts the conversation again or has only the
+    # newest message. An AI SDK page sends a lone new message as `message`, so its list is always
+    # whole. For other clients, the list counts as whole if it begins with the session's first turn.
     return _field(listed[0], "parts") is not None or known[:1] == [_digest(given[0])]
 
 
@@ -169,6 +181,6 @@ def _field(request: Any, name: str) -> Any:
 
 
 def _digest(turn: list[Message]) -> str:
-    """Of what was asked. Each format gives the answer back in another shape."""
+    """Hashes only what was asked, since each chat format sends the answer back in its own shape."""
     asked = [message["content"] for message in turn if message["role"] in ("system", "user")]
     return hashlib.blake2b(msgspec.json.encode(asked, order="sorted"), digest_size=8).hexdigest()

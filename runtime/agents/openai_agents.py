@@ -1,8 +1,9 @@
 """`durable(agent)` for the OpenAI Agents SDK.
 
-The runner is given copies of the agent and of those it hands off to, whose models, function tools
-and guardrails are steps. A run that stops for approvals is resumed from its `RunState`, in memory:
-a later pass comes to the same state through the stored steps.
+The runner is given copies of the agent and of the agents that it hands off to. In the copies,
+models, function tools and guardrails are wrapped in steps. A run that stops for approvals is
+resumed from its `RunState`, which is never stored: a later pass reaches the same state through the
+stored steps.
 """
 
 from .extras import needs
@@ -42,7 +43,7 @@ _HOPELESS = (
     agents.ToolInputGuardrailTripwireTriggered,
     agents.ToolOutputGuardrailTripwireTriggered,
 )
-# The SDK runs these on this machine, and has no one place at which to wrap them.
+# The SDK runs these tools in this process, but has no single hook for wrapping them in a step.
 _LOCAL_TOOLS = (
     agents.ComputerTool,
     agents.LocalShellTool,
@@ -63,17 +64,18 @@ def durable(
     run_config: agents.RunConfig | None = None,
     **options: Any,
 ) -> Handler:
-    """A handler that runs the agent.
+    """Returns a handler that runs the agent.
 
-    `deps(ctx, message)` makes a run's context. `no_step` names the tools that may wait. `options`
-    are passed on to `Runner.run`. With no `run_config`, no trace is uploaded.
+    `deps(ctx, message)` makes a run's context. `no_step` names the tools that run outside steps, so
+    that they may wait. `options` are passed on to `Runner.run`. With no `run_config`, no trace is
+    uploaded.
     """
     config = _configured(run_config or agents.RunConfig(tracing_disabled=True), agent)
     first = _Copies().of(agent)
 
     async def run(turn: Turn) -> Any:
         history = turn.history(_Format())
-        # The SDK takes a call with an id that the conversation has had before for a repeat.
+        # The SDK treats a call as a repeat if its id is already in the conversation.
         turn.transcript.taken_ids.update(item.get("call_id", "") for item in history.items)
         result = await agents.Runner.run(
             first, history.items, context=turn.deps, run_config=config, **options
@@ -128,10 +130,10 @@ def _configured(config: agents.RunConfig, agent: _Agent) -> agents.RunConfig:
 
 
 class _Copies:
-    """Of agents, which may hand off to one another in a circle."""
+    """Makes durable copies of agents. It copies each once, since handoffs can form a cycle."""
 
     def __init__(self, known: dict[int, tuple[_Agent, _Agent]] | None = None) -> None:
-        self._known = dict(known or {})  # with the original, so that its id is not used again
+        self._known = dict(known or {})  # the original is kept alive, so its id() is not reused
 
     def of(self, agent: _Agent) -> _Agent:
         if id(agent) in self._known:
@@ -157,7 +159,7 @@ class _Copies:
 
     def _handoff(self, handoff: agents.Handoff[Any, Any]) -> agents.Handoff[Any, Any]:
         async def invoke(context: agents.RunContextWrapper[Any], arguments: str) -> _Agent:
-            # It may make a new agent each time, so these copies are not kept.
+            # The handoff may build a new agent each time, so these copies are not cached.
             return _Copies(self._known).of(await handoff.on_invoke_handoff(context, arguments))
 
         made = copy.copy(handoff)
@@ -181,7 +183,7 @@ def _as_step(tool: agents.Tool) -> agents.Tool:
                 output = plain(await tool.on_invoke_tool(context, arguments))
             for error in raised:
                 if failure_in(error) or retry_in(error) is not None:
-                    raise error  # it is meant for the run, and not for the model
+                    raise error  # Fail and Retry are meant for the run, not for the model
             return output, [ToolResult(call_id, output, "error" if raised else "success")]
 
         return await turn.call_tool(f"tool:{call_id}", work, is_step=tool.name not in turn.no_step)
@@ -194,7 +196,7 @@ def _as_step(tool: agents.Tool) -> agents.Tool:
 
 
 def _checks(guardrails: list[Any] | None) -> list[Any]:
-    """Copies that are steps, since a guardrail often asks a model."""
+    """Returns copies of the guardrails that run as steps, since a guardrail often calls a model."""
 
     def as_step(guardrail: Any) -> Any:
         name = guardrail.get_name()
@@ -244,7 +246,8 @@ class _Model(agents.Model):
                 input=input, model_settings=model_settings, **request
             )
         turn = TURN.get()
-        if model_settings.include_usage is None:  # in a stream, a server gives it only if asked
+        # A server reports usage in a stream only if asked to.
+        if model_settings.include_usage is None:
             model_settings = replace(model_settings, include_usage=True)
 
         async def work() -> Any:
@@ -262,7 +265,7 @@ class _Model(agents.Model):
         return _response(await turn.request(work))
 
     def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        """Only an agent that is used as a tool asks for this."""
+        """Passes the call on. Only an agent that is used as a tool streams this way."""
         return self._wrapped.stream_response(*args, **kwargs)
 
 
@@ -287,7 +290,7 @@ async def _streamed(events: AsyncIterator[Any], turn: Turn) -> responses.Respons
 
 
 def _parts_in(response: responses.Response, turn: Turn) -> Iterator[Part]:
-    """All that is not streamed in pieces. It makes the ids of the response's calls unique."""
+    """Yields the tool calls, sources and usage, which are not streamed. Makes call ids unique."""
     for item in response.output:
         if item.type == "function_call":
             item.call_id = turn.transcript.unique_id(item.call_id)

@@ -52,20 +52,21 @@ def durable(
     no_step: Collection[str] = (),
     **options: Any,
 ) -> Handler:
-    """A handler that runs the agent.
+    """Returns a handler that runs the agent.
 
-    `deps(ctx, message)` makes a run's dependencies. `no_step` names the tools that may wait.
-    `options` are passed on to `agent.run`.
+    `deps(ctx, message)` makes a run's dependencies. `no_step` names the tools that run outside
+    steps, so that they may wait. `options` are passed on to `agent.run`.
     """
     capabilities = options.pop("capabilities", None) or ()
 
     async def run(turn: Turn) -> Any:
         history = turn.history(_Format())
-        if history.is_new:  # the agent adds its system prompt only where it is given no history
+        if history.is_new:  # the agent adds its system prompt only when it is given no history
             prompts = await agent.system_prompt_parts(deps=turn.deps, model=options.get("model"))
             if isinstance(first := history.items[0], ai.ModelRequest):
                 first.parts = [*prompts, *first.parts]
-        with agent.using_thread_executor(THREADS):  # with its own, a cancel waits for a sync tool
+        # With the agent's default executor, a cancel would wait for a sync tool to finish.
+        with agent.using_thread_executor(THREADS):
             result = await agent.run(
                 message_history=history.items,
                 deps=turn.deps,
@@ -83,12 +84,15 @@ def durable(
 def _unjoined(
     whole: list[ai.ModelMessage], earlier: list[ai.ModelMessage]
 ) -> list[ai.ModelMessage]:
-    """Parts the turns again. The agent joins one that ends with a tool's result to the next."""
+    """Restores the boundary between the earlier turns and this one.
+
+    If a turn ends with a tool's result, the agent merges that message with the next turn's first.
+    """
     if whole[: len(earlier)] == earlier:
         return whole
     parts = [part for message in earlier for part in message.parts]
     if [part for message in whole for part in message.parts][: len(parts)] != parts:
-        return whole  # it has rewritten them
+        return whole  # the agent has rewritten the earlier turns
     at, left = 0, len(parts)
     while left >= len(whole[at].parts):
         at, left = at + 1, left - len(whole[at].parts)
@@ -163,7 +167,7 @@ class _Model(WrapperModel):
         model_request_parameters: ModelRequestParameters,
         run_context: ai.RunContext[Any] | None = None,
     ) -> AsyncIterator[StreamedResponse]:
-        """For an agent that listens to its own events."""
+        """Replays the whole response as a stream, for an agent that listens to its own events."""
         response = await self.request(messages, model_settings, model_request_parameters)
         yield CompletedStreamedResponse(
             response, model_request_parameters=model_request_parameters, replay_events=True
@@ -180,7 +184,7 @@ class _Toolset(ai.WrapperToolset[Any]):
         call_id = ctx.tool_call_id or ""
 
         async def work() -> tuple[dict[str, Any], list[ToolResult]]:
-            # These exceptions are how a tool answers, so they are stored as its result is.
+            # A tool uses these exceptions to answer the model, so they are stored as results.
             try:
                 value = await self.wrapped.call_tool(name, tool_args, ctx, tool)
             except ai.ApprovalRequired as error:
@@ -220,7 +224,7 @@ def _piece_in(event: messages.ModelResponseStreamEvent) -> str | Reasoning | Non
 
 
 def _parts_in(response: ai.ModelResponse, turn: Turn, output_tools: set[str]) -> Iterator[Part]:
-    """All that is not streamed in pieces. It makes the ids of the response's calls unique."""
+    """Yields the calls, files, sources and usage, which are not streamed. Makes call ids unique."""
     for part in response.parts:
         if isinstance(part, ai.ToolCallPart):
             part.tool_call_id = turn.transcript.unique_id(part.tool_call_id)

@@ -1,4 +1,4 @@
-"""Where the running code is: in which run, and in which model request or tool call."""
+"""Tracks which run, and which model request or tool call, the running code is inside."""
 
 import re
 from contextvars import ContextVar
@@ -10,24 +10,25 @@ from .transcript import Said
 
 class Place(NamedTuple):
     ctx: AsyncContext
-    name: str = ""  # of the innermost step, or of a tool call that is no step
+    name: str = ""  # the name of the innermost step, or of a tool call that runs outside steps
     in_tool: bool = False
-    said: dict[str, Said] | None = None  # by the innermost step, and by the steps that it called
+    # The output of the innermost step and of the steps that it called, by name.
+    said: dict[str, Said] | None = None
 
 
-#: Is added to a step's name each time that its call runs again after an approval.
+#: The suffix that is added to a step's name each time that its call runs again after an approval.
 RESUMED = "-resumed"
 
 PLACE: ContextVar[Place] = ContextVar("agent_place")
 
 
 def context() -> AsyncContext:
-    """The `ctx` of the run that called this tool. A sync tool uses its `blocking` for steps."""
+    """Returns the `ctx` of the run that called this tool. In a sync tool, use `ctx.blocking`."""
     return _place().ctx
 
 
 def idempotency_key() -> str:
-    """A key for this tool call. It stays the same after a crash or an approval."""
+    """Returns a key for this tool call, which stays the same after a crash or an approval."""
     place = _place()
     call = re.sub(f"({RESUMED})+$", "", place.name)
     return f"{place.ctx.run}:{call}"

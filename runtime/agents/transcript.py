@@ -1,6 +1,6 @@
-"""What a turn has told its client so far, in no framework's terms.
+"""The text, tool calls and results that a turn has sent to its client, for any framework.
 
-It is built from the results of steps, so it is the same in every pass.
+The transcript is built from the results of steps, so it is the same in every pass.
 """
 
 from msgspec import Struct
@@ -13,7 +13,7 @@ _LONGEST_ID = 180  # an id is also the name of a signal
 
 
 class Said(Struct, omit_defaults=True):
-    """By one step."""
+    """What one step has sent to the client."""
 
     text: str = ""
     calls: list[ToolCall] = []
@@ -46,7 +46,10 @@ class Transcript:
         return call_id in self.calls and call_id not in self.results
 
     def unique_id(self, given: str | None) -> str:
-        """The model's id for a call, or another if it won't do. Some models use one for all."""
+        """Returns the model's id for a call, or a new id if that is invalid or already taken.
+
+        Some models give every call the same id.
+        """
         fits = given and len(given) <= _LONGEST_ID and given.isprintable() and "/" not in given
         found = stem = given if given and fits else "call"
         count = len(self.taken_ids)
@@ -56,7 +59,10 @@ class Transcript:
         return found
 
     def messages(self) -> list[Message]:
-        """Of a turn that ends here. Every call gets a result, or models would refuse them."""
+        """Returns the turn as chat messages, as if it ended now.
+
+        A call that is still open gets a "cancelled" result, since models refuse a call without one.
+        """
         found: list[Message] = []
         for said in self.steps.values():
             calls = [call_of(call.id, call.name, call.arguments) for call in said.calls]

@@ -1,7 +1,8 @@
-"""One pass through one turn of an agent: its steps, what they tell the client, and its approvals.
+"""One pass through one turn of an agent: its steps, their events, and its approvals.
 
 Every event is logged inside a step, so a later pass repeats none, in whatever order its tool calls
-come back. A step's result also has what it said, from which each pass builds the same transcript.
+finish. A step's stored result also includes its text, tool calls and tool results, from which each
+pass builds the same transcript.
 """
 
 import asyncio
@@ -32,7 +33,7 @@ TURN: ContextVar[Turn] = ContextVar("agent_turn")
 
 
 class Answer(NamedTuple):
-    """To an approval."""
+    """The user's answer to a request for approval."""
 
     value: Any
     reason: str | None = None
@@ -43,7 +44,7 @@ class Answer(NamedTuple):
 
     @property
     def refusal(self) -> str:
-        """What the model is told."""
+        """The text that tells the model that its call was denied."""
         return f"{DENIED} {self.reason or ''}".strip()
 
 
@@ -53,13 +54,13 @@ class Turn:
         self.deps: Any = None
         self.transcript = Transcript()
         self._history: History[Any] | None = None
-        self._said: dict[str, dict[str, Said]] = {}  # in each step that has not finished
+        self._said: dict[str, dict[str, Said]] = {}  # the output so far of each unfinished step
         self._requests = 0
         self._checks: Counter[str] = Counter()
         self._may_park = False
 
     def history[Item](self, form: Format[Item]) -> History[Item]:
-        """Reads the message as a chat request."""
+        """Reads the run's message as a chat request, and returns the whole conversation."""
         if isinstance(self.message, dict) and self.message.get("tools"):
             problem = "the request has `tools`, but this agent can call only its own"
             raise Violation("bad_message", f"{problem}; leave that field out")
@@ -67,22 +68,25 @@ class Turn:
         return self._history
 
     async def step(self, name: str, work: Work, *, in_tool: bool = False) -> Any:
-        """`work` may call `say`, and gives a JSON value."""
+        """Runs `work` as a step. `work` may call `emit`, and must return a JSON value."""
         outer = PLACE.get()
 
         async def recorded() -> dict[str, Any]:
-            # If it has raised before, the steps that it had called by then still count.
+            # If this step raised earlier, keep the output of the inner steps that it had finished.
             said = self._said.setdefault(name, {})
             said[name] = Said()
             with PLACE.set(Place(self.ctx, name, in_tool or outer.in_tool, said)):
                 value = await work()
-            said[name] = said.pop(name)  # it finishes after them
+            # Move this step last, since it finishes after its inner steps.
+            said[name] = said.pop(name)
             return {"value": value, "said": msgspec.to_builtins(self._said.pop(name))}
 
         stored = await self.ctx.step(name, recorded)
         said = msgspec.convert(stored["said"], dict[str, Said])
         self.transcript.add(said)
-        if outer.said is not None:  # a pass that skips the outer step skips this one with it
+        # A pass that skips the outer step skips this one too, so store this output with the outer
+        # step's.
+        if outer.said is not None:
             outer.said.update(said)
         if self._may_park:
             self.save_draft()
@@ -113,24 +117,33 @@ class Turn:
         return await self.step(name, work)
 
     async def request(self, work: Work) -> Any:
-        """A model request. One that raises leaves its name to the next, such as a fallback's."""
+        """Runs a model request as a step.
+
+        If it raises, the next request, such as a fallback model's, reuses the step's name.
+        """
         value = await self.step(f"model-{self._requests + 1}", work)
         self._requests += 1
         return value
 
     async def check(self, name: str, work: Work) -> Any:
-        """A guardrail, which may run several times in a turn. Its models are not shown."""
+        """Runs a guardrail as a step, numbered since it may run several times in a turn.
+
+        The output of any model that it calls is not sent to the client.
+        """
         self._checks[name] += 1
         return await self.step(f"check-{self._checks[name]}:{name}"[:200], work, in_tool=True)
 
     def settle(self, results: Iterable[ToolResult]) -> None:
-        """Says those whose calls are open. A framework answers some calls without any tool."""
+        """Emits each result whose call is still open.
+
+        A framework answers some calls itself, without running any tool.
+        """
         for result in results:
             if self.transcript.is_open(result.id):
                 self.say(result)
 
     async def call_tool(self, name: str, work: Work, *, is_step: bool) -> Any:
-        """`work` gives a JSON value and the ToolResults to settle."""
+        """Runs a tool call. `work` returns a JSON value, and the ToolResults to emit."""
 
         async def settled(work: Work) -> Any:
             value, results = await work()
@@ -154,12 +167,13 @@ class Turn:
         calls: list[ToolCall],
         is_refusal: Callable[[ToolCall, Answer], bool] = lambda _, answer: not answer.is_yes,
     ) -> list[Answer]:
-        """Asks about all the calls at once, and waits for every answer."""
+        """Asks the user to approve all the calls at once, and waits for every answer."""
 
         async def ask() -> None:
             for call in calls:
                 if call.id not in self.transcript.calls:
-                    self.ctx.emit(call)  # the model did not make it, so it is in no transcript
+                    # The model did not make this call, so keep it out of the transcript.
+                    self.ctx.emit(call)
             for call in calls:
                 self.say(Approval(call.id))
 
@@ -180,7 +194,7 @@ class Turn:
             self._history.save_draft(self.transcript.messages(), len(self.transcript.steps))
 
     async def finish(self, output: Any, results: Iterable[ToolResult] = ()) -> Any:
-        """Closes the calls that are still open, and sees to it that the text ends with `output`."""
+        """Emits the results of calls that are still open, and `output` unless it was streamed."""
         output, texts = plain(output), self.transcript.texts
         parts: list[str | Part] = []
         if self.transcript.open_calls:
@@ -190,7 +204,7 @@ class Turn:
         return await self.tell("output", parts, output) if parts else output
 
     async def attempts_here(self) -> int:
-        """How many attempts have stopped at this point of the turn, counting this one."""
+        """Counts the attempts that have stopped at this point of the turn, including this one."""
         attempt = self.ctx.attempt
         first: int = await self.ctx.step(f"stopped-{len(self.transcript.steps)}", lambda: attempt)
         return attempt - first + 1
@@ -212,7 +226,10 @@ def handler(
     no_step: Collection[str],
     hopeless: tuple[type[Exception], ...],
 ) -> Handler:
-    """`run` takes the agent through a turn. `hopeless` are errors that every attempt would get."""
+    """Builds the handler around `run`, which takes the agent through one turn.
+
+    `permanent_errors` are the exception types that every attempt would get, which fail the run.
+    """
     names = frozenset([no_step] if isinstance(no_step, str) else no_step)
 
     async def agent(ctx: AsyncContext, message: Any) -> Any:
@@ -239,14 +256,14 @@ def handler(
 
 
 def plain(value: Any) -> Any:
-    """As a JSON value. One that has no such form becomes its `str`, which a model can read."""
+    """Converts to a JSON value. What has no JSON form becomes its `str`, which a model can read."""
     if type(value) is str:
         return value
     return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=str)
 
 
 def arguments_in(given: Any) -> Any:
-    """A call's arguments as an object, unless the model has written bad JSON."""
+    """Decodes a tool call's arguments. If the model wrote invalid JSON, returns it unchanged."""
     try:
         return msgspec.json.decode(given or "{}") if isinstance(given, str | None) else given
     except msgspec.DecodeError:
@@ -256,5 +273,5 @@ def arguments_in(given: Any) -> Any:
 def _has_said(texts: list[str], output: Any) -> bool:
     if output is None or isinstance(output, str):
         return "".join(texts).endswith(output or "")
-    # A model that was asked for JSON has streamed it already, in its own spelling.
+    # A model that was asked for JSON has streamed it already, though maybe formatted differently.
     return bool(texts) and isinstance(arguments_in(texts[-1]), dict | list)

@@ -8,17 +8,17 @@ import msgspec
 from ..errors import Violation
 from .requests import AnyMessage, Content, Item, Request, UiPart
 
-#: As OpenAI's chat completions have them, which most model servers take.
+#: A message in the form of OpenAI's chat completions, which most model servers accept.
 type Message = dict[str, Any]
 
 DENIED = "The user did not approve this call."
 
 
 def messages(message: Any) -> list[Message]:
-    """The conversation in a chat format's request, in a list of messages, or in a plain string.
+    """Returns the conversation in a chat request of any format, a list of messages, or a string.
 
-    Each has a `role` of system, user, assistant or tool. Its `content` is a string, unless it has
-    images or files. Anything else fails the run with `bad_message`.
+    Each message has a `role` of system, user, assistant or tool. Its `content` is a string, unless
+    it has images or files. Any other input fails the run with `bad_message`.
     """
     if isinstance(message, str):
         return [{"role": "user", "content": message}]
@@ -41,7 +41,7 @@ def messages(message: Any) -> list[Message]:
 
 
 def as_text(value: Any) -> str:
-    """A string as it is, and any other value as its JSON."""
+    """Returns a string unchanged, and any other value as JSON."""
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
@@ -53,7 +53,7 @@ def _from_completions(message: AnyMessage) -> Message:
 
 
 def _from_ui(role: str, parts: list[UiPart]) -> Iterator[Message]:
-    """One of its messages holds a whole answer, with every call and result that led to it."""
+    """Converts one AI SDK message, which holds a whole answer with all its calls and results."""
     content: list[Message] = []
     calls: list[UiPart] = []
     for part in [*parts, UiPart("step-start")]:
@@ -106,7 +106,7 @@ def _from_input(items: str | list[Item]) -> list[Message]:
             found[-1].setdefault("tool_calls", []).append(
                 call_of(call_id, item.name, item.arguments)
             )
-            if item.type == "mcp_call":  # the server has made it, so it holds its own result
+            if item.type == "mcp_call":  # the server made this call, so the item has the result too
                 error = item.error.get("content") if isinstance(item.error, dict) else item.error
                 found.append(result_of(call_id, error or item.output or ""))
     return found

@@ -13,7 +13,10 @@ class Reasoning(NamedValue):
 
 
 class ToolCall(NamedValue):
-    """`arguments` is an object, or its JSON text. A call `for_client` is the client's to make."""
+    """A call of a tool. `arguments` is an object, or its JSON text.
+
+    With `for_client`, the client is to run the tool.
+    """
 
     event_name = "tool_call"
     id: str
@@ -23,7 +26,7 @@ class ToolCall(NamedValue):
 
 
 class ToolResult(NamedValue, omit_defaults=True):
-    """What came of the call with that id."""
+    """The result of the tool call with that id."""
 
     event_name = "tool_result"
     id: str
@@ -39,7 +42,7 @@ class Approval(NamedValue):
 
     @property
     def reason_signal(self) -> str:
-        """The name of the signal with the user's reason, if any. It comes before the answer."""
+        """The name of the signal for the user's reason, if any. It is sent before the answer."""
         return f"{self.id}:reason"
 
 
@@ -60,7 +63,10 @@ class File(NamedValue):
 
 
 class Data(NamedValue):
-    """A value for the page. It replaces one with the same name and id; a transient is not kept."""
+    """A value for the web page, which replaces any earlier one with the same name and id.
+
+    The page does not keep a `transient` value in its messages.
+    """
 
     event_name = "data"
     name: str
@@ -70,7 +76,7 @@ class Data(NamedValue):
 
 
 class Usage(NamedValue):
-    """Of one model request. A run's are added up."""
+    """The tokens that one model request used. The usages of a run are added up."""
 
     event_name = "usage"
     input_tokens: int

@@ -1,4 +1,4 @@
-"""The conversation in each format's request, as far as it is read here. Other fields are let be."""
+"""The fields of each chat format's request that hold the conversation. Others are ignored."""
 
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ class UiApproval(Struct):
 
 
 class UiPart(Struct, rename="camel", omit_defaults=True):
-    """Of an AI SDK message. A tool's type is "tool-NAME", and data's is "data-NAME"."""
+    """A part of an AI SDK message. Its type is "tool-NAME" for a tool, and "data-NAME" for data."""
 
     type: str
     text: str = ""
@@ -31,14 +31,14 @@ class UiPart(Struct, rename="camel", omit_defaults=True):
 
     @property
     def tool(self) -> str | None:
-        """The tool's name, if this is a call of one."""
+        """The tool's name, if this part is a tool call."""
         if self.type == "dynamic-tool":
             return self.tool_name
         return self.type.removeprefix("tool-") if self.type.startswith("tool-") else None
 
 
 class AnyMessage(Struct):
-    """One of the AI SDK has `parts`, and one of chat completions has `content`."""
+    """A message of the AI SDK, which has `parts`, or of chat completions, which has `content`."""
 
     role: Role
     parts: list[UiPart] | None = None
@@ -64,7 +64,7 @@ class Content(Struct):
 
 
 class Item(Struct):
-    """Of the Responses format."""
+    """An input item of OpenAI's Responses format."""
 
     type: Literal["message", "function_call", "function_call_output", "mcp_call", "reasoning"] = (
         "message"
@@ -81,6 +81,6 @@ class Item(Struct):
 
 class Request(Struct):
     messages: list[AnyMessage] | None = None
-    message: AnyMessage | str | None = None  # from a page that sends only its last
+    message: AnyMessage | str | None = None  # from a page that sends only its newest message
     input: str | list[Item] | None = None
     instructions: str | None = None

@@ -7,7 +7,8 @@ A retry starts from the run's last checkpoint. The events logged after that chec
 - resume.py: it is given the tail, and goes on after it.
 - rewind.py: it logs an event that voids the tail, and starts again.
 
-That is for events outside steps. A finished step is not called again, and its events stand:
+Those three are for events outside steps. A finished step is not called again, and its events stay
+valid. In this package, an event that no rewind has voided is called *standing*.
 
 - steps.py: which call gets which stored result.
 - interrupted.py: the events of steps that did not finish.

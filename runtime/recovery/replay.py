@@ -1,4 +1,4 @@
-"""The events that clients may already have from after a run's last checkpoint."""
+"""Matches a retry's events with those already logged after the run's last checkpoint."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _ADVICE = (
 
 
 class Tail:
-    """The logged events outside steps that are yet to be repeated. It holds a batch at a time."""
+    """The logged events outside steps that this pass has yet to repeat, read a batch at a time."""
 
     def __init__(self, log: bytes | str, tail_from: int) -> None:
         whole = (batch for batch in standing_in(log) if batch[3] is None)
@@ -34,7 +34,7 @@ class Tail:
         return bool(self._lines)
 
     def match(self, name: str, data: bytes) -> None:
-        """Drops the next event if this is its duplicate, and fails the run if not."""
+        """Consumes the next logged event if it equals this one, and otherwise fails the run."""
         logged = self._lines[0]
         if name != self._name or (
             data != logged and _content(name, data) != _content(name, logged)
@@ -73,7 +73,7 @@ def standing_in(log: bytes | str) -> Iterator[Logged]:
 
 
 def _content(name: str, data: bytes) -> bytes:
-    """What must be equal: the order of keys is not content, nor is an artifact's address."""
+    """Normalises an event for comparison, ignoring the order of keys and an artifact's URL."""
     value = decode_json(data)
     if name == ARTIFACT:
         value.pop("url", None)

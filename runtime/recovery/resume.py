@@ -1,6 +1,7 @@
 """The rules for a handler that has called `resume`.
 
-A retry skips the code between the logged events, so what that code changed or sent would be lost.
+A retry that resumes skips the code between the logged yields. Any change to the state or any send
+that this code made would be lost, so either one fails the run.
 """
 
 from typing import Any
@@ -39,7 +40,10 @@ class Resumption:
         self.skipped, self._asked, self._watch, self._early_sends = [], set(), None, 0
 
     def check(self, state: dict[Any, Any] | None, saved: bytes, sends: int) -> None:
-        """Called at a yield, if the handler has looked at its state or has sends pending."""
+        """Fails the run if the handler has changed its state or sent since the previous yield.
+
+        It is called at a yield, if the handler has read its state or has sends pending.
+        """
         if not self.streaming and self._watch is None:
             self._early_sends = sends  # the code before the first yield runs in every attempt
         elif sends > self._early_sends:

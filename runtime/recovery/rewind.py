@@ -1,7 +1,7 @@
-"""What a `rewind` event voids, and what must be logged again behind it.
+"""Works out what a `rewind` event voids, and what must be logged again after it.
 
-A rewind voids all of its run's events from one id on. Events that are to stay may lie among those
-that are to go, as when steps stream side by side. Those are logged again after the rewind.
+A rewind voids all of its run's events from one id on. That range may include events that should
+stay, as when steps stream concurrently. Those are logged again after the rewind.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,13 +10,13 @@ from ..events import REWIND
 from ..values import decode_json
 from ..wire import Logged, Void
 
-#: As the step of an event from outside steps that was logged again after a later checkpoint.
-#: No pass will repeat it, so it must not pass for part of the tail.
+#: The step name given to an event outside steps that came before the checkpoint, but is logged
+#: again after it. No pass will repeat such an event, so it must not be taken for part of the tail.
 BEHIND_CHECKPOINT = ""
 
 
 def voided_ids(batches: Iterable[Logged]) -> list[range]:
-    """The ids that the rewinds among these batches take back. Each range ends with the rewind."""
+    """Returns the ids that the rewinds in these batches void. Each range includes its rewind."""
     return [
         range(decode_json(line)["from"], event_id + 1)
         for first_id, name, lines, _ in batches
@@ -26,21 +26,21 @@ def voided_ids(batches: Iterable[Logged]) -> list[range]:
 
 
 def standing_lines(batch: Logged, voided: Sequence[range]) -> bytes:
-    """The start of the batch that is not void. A rewind only ever voids a batch's end."""
+    """Returns the batch's lines that are not voided. A rewind only ever voids a batch's end."""
     first_id, _, lines, _ = batch
     cuts = [ids.start - first_id for ids in voided if first_id < ids.stop]
     return b"\n".join(lines.split(b"\n")[: max(min(cuts), 0)]) if cuts else lines
 
 
 def standing(batches: Iterable[Logged], voided: Sequence[range]) -> Iterator[Logged]:
-    """The batches without the rewinds, and without what those voided."""
+    """Yields the batches without the rewind events, and without the events that those voided."""
     for batch in batches:
         if lines := standing_lines(batch, voided):
             yield batch[0], batch[1], lines, batch[3]
 
 
 def split_at(batch: Logged, event_id: int) -> list[Logged]:
-    """It in two if that id is inside it, and otherwise whole."""
+    """Splits the batch in two before `event_id`, or returns it whole if the id is not inside it."""
     first_id, name, lines, step = batch
     if not first_id < event_id <= first_id + lines.count(b"\n"):
         return [batch]
@@ -51,9 +51,9 @@ def split_at(batch: Logged, event_id: int) -> list[Logged]:
 def plan_rewind(
     log: Sequence[Logged], void: Void, tail_from: int
 ) -> tuple[int | None, list[Logged]]:
-    """The id to rewind from, if there is anything to void, and the batches to log again.
+    """Returns the id to rewind from, or None if nothing is voided, and the batches to log again.
 
-    `log` is the run's, from `void.since` on.
+    `log` has the run's events from `void.since` on.
     """
     doomed_steps, cut = set(void.steps), void.outside_from
     batches = standing(log, voided_ids(log))

@@ -1,4 +1,4 @@
-"""Reads what earlier passes left, which comes with the run or, if it is large, in a file."""
+"""Reads the events and steps of earlier passes, from the `Start` frame or, if large, a file."""
 
 import io
 from collections.abc import Iterator

@@ -1,14 +1,16 @@
-"""Which call gets which stored result, and when a name has been used twice.
+"""Decides which call gets which stored result, and detects a name that is used twice.
 
 A pass is given the records that came after its checkpoint. A call with one of those names gets that
-record, in whatever order the calls come, so steps can be concurrent, added or removed. Earlier
-records stay in the store, and are asked for by name. That keeps a long loop's passes short.
+record, in whatever order the calls come, so steps can be concurrent, added or removed. Records from
+before the checkpoint stay in the store, and are fetched by name. That keeps a long loop's passes
+short.
 
-A call with an earlier record's name is one of two things. It may be the same call, made by code
-above the handler's loop, which runs in every pass. Or it may be a later turn of the loop that uses
-the name again, and must never get the old result. `_is_the_same_call` tells them apart.
-Where it can't, the call gets the result on trust. The pass must then reach a record that it was
-given before it stores anything new, which shows that an earlier pass came the same way.
+A call with the name of a record from before the checkpoint is one of two things. It may be the same
+call, made by code above the handler's loop, which runs in every pass. Or it may be a later
+iteration of the loop that reuses the name by mistake, and must never get the old result.
+`_is_the_same_call` tries to tell them apart. Where it can't, the call gets the result
+provisionally. Before the pass stores anything new, it must then reach one of the records that it
+was given, which confirms that an earlier pass took the same path.
 """
 
 from collections import defaultdict
@@ -22,7 +24,8 @@ from .rows import rows_in
 
 class Steps:
     def __init__(self, start: wire.Start, most: int) -> None:
-        #: Set once the handler has read them, as it can then tell where its checkpoint was.
+        #: Whether the handler has read `ctx.progress` and `ctx.state`. Either lets it skip ahead to
+        #: its checkpoint, after which an old name may be a mistake.
         self.saw_progress = self.saw_state = False
         self.unfinished: set[str] = set()
         self.sends: list[Step] = []  # the records of sends that earlier passes have delivered
@@ -30,17 +33,17 @@ class Steps:
         self._next_number = start.next_step
         self._has_earlier = start.has_earlier_steps
         self._ahead: dict[str, Step] = {}  # records that this pass has yet to reach
-        self._inner: dict[str, list[str]] = defaultdict(list)  # of those, what each one called
+        self._inner: dict[str, list[str]] = defaultdict(list)  # each finished step's inner steps
         self._used: set[str] = set()
         self._open: set[str] = set()  # calls that have not returned
-        self._raised: set[str] = set()  # these may be called again
+        self._raised: set[str] = set()  # calls that raised, whose names may be used again
         self._on_trust: str | None = None
         if start.steps:
             self._load({row[0]: Step(*row) for row in rows_in(start.steps)})
         self._was_given_any = bool(self._ahead)
 
     def use(self, name: str) -> Step | None:
-        """Takes the name for a call. Gives its record, if this pass was given one."""
+        """Marks the name as used, and returns its record if this pass was given one."""
         check_name(name, "step name", 200)
         if name in self._used:
             raise _duplicate(name)
@@ -55,7 +58,7 @@ class Steps:
         return self._has_earlier or name in self._raised
 
     def check_earlier(self, record: Step, parent: str | None) -> None:
-        """Raises unless the call may have this record, which the store was asked for."""
+        """Raises `duplicate_step` unless the call may use this record, fetched from the store."""
         raised = record.kind == "step" and record.status != "done"
         if raised or record.name in self._raised or self._is_the_same_call(record, parent):
             return
@@ -81,7 +84,7 @@ class Steps:
         return self._next_number - 1
 
     def returned(self, name: str) -> None:
-        """The name stays used, and so do those of the steps that it had called."""
+        """Marks a call as returned. Its name stays used, and so do those of its inner steps."""
         self._open.discard(name)
         for inner in self._inner.pop(name, ()):
             self._used.add(inner)
@@ -94,7 +97,7 @@ class Steps:
         self._raised.update(names)
 
     def for_a_checkpoint(self) -> tuple[int, list[str]]:
-        """What a pass that starts here must be given: records from this number on, and these."""
+        """Returns the records that a pass from here needs: a first number, and more by name."""
         self.check_may_store()
         ahead = [name for name, record in self._ahead.items() if record.status != "running"]
         return self._next_number, [*ahead, *self._open]

@@ -1,8 +1,8 @@
-"""Tells whether the exception that is being handled will go on to end the attempt.
+"""Tells whether the exception that is being handled will propagate and end the attempt.
 
-A `finally` that saves a partial answer for a cancel also runs on a crash. If that checkpoint
-committed, the retry would not know how far the run had got, and would repeat its events. A
-checkpoint in an `except` block that deals with the error is an ordinary one.
+A `finally` that checkpoints a partial answer for a cancel also runs on a crash. If that checkpoint
+committed, the retry would not know how far the run had got, and would repeat its events. By
+contrast, a checkpoint in an `except` block that handles the error is an ordinary one.
 
 `sys.exception()` is set in both cases. They differ in how the block ends, so this follows the
 bytecode of the function that caught the exception, from where it is now to the end of the block.
@@ -21,7 +21,10 @@ _BLOCK_ENDS = _END_OF_EXCEPT, _END_OF_FINALLY, _RAISE, "RETURN_VALUE"
 
 
 def fate_of_current_exception() -> Fate:
-    """An exception passes through a `finally`, and through the exit of a `with`."""
+    """Predicts what becomes of the current exception when the block that is running ends.
+
+    It is "passing through" in a `finally` block, and in the exit of a `with`.
+    """
     if not ((error := sys.exception()) and error.__traceback__):
         return "handled"
     frame = error.__traceback__.tb_frame
@@ -41,7 +44,8 @@ def _fate_at(code: CodeType, offset: int) -> Fate:
             continue
         if instruction.jump_target is not None:
             to_visit.append(instruction.jump_target)
-        if not instruction.opname.startswith("JUMP_"):  # those have no condition
+        # A JUMP_ opcode is unconditional, and never falls through.
+        if not instruction.opname.startswith("JUMP_"):
             to_visit.append(instruction.end_offset)
     if _END_OF_FINALLY in ends:
         return "passing through"

@@ -1,9 +1,10 @@
-"""Whether all of a handler's branches wait, so that parking it would hold none of them up.
+"""Tells whether all of a handler's branches are waiting, so that it is safe to park the pass.
 
-A branch waits if it is in one of the run's waits, or is blocked only by other branches: by a task,
-a `gather`, a task group, a queue or a lock. One that sleeps or does I/O does not.
+A *branch* is one of the handler's tasks or threads. It counts as waiting if it is in one of the
+run's waits, or is blocked only on other branches: on a task, a `gather`, a task group, a queue or a
+lock. A branch that is in `asyncio.sleep` or doing I/O does not count as waiting.
 
-asyncio has no public way to ask what a task is blocked by. So this module, and no other, reads its
+asyncio has no public way to ask what a task is blocked on. So this module, and no other, reads its
 private `_fut_waiter` and `_children`. tests/runtime/test_branches.py shows if a new Python differs.
 """
 
@@ -17,8 +18,9 @@ from contextvars import ContextVar
 from types import AsyncGeneratorType, CodeType
 from typing import Any
 
-#: True in code whose slow work is all in steps, so that whatever else blocks it is another branch.
-#: An agent framework's loop is such code, and joins its tasks with events and bare futures.
+#: True in code that does all its slow work in steps, so that anything else it blocks on must be
+#: another branch. An agent framework's loop is such code: it joins its tasks with events and bare
+#: futures, which would not otherwise count as waiting.
 ONLY_COORDINATES: ContextVar[bool] = ContextVar("only_coordinates", default=False)
 
 _ON_OTHER_TASKS = frozenset(
@@ -34,13 +36,16 @@ _ON_OTHER_TASKS = frozenset(
 
 
 def tasks_wait(tasks: Collection[asyncio.Task[Any]], waits: Container[object]) -> bool:
-    """`waits` has the futures of the run's waits. The task that asks counts as waiting."""
+    """Whether all the tasks are waiting. The current task counts as waiting.
+
+    `waits` has the futures of the run's waits.
+    """
     current = asyncio.current_task()
     return all(task is current or task.done() or _task_waits(task, tasks, waits) for task in tasks)
 
 
 def threads_wait(threads: Iterable[int]) -> bool:
-    """Whether each has ended, is idle in a pool, or waits for another thread."""
+    """Whether each thread has ended, is idle in a pool, or waits for another thread."""
     frames = sys._current_frames()
     files = threading.__file__, pool.__file__
     return all(frames[one].f_code.co_filename in files for one in threads if one in frames)
@@ -54,7 +59,7 @@ def _task_waits(
         return False
     if blocker in waits or blocker in tasks or task.get_context().get(ONLY_COORDINATES):
         return True
-    if children := getattr(blocker, "_children", None):  # of a `gather`
+    if children := getattr(blocker, "_children", None):  # the future of a `gather`
         return all(child.done() or child in tasks for child in children)
     code = _innermost_code(task.get_coro())
     return (
@@ -67,7 +72,7 @@ def _innermost_code(awaited: Any) -> CodeType | None:
     while awaited is not None:
         if hasattr(awaited, "cr_await"):
             code, awaited = awaited.cr_code, awaited.cr_await
-        else:  # what `async for` awaits has no attribute that leads to its generator
+        else:  # the object that `async for` awaits has no attribute for its generator
             inner = [one for one in gc.get_referents(awaited) if type(one) is AsyncGeneratorType]
             code, awaited = (inner[0].ag_code, inner[0].ag_await) if inner else (code, None)
     return code

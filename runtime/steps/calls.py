@@ -25,27 +25,28 @@ _LOOK_AGAIN = 0.005  # seconds
 class Calls:
     def __init__(self, journal: Journal, traceparent: str | None) -> None:
         self.journal = journal
-        self.traceparent = traceparent  # of the run's message
+        self.traceparent = traceparent  # the traceparent of the run's message
         self.requests = Requests(journal)
-        self.violation: Violation | None = None  # it fails the run, even if the handler catches it
-        self.owes_a_cancel = False  # nothing has yet been raised in the handler for its cancel
+        self.violation: Violation | None = None  # fails the run, even if the handler catches it
+        # The run is cancelled, but CancelledError has not yet been raised in the handler.
+        self.owes_a_cancel = False
         self._guard = StateGuard(journal)
         self._executing: set[Execution] = set()
         self._commits = itertools.count()
 
     def enter(self) -> None:
-        """Call it in the handler's own context."""
+        """Marks the current context as this pass's. Call it in the handler's own context."""
         PLACE.set((self, None))
 
     def scope(self) -> Journal | Execution:
-        """What the running code's events and sends belong to."""
+        """Returns the owner of the running code's events and sends: its step, or the journal."""
         if (place := PLACE.get(None)) and place[0] is self:
             return self._step_here() or self.journal
-        # A thread that was started with no copy of its parent's context.
+        # This thread was started without a copy of its parent's context, so infer its step.
         with self.journal.lock:
             innermost = self._executing - {step.parent for step in self._executing}
         if len(innermost) > 1:
-            problem = "ctx was used in a thread that could be of any of several steps"
+            problem = "ctx was used in a thread that could belong to any of several steps"
             advice = "start it with threading.Thread(..., context=contextvars.copy_context())"
             raise self._broken(Violation("inside_step", f"{problem}; {advice}"))
         return innermost.pop() if innermost else self.journal
@@ -86,7 +87,7 @@ class Calls:
         seconds: float | None = None,
         asks: Iterable[tuple[str, str | None, Any]] = (),
     ) -> Any:
-        """For a timer, a signal or other runs. Each of `asks` is a worker, session and message."""
+        """Waits for a timer, a signal or other runs. An ask is a worker, session and message."""
         journal = self.journal
         self.check_outside_steps(f"the wait {name!r}")
         with self._call(name, None) as (record, _):
@@ -112,28 +113,34 @@ class Calls:
             await self._ask_for(driver, f"\tcommit {next(self._commits)}")
 
     async def let_steps_finish(self, driver: Driver, inside: Execution | None = None) -> None:
-        """Waits for those that the handler has called, or that this step has."""
+        """Waits for the inner steps of `inside`, or for the handler's own steps if it is None."""
         while any(step.parent is inside for step in self._executing.copy()):
             if self.requests.is_cancelled:
                 return
             await driver.new_bell().wait(_LOOK_AGAIN)
 
     def cancel(self) -> None:
-        """Any thread may call it. Steps that begin later, as in a `finally`, still run."""
+        """Interrupts the running steps and waits. Any thread may call it.
+
+        Steps that begin later, as in a `finally`, still run.
+        """
         self.requests.is_cancelled = True
         for step in self._executing.copy():
             step.is_cut_off = True
         self.requests.wake_all()
 
     def close(self) -> None:
-        """Ends the calls that the handler has left behind."""
+        """Stops the steps and waits that are still running when the handler has ended."""
         for step in self._executing.copy():
             step.is_cut_off = True
             step.abandon()
         self.requests.wake_all()
 
     def _step_here(self) -> Execution | None:
-        """The step that the running code is inside. A task can outlive the one that started it."""
+        """Returns the step that the running code is inside, if any.
+
+        A task can outlive the step that started it, and then belongs to that step's parent.
+        """
         place = PLACE.get(None)
         step = place[1] if place and place[0] is self else None
         while step and step not in self._executing and not step.is_cut_off:
@@ -164,7 +171,11 @@ class Calls:
 
     @contextmanager
     def _call(self, name: str, parent: Execution | None) -> Iterator[tuple[Step | None, list[str]]]:
-        """Gives the name's record if the pass has it, and a list for the names that it uses."""
+        """Reserves the name for a step or a wait, while the block runs.
+
+        Yields the name's record, if the pass was given one, and a list that collects the names that
+        the call and its inner steps use.
+        """
         steps, names = self.journal.steps, [name]
         with self._busy():
             with self.journal.lock:
@@ -221,7 +232,9 @@ class Calls:
         except BaseException as error:
             step.interrupt()
             self._executing.discard(step)
-            if retry_in(error) is not None:  # a task group would cancel the steps beside it
+            # Let sibling steps finish before `Retry` propagates, since a task group would cancel
+            # them.
+            if retry_in(error) is not None:
                 await self.let_steps_finish(driver, parent)
             raise
         stored = await self.requests.reply(name)

@@ -19,27 +19,30 @@ from .execution import Execution
 #: The pass that the running code belongs to, and the step that it is inside, if any.
 PLACE: contextvars.ContextVar[tuple[object, Execution | None]] = contextvars.ContextVar("place")
 
-_TURNS_TO_REACT = 8  # of the event loop, in which an outcome reaches whatever awaits it
+_TURNS_TO_REACT = 8  # enough iterations for an outcome to reach whatever awaits it
 _LOOK_AGAIN = 0.002  # seconds
-THREADS = ThreadPoolExecutor(10_000, "step")  # it starts one only when none is idle
+THREADS = ThreadPoolExecutor(10_000, "step")  # the pool starts a thread only when none is idle
 
 
 class Driver(Protocol):
     def new_bell(self) -> Bell: ...
 
     def is_main_branch(self) -> bool:
-        """Whether this is the handler's own thread or task."""
+        """Whether the caller is the handler's own thread or task."""
 
     async def call(self, function: Callable[[], Any], step: Execution) -> tuple[Any, bool]:
-        """Its result, and whether it was a generator."""
+        """Calls a step's function. Returns its result, and whether it was a generator."""
 
     async def in_turn(self, record: Step) -> None:
-        """Returns when the outcome of this record may be given to the handler."""
+        """Waits until it is this record's turn to have its outcome returned to the handler."""
 
-    async def all_wait(self, bells: Collection[Bell]) -> bool: ...
+    async def all_wait(self, bells: Collection[Bell]) -> bool:
+        """Whether all the handler's branches are waiting, given the wakers of its waits."""
 
 
 class Blocking:
+    """The driver for sync code, whose calls block their thread."""
+
     def __init__(self, streams: Streams, bells: Bells) -> None:
         self._streams = streams
         self._bells = bells
@@ -61,13 +64,14 @@ class Blocking:
         return _drained(output, step, self._streams)
 
     async def in_turn(self, record: Step) -> None:
-        """Threads race in any case."""
+        """Returns at once, since the order in which threads continue can't be controlled."""
 
     async def all_wait(self, bells: Collection[Bell]) -> bool:
         waiting = {bell.thread for bell in bells if isinstance(bell, ThreadBell)}
         if self._branches == waiting == {self._main}:
             return True
-        # Twice in a row, as a thread that was started just now may have yet to make its first call.
+        # Require two checks in a row, since a thread that has only just started may not have made
+        # its first call yet.
         earlier, self._seemed_to_wait = (
             self._seemed_to_wait,
             branches.threads_wait(self._branches - waiting),
@@ -76,7 +80,7 @@ class Blocking:
 
 
 class Async:
-    """Make it in the handler's own task."""
+    """The driver for async code. Create it in the handler's own task."""
 
     def __init__(self, streams: Streams, bells: Bells, owner: object) -> None:
         self._streams = streams
@@ -108,7 +112,7 @@ class Async:
         return output, has_streamed
 
     async def in_turn(self, record: Step) -> None:
-        """Outcomes are given in the order that they came about, so a race has the same winner."""
+        """Releases outcomes in the order they finished, so a race always has the same winner."""
         turn = self._loop.create_future()
         heapq.heappush(self._finished, (record.turn, record.number, turn))
         if not self._is_giving_out:
@@ -117,7 +121,7 @@ class Async:
         await turn
 
     async def all_wait(self, bells: Collection[Bell]) -> bool:
-        """It looks twice, as a task that has just ended may have yet to wake what awaits it."""
+        """Checks twice, since a task that has just ended may not yet have woken its awaiter."""
 
         def look() -> bool:
             futures = {bell.future for bell in bells if isinstance(bell, LoopBell)}
@@ -131,19 +135,19 @@ class Async:
         return self._tasks() == tasks and look()
 
     def unwind(self) -> None:
-        """Call it when the pass is parked."""
+        """Called when the pass is parked. Makes sure that the handler's task ends, and quietly."""
         for task in self._tasks():  # or asyncio would log each `Parked` that no one has awaited
             task.add_done_callback(lambda task: task.cancelled() or task.exception())
         self._loop.call_later(_LOOK_AGAIN, self._cancel_if_stuck)
 
     async def unwound(self) -> None:
-        """Once parked, and the handler has ended: waits for its other branches' `finally`."""
+        """After a parked handler has ended, waits for its other tasks to run their `finally`."""
         self._main = None
         while not branches.tasks_wait(self._tasks(), ()):
             await asyncio.sleep(_LOOK_AGAIN)
 
     def _cancel_if_stuck(self) -> None:
-        """The handler may be left waiting for a branch that has ended, as on a queue."""
+        """Cancels the handler if it is blocked on a branch that has ended, as through a queue."""
         if self._main and branches.tasks_wait(self._tasks(), ()):
             self._main.cancel()
         elif self._main:
@@ -171,7 +175,7 @@ def _in_a_thread(
 ) -> tuple[Any, bool]:
     try:
         return _drained(function(), step, streams)
-    except StopIteration as error:  # a future refuses it, and would never be done
+    except StopIteration as error:  # a future can't hold StopIteration, and would never complete
         raise RuntimeError("the step raised StopIteration") from error
 
 

@@ -1,4 +1,4 @@
-"""A step while its function runs. What it logs and sends belongs to it."""
+"""A step while its function runs, with the events and sends that belong to it."""
 
 import asyncio
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ..values import decode_json
 
 
 class Execution:
-    """It has the methods that `Journal` has for code outside steps."""
+    """Inside a step, `ctx` calls these methods in place of those of `Journal`."""
 
     def __init__(
         self, journal: Journal, record: wire.Step, parent: Execution | None, names: list[str]
@@ -22,15 +22,16 @@ class Execution:
         self.record = record
         self.name = record.name
         self.parent = parent
-        self.names = names  # its own, and those of the steps that were called inside it
+        self.names = names  # the names of this step and of the steps called inside it
         self.outbox = Outbox(journal.codec)
-        self.is_cut_off = False  # it was cancelled, though a thread may still be running it
-        self.abandon: Callable[[], object] = lambda: None  # stops it, if that can be done
-        self.items: list[bytes] = []  # what it has yielded
+        # The step was cancelled or has raised, though a thread may still be running it.
+        self.is_cut_off = False
+        self.abandon: Callable[[], object] = lambda: None  # cancels the step's task, if it has one
+        self.items: list[bytes] = []  # the JSON of each item that the step has yielded
         self._journal = journal
         self._use = wire.Use(journal.slot, TOKEN, record.name)
         self._events: Events = []
-        self._since = journal.lowest_next_id  # none of its events has a lower id
+        self._since = journal.lowest_next_id  # no event of this step has a lower id
 
     def take_item(self, item: Any) -> None:
         self.items.append(self.emit(item))
@@ -51,7 +52,7 @@ class Execution:
             earlier, since = self._journal.interrupted.resume(self.name)
             if since is not None:
                 self._events, self._since = earlier, since
-            else:  # another step's rewind has voided them
+            else:  # another step's rewind has voided these events, so log them again
                 for named, data in earlier:
                     if named != ARTIFACT:
                         self._log(named, data)
@@ -76,14 +77,14 @@ class Execution:
             self._events.append((ARTIFACT, self._journal.upload(source, name, self.name)))
 
     def finish(self) -> list[wire.Send]:
-        """Call it with the journal's lock. Gives the sends that are to commit with its record."""
+        """Returns the sends to commit with the step's record. Call it with the journal's lock."""
         self._journal.void_before(self.name)
         if sends := self.outbox.take():
             self._journal.deliver_sends(ahead_of=sends)
         return sends
 
     def interrupt(self) -> None:
-        """Its function has raised, or is no longer waited for."""
+        """Records that the step's function has raised, or that its caller has stopped waiting."""
         journal, self.is_cut_off = self._journal, True
         with journal.lock:
             if self._events:

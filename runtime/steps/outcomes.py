@@ -1,7 +1,7 @@
-"""What a step or a wait comes to, made from its record.
+"""Converts the results and errors of steps and waits to and from their stored records.
 
-A call that has just finished goes through its record too, so it gives the same with or without a
-crash in between.
+Even a call that has just finished gets its result by decoding its record, so the handler sees the
+same value with or without a crash in between.
 """
 
 import contextlib
@@ -45,14 +45,17 @@ def result_of_wait(record: Step) -> Any:
 
 
 def out_of_time(kind: Kind) -> tuple[Status, bytes]:
-    """What to record of a wait whose time is up."""
+    """Returns the status and result to store for a wait whose time is up."""
     if kind == "sleep":
         return "done", b"null"
     return "failed", b'{"reason":"timeout","message":"no signal came in time"}'
 
 
 def answered(kind: Kind, answers: Sequence[tuple[str, bytes]]) -> tuple[Status, bytes]:
-    """What to record of an ask or a map, given the name and data of each run's terminal event."""
+    """Returns the status and result to store for an ask or a map.
+
+    `answers` has the name and data of each asked run's terminal event.
+    """
     if kind == "map_all":
         tagged = [
             {"status": status, "result" if status == "done" else "error": msgspec.Raw(data)}
@@ -67,7 +70,7 @@ def answered(kind: Kind, answers: Sequence[tuple[str, bytes]]) -> tuple[Status, 
 
 
 def stored_failure(failure: Fail, codec: Codec) -> bytes:
-    """With its class's name, and its attributes if they are JSON values."""
+    """Encodes a `Fail`, with its class's name, and its attributes if they are JSON values."""
     error = {"reason": "fail", "message": text_of(failure)[:LONGEST_MESSAGE]}
     if type(failure) is not Fail:
         error["type"] = _name_of(type(failure))
@@ -78,7 +81,10 @@ def stored_failure(failure: Fail, codec: Codec) -> bytes:
 
 
 def _rebuilt(error: dict[str, Any]) -> Fail:
-    """Nothing is imported or called: the class must be loaded already, or a plain Fail is made."""
+    """Rebuilds a stored `Fail`, without importing anything or calling its constructor.
+
+    If its class is not already loaded, the result is a plain `Fail`.
+    """
     kind = next((one for one in _subclasses(Fail) if _name_of(one) == error.get("type")), Fail)
     failure = Fail.__new__(kind, error["message"])
     vars(failure).update(error.get("attributes", {}))

@@ -1,10 +1,10 @@
-"""What a pass awaits from the supervisor, and how it comes to be parked.
+"""Tracks the replies that a pass awaits from the supervisor, and decides when the pass parks.
 
-A call is *busy* until it returns, except while it waits for a timer, a signal or another run. When
-some call waits and none is busy, the supervisor is told that the pass is idle. It answers with
-`Park` when it wants the place. One of the waiting calls then looks whether all the handler's other
-branches wait too, and looks again now and then until they do. If so the pass is parked, and each of
-its waits raises `Parked`.
+A call of a step or a wait is *busy* until it returns, except while it waits for a timer, a signal
+or another run. When some call waits and none is busy, the pass sends `Idle` to the supervisor,
+which answers with `Park` when it wants the process for other work. One of the waiting calls then
+polls until all the handler's other tasks and threads are waiting too (branches.py). At that point
+the pass is parked, and each of its waits raises `Parked`.
 """
 
 import asyncio
@@ -15,9 +15,9 @@ from ..bells import Bell
 from ..errors import Parked
 from ..journal import Journal
 
-_FIRST_LOOK, _LAST_LOOK = 0.002, 0.25  # seconds between two looks at the branches
+_FIRST_LOOK, _LAST_LOOK = 0.002, 0.25  # seconds between checks of the branches
 
-#: Given the bells of the calls that wait, it says whether all other branches wait too.
+#: Given the wakers of the waiting calls, returns whether all other branches are waiting too.
 type AllWait = Callable[[Collection[Bell]], Awaitable[bool]]
 
 
@@ -30,22 +30,23 @@ class _Request:
 
 
 class Requests:
-    """`take` and `wake_all` may be called from any thread."""
+    """The outstanding requests of one pass. `take` and `wake_all` may be called from any thread."""
 
     def __init__(self, journal: Journal) -> None:
-        self.parked_for: list[str] = []  # the names of the waits that it was parked in
+        # The names of the waits that were open when the pass parked.
+        self.parked_for: list[str] = []
         self.is_cancelled = False
         self.on_park: Callable[[], None] = lambda: None
         self._journal = journal
         self._pending: dict[str, _Request] = {}
         self._waits: dict[str, _Request] = {}
         self._busy = 0
-        self._changes = 0  # of that number
+        self._changes = 0  # counts the changes to `_busy`
         self._may_park = False
 
     @property
     def is_alone(self) -> bool:
-        """Whether the call that asks is the only one."""
+        """Whether the calling step is the pass's only open call."""
         return self._busy == 1 and not self._waits
 
     def take(self, frame: wire.Reply | wire.Park) -> None:
@@ -62,13 +63,13 @@ class Requests:
             request.bell.ring()
 
     def check(self) -> None:
-        """Raises if no call can go on."""
+        """Raises if the pass is parked or has ended."""
         if self._journal.is_parked:
             raise Parked
         self._journal.check_open()
 
     def count_busy(self, change: int) -> None:
-        """Call it with the journal's lock."""
+        """Adjusts the number of busy calls, and reports `Idle`. Call it with the journal's lock."""
         self._busy += change
         self._changes += 1
         self._may_park = False
@@ -76,7 +77,7 @@ class Requests:
             self._journal.report(wire.Idle(self._journal.slot))
 
     def send(self, bell: Bell, name: str, frame: wire.Recall | wire.Record | wire.Wait) -> None:
-        """Call it with the journal's lock, and then await `reply` or `end_of_wait`."""
+        """Sends a request. Call it with the journal's lock, then await `reply` or `end_of_wait`."""
         self._pending[name] = _Request(bell)
         self._journal.report(frame)
 

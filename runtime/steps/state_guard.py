@@ -1,8 +1,9 @@
 """Notices a step that changes `ctx.state`. A later pass skips the step, and would lose the change.
 
-Code outside steps may change the state while a step runs beside it, and that must not be blamed on
-the step. So the guard is on only while no such code is known to run: from when a step that runs
-alone begins, or when any step reads `ctx.state`, until a call returns or other code reads it.
+Code outside steps may change the state while a step runs concurrently, and that must not be blamed
+on the step. So the guard is on only while no such code is known to run. It is turned on when a step
+begins with no other call open, or when any step reads `ctx.state`. It is turned off when a call
+returns to code outside steps, or when such code reads the state.
 """
 
 from ..errors import Violation

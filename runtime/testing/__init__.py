@@ -1,7 +1,8 @@
 """Runs a handler on the real attempt loop, in the caller's process, for unit tests.
 
-Time is skipped, and the run is parked at every wait. So code outside steps runs again as often as
-it ever could, and a handler that is unsafe to run again shows it here.
+Sleeps and timeouts take no real time, and the run is parked at every wait. So code outside steps
+runs again as often as it ever could in production, which exposes a handler that is unsafe to run
+again.
 """
 
 from collections.abc import Mapping
@@ -29,13 +30,15 @@ def run(
     cancel_after: int | str | None = None,
     max_wakes: int = 1000,
 ) -> Outcome:
-    """Handles one message.
+    """Runs the handler on one message, and returns what a supervisor would have stored.
 
-    `signals` has the value that each wait gets. `workers` has a handler for each worker that is
-    asked. If nothing can end a wait, or after `max_wakes`, the run is left as "parked".
+    `signals` maps the name of each wait to its value. `workers` maps each worker that is asked to a
+    stand-in handler. If nothing can end a wait, or after `max_wakes` wakes, the run is left as
+    "parked".
 
-    `crash_after` cuts the first attempt off as a kill does, after that many events or once the step
-    of that name is stored. `crash_in` does so just before it is stored. `cancel_after` cancels.
+    `crash_after` ends the first attempt as a kill would, after that many events or once the step of
+    that name is stored. `crash_in` does so just before the named step is stored. `cancel_after`
+    takes the same values as `crash_after`, and cancels the run at that point.
     """
     codec, workers = Codec(), workers or {}
     record = Record(codec.pack(state or {}, "state"))

@@ -1,4 +1,4 @@
-"""Stands where the supervisor would: starts each pass of a run, answers it, and cuts it off."""
+"""A fake supervisor: starts each pass of a run, answers its frames, and injects faults."""
 
 import asyncio
 import threading
@@ -15,12 +15,12 @@ from ..values import Codec, decode_json
 from .record import HandlerRaised, Record
 from .waits import Waits
 
-_PATIENCE = 0.25  # seconds, after which a pass that can't park has its waits ended in place
+_PATIENCE = 0.25  # seconds; if a pass can't park by then, its waits are ended without parking it
 
 
 @dataclass
 class Faults:
-    """Each is a number of events or a step's name, until it has happened."""
+    """When to inject each fault: an event count or a step's name. None once it has happened."""
 
     crash_after: int | str | None
     crash_in: str | None
@@ -41,7 +41,10 @@ class Run:
         self._record, self._waits, self._faults = record, waits, faults
 
     def finish(self, max_wakes: int) -> None:
-        """Raises HandlerRaised."""
+        """Runs passes until the run ends or stays parked.
+
+        Raises HandlerRaised if the handler does.
+        """
         outcome, wakes = self._record.outcome, 0
         outcome.attempts = 1
         while True:
@@ -78,7 +81,10 @@ class Run:
         outcome.status, outcome.reason, outcome.message = FAILED, reason, message
 
     def _one_pass(self) -> wire.Ending | None:
-        """None if it crashed. A class is built again for each, as in another process."""
+        """Runs one pass, and returns its ending, or None if it crashed.
+
+        A handler that is a class is instantiated for each pass, as it would be in a new process.
+        """
         handler = loading.build(self._handler, self._options)
         link = _Link(self._record, self._waits, self._faults, self._message)
         if handler.is_async:
@@ -98,14 +104,15 @@ async def _run_async(attempt: Attempt, handler: Handler) -> None:
 
 
 class _Link:
-    """The other end of one pass."""
+    """Plays the supervisor for one pass, as the attempt's `Uplink` and its `WakerFactory`."""
 
     forked = False
 
     def __init__(self, record: Record, waits: Waits, faults: Faults, message: bytes) -> None:
         self.attempt = Attempt(record.start(message), record.state, self, self, Codec())
         self.ending: wire.Ending | None = None
-        self.error: Exception | None = None  # of a stand-in
+        # An error from a stand-in worker, to raise after the pass.
+        self.error: Exception | None = None
         self._record, self._waits, self._faults = record, waits, faults
         self._lock = threading.RLock()
         self._has_crashed = False
@@ -188,7 +195,7 @@ class _Link:
 
 
 def _finishes_a_step(frame: wire.Report) -> str | None:
-    """Its name, if so."""
+    """Returns the step's name if this frame records a finished step."""
     if isinstance(frame, wire.Record) and frame.step.kind == "step":
         return None if frame.step.status in wire.UNFINISHED else frame.step.name
     return None

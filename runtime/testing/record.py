@@ -15,7 +15,7 @@ RUN = "test-run"
 
 
 class HandlerRaised(Exception):
-    """The handler raised an exception, on which a supervisor would retry it."""
+    """The handler raised an exception, after which a supervisor would retry the run."""
 
 
 @dataclass
@@ -23,19 +23,20 @@ class Outcome:
     """What a supervisor would have committed."""
 
     status: str = CANCELLED  # done, failed, cancelled or parked
-    events: list[Event] = field(default_factory=list)  # all but the terminal one
-    shown: list[Any] = field(default_factory=list)  # the data that a client who obeys rewinds has
+    events: list[Event] = field(default_factory=list)  # every event except the terminal one
+    shown: list[Any] = field(default_factory=list)  # each event's data, less what rewinds voided
     state: dict[Any, Any] = field(default_factory=dict)
     result: Any = None
-    steps: dict[str, Any] = field(default_factory=dict)  # the results of those that are done
+    steps: dict[str, Any] = field(default_factory=dict)  # each finished step's or wait's result
     sends: list[tuple[str, str, Any]] = field(default_factory=list)
-    delayed_sends: list[tuple[str, str, Any, float]] = field(default_factory=list)  # with seconds
+    # The last item is the delay in seconds.
+    delayed_sends: list[tuple[str, str, Any, float]] = field(default_factory=list)
     artifacts: dict[str, bytes] = field(default_factory=dict)
-    reason: str | None = None  # why it failed
+    reason: str | None = None  # why the run failed
     message: str | None = None
-    waiting_for: list[str] = field(default_factory=list)  # the names of its waits, if it is parked
+    waiting_for: list[str] = field(default_factory=list)  # the open waits, if the run is parked
     attempts: int = 0
-    seconds: float = 0  # that were skipped
+    seconds: float = 0  # the simulated time that has passed
 
     @property
     def data(self) -> list[Any]:
@@ -47,7 +48,7 @@ class Record:
     def __init__(self, state: bytes) -> None:
         self.outcome = Outcome()
         self.state = state
-        self.log: list[wire.Logged] = []  # one event in each
+        self.log: list[wire.Logged] = []  # one event in each batch
         self.steps: dict[str, wire.Step] = {}
         self._checkpoint: wire.Checkpoint | None = None
         self._tail_from = 0
@@ -56,7 +57,7 @@ class Record:
         self._turns = itertools.count(1)
 
     def start(self, message: bytes) -> wire.Start:
-        """For the next pass."""
+        """Builds the `Start` frame for the next pass."""
         saved, row = self._checkpoint, wire.Encoder().row
         first, ahead = (saved.steps_from, saved.steps_ahead) if saved else (0, [])
         with_events = {step for *_, step in standing(self.log, voided_ids(self.log))}

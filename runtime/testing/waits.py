@@ -25,7 +25,8 @@ class Waits:
         self._stand_ins = stand_ins
         self._due: dict[str, float] = {}
         self._asks: dict[str, list[wire.Ask]] = {}
-        self._states: dict[tuple[str, str | None], dict[Any, Any]] = {}  # of sessions that it asked
+        # The state of each session that the run has asked.
+        self._states: dict[tuple[str, str | None], dict[Any, Any]] = {}
 
     def begin(self, frame: wire.Wait) -> None:
         if frame.seconds is not None:
@@ -34,7 +35,7 @@ class Waits:
             self._asks[frame.name] = frame.asks
 
     def settle(self, names: Collection[str]) -> list[wire.Step]:
-        """Ends those that can end now or, if none can, those that are due first.
+        """Ends the waits that can end now. If none can, skips time to the first that is due.
 
         Raises Violation if a worker that was asked has no stand-in.
         """
@@ -61,7 +62,10 @@ class Waits:
         return self._record.save(wait._replace(status=status, result=result))
 
     def _answers(self, name: str) -> list[tuple[str, bytes]] | None:
-        """None if it asked nothing, or if a stand-in waits for ever."""
+        """Runs the stand-ins that a wait asked, and returns their terminal events.
+
+        Returns None if the wait asked nothing, or if a stand-in stays parked.
+        """
         if name not in self._asks:
             return None
         ends = [self._ask(*ask) for ask in self._asks.pop(name)]

@@ -1,4 +1,4 @@
-"""`check`: what can be learned of a configuration without running it."""
+"""The `check` command: validates a configuration and imports its handlers, but runs nothing."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ def check_everything(config: Config) -> None:
         problem = f"can't load {worker.handler} from {config.directory}: {problem}"
         if not worker.depends_on or problem.partition(": ")[2].startswith(_MISTAKES):
             raise ConfigError(f"{config.path}: worker.{name}.handler: {problem}")
-        _warn(f"worker.{name}.handler: {problem}; it may need what it depends on")
+        _warn(f"worker.{name}.handler: {problem}; it may need its depends_on to be running")
     for doubt in doubts_about(config):
         _warn(doubt)
     click.echo(f"{config.path}: ok")
@@ -40,7 +40,7 @@ def _warn(text: str) -> None:
 
 
 async def _import_problems(config: Config) -> dict[str, str]:
-    """Each handler is imported in the same kind of process as under `run`."""
+    """Imports each handler in the same kind of process as `run` uses, and returns the errors."""
     lineage = Lineage(f"check {os.getpid()}", Path(os.devnull), leased=False)
     with contextlib.closing(lineage), contextlib.closing(Forkservers(lineage)) as servers:
         return {
@@ -64,7 +64,7 @@ async def _try_import(
             await forked.call(worker.check, setup_of(config, name, one, 0), tag)
             await asyncio.wait_for(process_end(forked.pid), one.start_timeout)
         except TimeoutError:
-            return "it takes longer than start_timeout"
+            return "the import takes longer than start_timeout"
         finally:
             await lineage.extinguish(tag)
             await forked.reap()

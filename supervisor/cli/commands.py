@@ -51,7 +51,7 @@ class _Commands(click.Group):
             click.echo(f"error: {printable(error.message)}", err=True)
             sys.exit(_STATUS_OF_REASON.get(error.reason, 1))
         except KeyboardInterrupt:
-            sys.exit(130)  # the usual way out of `logs -f`, so not click's "Aborted!"
+            sys.exit(130)  # Ctrl-C is the usual way to end `logs -f`, so skip click's "Aborted!"
 
 
 @click.group(
@@ -65,7 +65,7 @@ class _Commands(click.Group):
 def main(ctx: click.Context, config: Path) -> None:
     """Supervised workers and programs, with streams that survive any kill.
 
-    With no command it runs. A supervisord-lite.toml for `def reply(ctx, message)` in chat.py:
+    The default command is `run`. A supervisord-lite.toml for `def reply(ctx, message)` in chat.py:
 
     \b
         [worker.chat]
@@ -87,7 +87,7 @@ def main(ctx: click.Context, config: Path) -> None:
 def run(reload: bool, config: Path) -> None:
     """Run in the foreground.
 
-    TERM or INT stops gracefully, and a second one at once. HUP reloads.
+    TERM or INT stops gracefully, and a second signal stops at once. HUP reloads.
     """
     sys.exit(run_in_foreground(load(config), watch_code=reload))
 
@@ -116,12 +116,12 @@ def import_file(file: Path, config: Path) -> None:
 @main.command()
 @click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=any_name)
 @json_option
-@click.option("--watch", is_flag=True, help="Keep it up to date until Ctrl-C.")
+@click.option("--watch", is_flag=True, help="Refresh every second until Ctrl-C.")
 @config_option
 def status(names: tuple[str, ...], as_json: bool, watch: bool, config: Path) -> None:
     """Show the tree of processes and sessions.
 
-    With NAME, also its recent exits and its resource history. The exit status is 1 if anything
+    With NAME, also show its recent exits and its resource history. The exit status is 1 if anything
     has failed.
     """
 
@@ -153,7 +153,7 @@ def start(names: tuple[str, ...], config: Path) -> None:
 def stop(names: tuple[str, ...], now: bool, config: Path) -> None:
     """Stop workers, programs and groups, or `all`.
 
-    A stopped worker's messages wait for it.
+    Messages to a stopped worker stay queued until it starts again.
     """
     call(config, "stop", name=names, now=now)
     _report(names, "stopped")
@@ -209,7 +209,8 @@ def reload(config: Path) -> None:
 def logs(names: tuple[str, ...], follow: bool, lines: int, config: Path) -> None:
     """Print the last output of workers, programs and groups.
 
-    For the traceback of a run, use `runs show RUN`; of a handler that can't load, `status NAME`.
+    For the traceback of a run, use `runs show RUN`. For a handler that can't load, use
+    `status NAME`.
     """
     tail(log_files(config, names), lines, follow)
 
@@ -221,7 +222,7 @@ def logs(names: tuple[str, ...], follow: bool, lines: int, config: Path) -> None
 def stack(names: tuple[str, ...], as_json: bool, config: Path) -> None:
     """Print where each thread and task of a worker is now.
 
-    Each has the session and the run that it is serving. The handler is not disturbed.
+    Each stack shows the session and the run that it is serving. The handler is not disturbed.
     """
     processes = call(config, "stack", name=names)
     click.echo(json.dumps(processes) if as_json else run_views.stacks_text(processes))

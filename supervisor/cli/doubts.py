@@ -1,7 +1,7 @@
-"""What looks wrong in a configuration's programs. Both `check` and `run` warn of it.
+"""Finds likely mistakes in a configuration's services. Both `check` and `run` warn of them.
 
-None of it is an error: a program that another depends on may provide what is missing, and an
-argument may be meant as it stands.
+They are not errors: a dependency may create a missing file before the program starts, and an
+argument that looks like shell syntax may be meant literally.
 """
 
 import itertools
@@ -38,7 +38,7 @@ def _missing(config: Config, program: Program) -> Iterator[str]:
     directory, executable = config.resolve(program.directory), program.command[0]
     if not os.path.isdir(directory):  # noqa: PTH112 (Path raises for a name that is too long)
         yield f"directory: there is no folder {directory}"
-    # As at the launch, what is relative is taken from the program's directory.
+    # Resolve relative paths from the program's directory, as the launch does.
     folders = (directory / folder for folder in os.get_exec_path(os.environ | program.env))
     path = str(directory / executable) if "/" in executable else executable
     if _ASSIGNMENT.match(executable):
@@ -58,7 +58,10 @@ def _missing(config: Config, program: Program) -> Iterator[str]:
 
 
 def _can_run(file: Path) -> bool:
-    """Not `shutil.which`: that module would keep four compression libraries in a node's memory."""
+    """Whether the file is executable.
+
+    Importing `shutil.which` would load four compression modules.
+    """
     return os.path.isfile(file) and os.access(file, os.X_OK)  # noqa: PTH113
 
 

@@ -39,7 +39,7 @@ def list_runs(
 
 
 def delete(config: Path, worker: str, session: str | None, prefix: str | None) -> int:
-    """Deletes that session, or else those with the prefix. Returns how many were deleted."""
+    """Deletes `session`, or else all sessions with the prefix. Returns how many were deleted."""
     columns = progress.SpinnerColumn(), "deleted {task.completed:,} sessions"
     bar = progress.Progress(
         *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
@@ -48,7 +48,7 @@ def delete(config: Path, worker: str, session: str | None, prefix: str | None) -
 
     async def delete_one(client: AsyncClient, name: str) -> None:
         try:
-            with suppress(NotFound):  # it has gone by itself
+            with suppress(NotFound):  # the session was removed after it was listed
                 await client.session(worker, name).delete()
                 bar.advance(task)
         finally:

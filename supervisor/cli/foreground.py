@@ -29,8 +29,9 @@ from .text import describe_changes
 log = logging.getLogger("supervisord_lite")
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_ECHO = 0.05  # seconds
-# Popen resets the first two. With a handler for the others, a write to the terminal would spin.
+_ECHO = 0.05  # seconds within which a second signal may be a forwarded copy of the first
+# These stay ignored. Popen resets the first two in children anyway. With a handler for the other
+# two, a background write to the terminal would retry for ever.
 _BETTER_IGNORED = {signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTIN, signal.SIGTTOU}
 _MOST_DESCRIPTORS = 2**17
 
@@ -76,8 +77,10 @@ async def _supervise(node: Node, terminal: Terminal, watch_code: bool) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # children would inherit what is blocked
     await node.start(watch_code=watch_code)
     try:
-        gc.freeze()  # the imports' objects would be walked in every full collection
-        gc.set_threshold(20_000)  # a commit's many objects die young, if they are given the time
+        gc.freeze()  # or every full collection would traverse the objects of imported modules
+        # Collect less often, so that a commit's many objects are freed before a collection sees
+        # them.
+        gc.set_threshold(20_000)
         _greet(node)
         systemd.tell("READY=1")
         run_errand(systemd.feed_watchdog())
@@ -93,7 +96,10 @@ async def _supervise(node: Node, terminal: Terminal, watch_code: bool) -> None:
 
 
 def _is_echo(seconds_after_the_first: float) -> bool:
-    """A signal that is sent to every process comes twice, if an init or a wrapper passes it on."""
+    """Whether a second signal may be only a copy of the first.
+
+    A signal that is sent to every process arrives twice, if an init or a wrapper also forwards it.
+    """
     may_be_wrapped = os.getppid() == 1 or os.getsid(0) != os.getpid()
     return may_be_wrapped and seconds_after_the_first < _ECHO
 
@@ -121,13 +127,16 @@ def _greet(node: Node) -> None:
         file = os.path.relpath(file)
     if node.url and (os.isatty(1) or not node.token):
         log.info("dashboard: %s", node.sign_in_link())
-    elif node.url:  # whoever reads the log could sign in with a link
+    elif node.url:  # log no link, since anyone who reads the log could sign in with it
         log.info("for a link to the dashboard: %s", shlex.join([program, "dashboard", "-c", file]))
     log.info("try: %s", shlex.join([program, *command, "-c", file]))
 
 
 def _stop_ignoring_signals() -> None:
-    """What our parent ignored, as a shell's `&` does QUIT, our children would ignore too."""
+    """Replaces each ignored signal's disposition with a handler that does nothing.
+
+    Children would inherit an ignored signal, such as QUIT after a shell's `&`, but not a handler.
+    """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or the kernel would discard exit statuses
     for number in set(signal.Signals) - _BETTER_IGNORED:
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -135,10 +144,13 @@ def _stop_ignoring_signals() -> None:
 
 
 def _leave_an_init_behind() -> None:
-    """PID 1 inherits every orphan. It stays to reap them and pass signals on; a child goes on."""
+    """Forks, and returns in the child, which goes on as the supervisor.
+
+    The parent stays as PID 1, which inherits every orphan. It reaps them, and forwards signals.
+    """
     signal.pthread_sigmask(signal.SIG_BLOCK, {*_SIGNALS, signal.SIGCHLD})
     if not (child := os.fork()):
-        os.setpgid(0, 0)  # or Ctrl-C would reach it twice
+        os.setpgid(0, 0)  # or Ctrl-C would reach the child twice: directly, and through the parent
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
         return
     while True:

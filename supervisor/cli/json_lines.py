@@ -18,19 +18,28 @@ type Line = tuple[int, Any]  # its number, counted from 1, and its message
 
 
 class JsonLines:
-    """`name` is a path, or "-". Blank lines are skipped."""
+    """A source of messages.
+
+    `name` is a path, or "-" for standard input. Blank lines are skipped.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
-        #: None if it can be read only once, as a pipe can.
+        #: None if the input is not a regular file, and so can be read only once.
         self.path = Path(name).resolve() if name != "-" and Path(name).is_file() else None
 
     def count(self) -> int | None:
-        """Checks every line of a file, so that a mistake is found before any job is sent."""
+        """Counts and validates a file's lines, so that a mistake is found before any job is sent.
+
+        Returns None if the input can be read only once.
+        """
         return sum(1 for _ in map(self._parsed, self._texts())) if self.path else None
 
     async def read(self) -> AsyncGenerator[Line]:
-        """A thread does the reading, so that results come out while a pipe is silent."""
+        """Yields each line.
+
+        A thread reads them, so that results still print while a pipe blocks.
+        """
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
         queue = SimpleQueue[tuple[int, str] | Exception | None]()
         room, queued = threading.Condition(), 0

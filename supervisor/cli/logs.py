@@ -18,7 +18,7 @@ from supervisord_lite.runtime.wire import JsonLogLine
 from ..core.clocks import NodeTime, rfc3339
 from .text import printable
 
-_BACKLOG = 2**21  # characters that may wait, past which lines are dropped and counted
+_BACKLOG = 2**21  # characters that may be queued; past this, lines are dropped and counted
 _LAST_WRITES = 2.0  # seconds
 
 
@@ -26,7 +26,7 @@ class _Entry(NamedTuple):
     number: int
     created: float
     level: str
-    source: str | None  # the child that wrote it
+    source: str | None  # the child process that wrote the text, or None for the supervisor
     text: str
 
     @property
@@ -37,8 +37,8 @@ class _Entry(NamedTuple):
 class Console(logging.Handler):
     """Formats and writes on a thread, so that neither can hold up the event loop.
 
-    When it can't keep up, the source with the most waiting loses its oldest lines. So a flood
-    costs the others nothing, and its own last words still arrive.
+    When the output can't keep up, the source with the most queued text loses its oldest lines. So a
+    flood from one source costs the others nothing, and that source's latest lines still arrive.
     """
 
     def __init__(self, as_json: bool) -> None:
@@ -74,7 +74,7 @@ class Console(logging.Handler):
         super().close()
 
     def _take(self) -> list[_Entry]:
-        """All that waits, in order. Nothing, once it is closed."""
+        """Waits for entries, and returns all of them in order. Returns [] once closed and empty."""
         with self._change:
             self._change.wait_for(lambda: self._waiting or self._closing)
             entries = sorted(itertools.chain(*self._waiting.values()))
@@ -106,7 +106,7 @@ def _as_json(entry: _Entry) -> str:
 
 
 def _record_of_a_run(line: str, source: str) -> str | None:
-    """A worker has written it as JSON already, with its level, its session and its run."""
+    """Adds `source` to a run's log record that a worker wrote as JSON. None for any other line."""
     if line.startswith('{"time":"'):
         with contextlib.suppress(msgspec.DecodeError):
             record = msgspec.to_builtins(msgspec.json.decode(line, type=JsonLogLine))
@@ -117,5 +117,6 @@ def _record_of_a_run(line: str, source: str) -> str | None:
 def _as_text(entry: _Entry) -> str:
     stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.created))
     prefix = f"{stamp} {entry.source} | " if entry.source else f"{stamp} {entry.level}: "
-    text = printable(entry.text + "\n")[:-1]  # with the line feed, a last CR is part of a CRLF
+    # Add a line feed, so that a final CR is treated as part of a CRLF.
+    text = printable(entry.text + "\n")[:-1]
     return prefix + text.replace("\n", "\n" + (prefix if entry.source else "    ")) + "\n"

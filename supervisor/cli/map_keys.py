@@ -1,7 +1,8 @@
 """Keeps the idempotency key of each unfinished `map` command in a file of the state folder.
 
-Root may run the command on another user's node. What it makes is then given to that user, whose own
-maps need the folder too. So no link is followed in there, as that user could have made one.
+Root may run the command on another user's node. The folder and files are then given to that user,
+whose own maps need the folder too. That user could have planted a symlink there, so none is
+followed.
 """
 
 import fcntl
@@ -21,7 +22,7 @@ _KEY_LENGTH = 32
 
 @contextmanager
 def kept_key(folder: Path, worker: str, identity: bytes, *, fresh: bool) -> Iterator[str]:
-    """The key of an interrupted map of that input, or a new one. It is forgotten upon success."""
+    """Yields the key of an interrupted map of that input, or a new key. Success deletes the key."""
     name = hashlib.sha256(b"%b/%b" % (os.fsencode(worker), identity)).hexdigest()[:32]
     with ExitStack() as opened:
         try:
@@ -31,14 +32,14 @@ def kept_key(folder: Path, worker: str, identity: bytes, *, fresh: bool) -> Iter
             opened.callback(os.close, file)
             owner = folder.parent.stat()
             for made in (within, file):
-                with suppress(PermissionError):  # only root can, and not on every file system
+                with suppress(PermissionError):  # only root may chown, and not on every file system
                     os.fchown(made, owner.st_uid, owner.st_gid)
             key = _key_in(file, fresh=fresh)
         except OSError as error:
             raise Error("bad_folder", f"can't keep the map's key in {folder}: {error}") from None
         try:
             yield key
-        except NotFound:  # there is no such worker, so there is nothing to go on with
+        except NotFound:  # there is no such worker, so there is no map to resume
             (folder / name).unlink(missing_ok=True)
             raise
         (folder / name).unlink(missing_ok=True)
@@ -54,13 +55,16 @@ def _key_in(file: int, *, fresh: bool) -> str:
 
 
 def _lock_first_free(folder: int, stem: str) -> tuple[str, int]:
-    """Commands that map the same input at the same time each get a file of their own."""
+    """Locks and returns the first key file that no other command holds, as its name and fd.
+
+    So commands that map the same input at the same time each get a key of their own.
+    """
     numbers = count()
     while True:
         name = f"{stem}.{next(numbers)}"
         file = os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder)
         with suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fstat(file).st_nlink:  # its last holder may have just removed it
+            if os.fstat(file).st_nlink:  # the lock's previous holder may have just deleted the file
                 return name, file
         os.close(file)

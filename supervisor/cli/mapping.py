@@ -1,8 +1,8 @@
 """The `map` command.
 
-It can go on after an interruption because the node remembers the jobs. The command only has to use
-the same idempotency key again, which `map_keys.py` keeps until the last result is printed.
-A message then finds its job if its place and its value are the same as before.
+A map can resume after an interruption because the node remembers its jobs. The command only has to
+use the same idempotency key again, which map_keys.py keeps until the last result is printed. Each
+message is then matched with its earlier job, if its position and its value are the same as before.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ _HOW_TO_GO_ON = "the jobs that were sent go on; run the same command again for a
 
 
 def run(config: Path, worker: str, file: str, *, fresh: bool, **options: Any) -> int:
-    """Returns the exit status."""
+    """Runs the map and prints its results. Returns the exit status."""
     source, folder = JsonLines(file), StateFolder(find_state_dir(config)).maps
     printer = _Printer(source.count())
 
@@ -40,7 +40,7 @@ def run(config: Path, worker: str, file: str, *, fresh: bool, **options: Any) ->
         lines = source.read()
         if (first := await anext(lines, None)) is None:
             return
-        # A pipe has no name, so its first message stands for it.
+        # A pipe has no path, so its first message identifies the input.
         identity = os.fsencode(source.path) if source.path else json.encode(first[1])
         later = asyncio.get_running_loop().call_later
         silence = later(SILENCE, explain_silence, config, worker, "the jobs are queued")
@@ -77,7 +77,7 @@ class _Printer:
             redirect_stdout=False,
         )
         self._task = self.bar.add_task("", total=total)
-        self._numbers: deque[int] = deque()  # of the lines whose results are still to come
+        self._numbers: deque[int] = deque()  # the line numbers whose results are still to come
 
     async def messages(self, first: Line, rest: AsyncGenerator[Line]) -> AsyncGenerator[Any]:
         line: Line | None = first
@@ -91,10 +91,10 @@ class _Printer:
         try:
             self._write(json.Encoder().encode_lines(values))
         except BrokenPipeError:
-            raise  # as after `| head`, for which click exits quietly
+            raise  # as after `| head`; click then exits quietly
         except OSError as error:
             with suppress(OSError):
-                sys.stdout.close()  # or Python would try again as it exits
+                sys.stdout.close()  # or Python would try to flush it again as it exits
             problem = f"can't write the results: {error.strerror}; {_HOW_TO_GO_ON}"
             raise Error("bad_output", problem) from None
         self.shown += len(page)

@@ -22,7 +22,7 @@ def names_in(*sections: str) -> Callable[[click.Context, click.Parameter, str], 
 
 
 def _default_config() -> Path:
-    """A -c before the command's name counts too."""
+    """Returns the file from a -c before the command's name, the environment, or the default."""
     ctx = click.get_current_context(silent=True)
     earlier = ctx and ctx.parent and ctx.parent.params["config"]
     return Path(earlier or os.environ.get("SUPERVISORD_LITE_CONFIG") or DEFAULT_FILE)

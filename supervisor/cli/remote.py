@@ -11,7 +11,7 @@ from ..config import find_state_dir
 from ..core.errors import Error
 from ..folder import StateFolder
 
-ANSWER_TIMEOUT = 10.0  # seconds, for a question; a command takes as long as its work does
+ANSWER_TIMEOUT = 10.0  # seconds, for queries; commands that do work have no timeout
 
 
 def connect(config: Path, timeout: float | None = None) -> tuple[socket.socket, StateFolder]:
@@ -24,7 +24,7 @@ def connect(config: Path, timeout: float | None = None) -> tuple[socket.socket, 
         connection.close()
         if isinstance(error, PermissionError):
             raise Error("forbidden", f"{folder.path} is another user's; run this as them") from None
-        if isinstance(error, BlockingIOError):  # its backlog is full
+        if isinstance(error, BlockingIOError):  # the socket's backlog is full
             raise no_answer(folder) from None
         problem = (
             f"no supervisor is running on {folder.path}; start one with `supervisord-lite run`"

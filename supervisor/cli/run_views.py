@@ -105,7 +105,7 @@ def _stacks_of(process: Row) -> str:
 
 
 def _logged(entry: Row) -> str:
-    """Its further lines are indented, so that none can pass for an entry of its own."""
+    """Formats a log entry. Continuation lines are indented, so none looks like a new entry."""
     text = printable(entry["text"]).replace("\n", "\n    ")
     return f"{when(entry['at'])}  {cell(entry['level']):7}  {text}"
 

@@ -26,7 +26,7 @@ _traceparent_option = click.option(
 _from_option = click.option(
     "--from", "first", type=click.IntRange(0), metavar="ID", help="Start with this id."
 )
-_prefix_option = click.option("--prefix", metavar="TEXT", help="Those whose names start with it.")
+_prefix_option = click.option("--prefix", metavar="TEXT", help="Only sessions named TEXT...")
 _limit_option = click.option(
     "--limit", type=click.IntRange(0), default=100, show_default=True, help="0 is for all."
 )
@@ -36,15 +36,16 @@ def _time_or_age(text: str) -> datetime:
     return moment_or_age(text, datetime.now(UTC))
 
 
-@click.command(context_settings={"ignore_unknown_options": True})  # -1 is a message
+# So that a message like -1 is not taken for an option.
+@click.command(context_settings={"ignore_unknown_options": True})
 @worker_argument
 @click.argument("session", metavar="SESSION|--job", required=False)
 @click.argument("message", metavar="[JSON]", required=False)
 @click.option("--job", is_flag=True, help="Send it as a job, in place of naming a session.")
 @_priority_option
 @click.option("--if-busy", type=click.Choice(IF_BUSY), help="If the session has open runs.")
-@click.option("--delay", type=duration, metavar="DURATION", help="Hold it back, as for 4h.")
-@click.option("--at", type=moment, metavar="TIME", help="Or until then, in RFC 3339.")
+@click.option("--delay", type=duration, metavar="DURATION", help="Deliver after a delay, like 4h.")
+@click.option("--at", type=moment, metavar="TIME", help="Deliver at this RFC 3339 time.")
 @_traceparent_option
 @json_option
 @text_option
@@ -62,8 +63,8 @@ def send(
     """Send a message and print the run's events.
 
     JSON is null if left out, and is read from standard input if it is "-". The exit status is 0
-    only if the run ends as done. Ctrl-C does not cancel it. With --delay or --at, it only prints
-    the run's id.
+    only if the run ends as done. Ctrl-C does not cancel the run. With --delay or --at, it prints
+    only the run's id.
     """
     if job and message is not None:
         raise click.UsageError("a job has no session; write `send WORKER --job JSON`")
@@ -110,7 +111,7 @@ def _body(argument: str | None) -> bytes:
 @worker_argument
 @click.argument("session")
 @_from_option
-@click.option("--run", metavar="RUN", help="That run's events alone.")
+@click.option("--run", metavar="RUN", help="Print only this run's events.")
 @click.option("-f", "--follow", is_flag=True, help="Wait for more, even when the session is idle.")
 @json_option
 @text_option
@@ -125,7 +126,7 @@ def events(
 @click.command()
 @worker_argument
 @click.argument("session")
-@click.option("--run", metavar="RUN", help="That run, instead of the current one.")
+@click.option("--run", metavar="RUN", help="Cancel this run, not the current one.")
 @config_option
 def cancel(worker: str, session: str, run: str | None, config: Path) -> None:
     """Cancel a session's current run."""
@@ -140,7 +141,7 @@ def cancel(worker: str, session: str, run: str | None, config: Path) -> None:
     metavar="[list|retry|purge [WORKER]]",
 )
 @click.argument("worker", required=False, metavar="", shell_complete=names_in("workers"))
-@click.option("--run", metavar="RUN", help="Retry that run alone.")
+@click.option("--run", metavar="RUN", help="Retry only this run.")
 @click.option("--fresh", is_flag=True, help="Retry without the checkpoint and the steps.")
 @json_option
 @config_option
@@ -149,8 +150,9 @@ def dead_letters(
 ) -> None:
     """List, retry or purge failed runs and refused messages.
 
-    Alone it lists those of every worker; for one, write `dead-letters list WORKER`. A retry sends
-    a failed run's message again, as a new run that starts from the last checkpoint.
+    With no arguments it lists the dead letters of every worker. For one worker, write
+    `dead-letters list WORKER`. A retry sends a failed run's message again, as a new run that starts
+    from the last checkpoint.
     """
     if (run or fresh) and action != "retry":
         raise click.UsageError(f"{'--run' if run else '--fresh'} goes with retry")
@@ -184,7 +186,7 @@ def list_sessions(worker: str, prefix: str | None, limit: int, as_json: bool, co
 @json_option
 @config_option
 def show_session(worker: str, session: str, as_json: bool, config: Path) -> None:
-    """Show a session: how it stands, its state and its latest runs."""
+    """Show a session: its status, its state and its latest runs."""
     found = call(config, "show_session", timeout=ANSWER_TIMEOUT, worker=worker, session=session)
     click.echo(json.dumps(found) if as_json else run_views.session_text(found))
 
@@ -198,7 +200,7 @@ def delete_sessions(worker: str, session: str | None, prefix: str | None, config
     """Cancel a session's runs and erase it, or all those with a prefix."""
     if (session is None) == (prefix is None):
         raise click.UsageError("name either a SESSION or a --prefix")
-    if prefix == "":  # as from a shell's variable that is not set
+    if prefix == "":  # probably an unset shell variable
         raise click.UsageError("--prefix is empty, which would erase all of the worker's sessions")
     count = finding.delete(config, worker, session, prefix)
     click.echo(f"deleted {count:,} session{'s' * (count != 1)}")
@@ -209,12 +211,12 @@ def delete_sessions(worker: str, session: str | None, prefix: str | None, config
 @click.argument("session")
 @click.argument("name")
 @click.argument("value", metavar="[JSON]", required=False)
-@click.option("--run", metavar="RUN", help="That run, instead of the current one.")
+@click.option("--run", metavar="RUN", help="Signal this run, not the current one.")
 @config_option
 def signal(
     worker: str, session: str, name: str, value: str | None, run: str | None, config: Path
 ) -> None:
-    """Give a value to a run that waits for NAME, or that will.
+    """Give a value to a run that waits for NAME, now or later.
 
     JSON is null if left out, and is read from standard input if it is "-".
     """
@@ -283,7 +285,7 @@ def cancel_run(run: str, config: Path) -> None:
 @click.argument("value", metavar="[JSON]", required=False)
 @config_option
 def signal_run(run: str, name: str, value: str | None, config: Path) -> None:
-    """Give a value to a run that waits for NAME, or that will."""
+    """Give a value to a run that waits for NAME, now or later."""
     talking.signal_run(config, run, name, _body(value))
     click.echo(f"signalled run {run}")
 

@@ -21,7 +21,7 @@ lazy from ..config.environments import withheld_since
 
 
 def _file(ctx: click.Context, _: click.Parameter, text: str) -> Path:
-    if "://" in text:  # it is not quoted, as it may hold a password
+    if "://" in text:  # the error does not quote the URL, since it may hold a password
         raise click.BadParameter("give the name of a file, not a URL")
     if text in ("", "-"):
         raise click.BadParameter("give the name of a file; a backup can't go through a pipe")
@@ -44,7 +44,7 @@ def store(config: Path) -> None:
 def backup(file: Path, replace: bool, config: Path) -> None:
     """Save the whole store in FILE. The node may be running.
 
-    A backup of either store can be restored into either.
+    A backup of SQLite or of PostgreSQL can be restored into either.
     """
 
     def ask_node(draft: Path) -> None:
@@ -116,7 +116,7 @@ def _report(verb: str, outcome: moving.Outcome, detail: str = "") -> None:
 
 @contextmanager
 def _showing_progress() -> Iterator[moving.Progress]:
-    """On a terminal only. TERM counts as Ctrl-C, so that drafts are deleted."""
+    """Shows a progress bar on a terminal. Treats TERM as Ctrl-C, so partial files are deleted."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     progress = moving.Progress()
     if not sys.stderr.isatty():
@@ -125,7 +125,8 @@ def _showing_progress() -> Iterator[moving.Progress]:
 
     class Bar(bars.Progress):
         def get_renderables(self) -> Iterator[RenderableType]:
-            for task in self.tasks:  # `update` can't take a total away again
+            # Set the fields directly, since `update` can't reset a total to None.
+            for task in self.tasks:
                 task.description, task.completed = progress.stage, progress.done
                 task.total = max(progress.total, progress.done + 1) if progress.total else None
             yield from super().get_renderables()

@@ -6,7 +6,7 @@ from .text import printable
 
 
 def columns(table: list[list[str]]) -> str:
-    """Not rich's Table, which takes longer to import than all the rest of `status` takes."""
+    """Aligns a table in columns. Importing rich's Table would more than double `status`'s time."""
     lengths = [[len(click.unstyle(cell)) for cell in line] for line in table]
     widths = [max(line[i] for line in lengths if i < len(line)) for i in range(len(table[0]))]
     return "\n".join(

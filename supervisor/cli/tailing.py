@@ -25,7 +25,7 @@ def _files_of(config: Path, name: str) -> list[Path]:
     try:
         return list(map(Path, call(config, "log_files", timeout=ANSWER_TIMEOUT, name=name)))
     except Error as error:
-        # The last words of a node that has stopped are worth reading too.
+        # The node may have stopped, and its log files are still worth reading.
         folder = StateFolder(find_state_dir(config))
         path = folder.log(name)
         if os.path.isfile(path):  # noqa: PTH113 (Path raises for a name that is too long)
@@ -72,7 +72,10 @@ class _Log:
             self._show(self._file.readlines())
 
     def _newer_files(self) -> list[BinaryIO]:
-        """Oldest first. There may have been several rotations since the last look."""
+        """Opens the files that are newer than the one being read, and returns them oldest first.
+
+        There may have been several rotations since the last poll.
+        """
         newer: list[BinaryIO] = []
         while file := _open(Path(f"{self._path}.{len(newer)}") if newer else self._path):
             known = [self._file, *newer] if self._file else newer
@@ -83,7 +86,7 @@ class _Log:
         return newer[::-1]
 
     def _show(self, lines: list[bytes]) -> None:
-        if self._prefix:  # another service's line may come next
+        if self._prefix:  # end every line, since another service's line may come next
             lines = [self._prefix + line.removesuffix(b"\n") + b"\n" for line in lines]
         data = b"".join(lines)
         if sys.stdout.isatty():

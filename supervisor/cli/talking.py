@@ -1,4 +1,4 @@
-"""The commands that talk to sessions and runs: the Python client, on the state folder's socket."""
+"""Carries out the session and run commands, with the Python client on the node's Unix socket."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from .text import printable
 
 type Printer = Callable[[list[LoggedEvent]], None]
 
-SILENCE = 1.0  # seconds with no event, after which `send` looks for a reason
+SILENCE = 1.0  # seconds with no event, after which `send` checks that the worker is running
 
 
 def printer(as_json: bool, text: bool) -> Printer:
@@ -51,7 +51,10 @@ def printer(as_json: bool, text: bool) -> Printer:
 def send(
     config: Path, worker: str, session: str | None, body: bytes, show: Printer, **options: Any
 ) -> int:
-    """With no session it is a job."""
+    """Sends a message, as a job if `session` is None, and prints its events.
+
+    Returns the exit status.
+    """
     message, run = value_in(body), None
 
     def explain(fate: str) -> None:
@@ -120,7 +123,7 @@ def signal_run(config: Path, run: str, name: str, body: bytes) -> None:
 
 
 def explain_silence(config: Path, worker: str, what: str) -> None:
-    """Says why nothing happens, if the worker is not running."""
+    """Prints why there is no output yet, if the reason is that the worker is not running."""
     with contextlib.suppress(Error):
         if why := _why_not_running(config, worker):
             say(f"{what}: {why}")
@@ -152,7 +155,7 @@ def _why_not_running(config: Path, worker: str) -> str | None:
 
 
 def _command(config: Path, *words: str) -> str:
-    """One to suggest, which can be pasted."""
+    """Formats a command to suggest to the user, quoted so that it can be pasted into a shell."""
     file = () if config == Path(DEFAULT_FILE) else ("-c", str(config))
     return f"`{shlex.join(['supervisord-lite', *words, *file])}`"
 
@@ -186,5 +189,5 @@ def with_client[T](
     with socket_address(folder.http_socket) as address:
         try:
             return asyncio.run(talk(address))
-        except Unavailable as error:  # the client would name a URL that means nothing here
+        except Unavailable as error:  # the client's message would name a placeholder URL
             raise no_answer(folder) if error.reason == "unreachable" else error from None

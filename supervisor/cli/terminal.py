@@ -1,4 +1,4 @@
-"""Tells the HUP of a terminal that has closed from one that asks for a reload."""
+"""Distinguishes a HUP caused by the terminal closing from a HUP that asks for a reload."""
 
 import asyncio
 import os
@@ -8,7 +8,11 @@ _LOOK_EVERY = 2.0  # seconds
 
 
 class Terminal:
-    """Make it before handling HUP: under `nohup` that is ignored, and the terminal is no matter."""
+    """Tracks whether the controlling terminal has closed.
+
+    Create it before installing a handler for HUP, so that it can see whether HUP was ignored. Under
+    `nohup` it is, and then the terminal does not matter.
+    """
 
     def __init__(self) -> None:
         self._matters = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN and _has_terminal()
@@ -18,7 +22,10 @@ class Terminal:
         return self._matters and not _has_terminal()
 
     async def watch(self) -> None:
-        """A job that was disowned gets no HUP when its terminal closes. A later one is a reload."""
+        """Stops tracking soon after the terminal closes, so that any later HUP means a reload.
+
+        This is for a job that was disowned, which gets no HUP when its terminal closes.
+        """
         while self._matters:
             has_closed = self.has_just_closed
             await asyncio.sleep(_LOOK_EVERY)

@@ -1,4 +1,4 @@
-"""Makes text fit for a terminal or a log."""
+"""Formats text safely for a terminal or a log."""
 
 import re
 
@@ -7,7 +7,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def printable(text: str) -> str:
-    """Nothing in the result can move the cursor, or start a line other than by a line feed."""
+    """Removes colours and escapes control characters, except for line feeds and tabs."""
     text = _COLOUR.sub("", text.replace("\r\n", "\n")) if "\x1b" in text or "\r" in text else text
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 

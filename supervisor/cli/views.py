@@ -162,7 +162,10 @@ def _node(node: Row) -> list[str]:
 
 
 def _history(row: Row, shown: set[str]) -> str:
-    """`shown` gathers the tracebacks and last words, so that each appears once."""
+    """Formats a row's resource history and recent exits.
+
+    `shown` collects the tracebacks and output already printed, so that each appears only once.
+    """
     lines, samples = [click.style(row["path"], bold=True)], row["samples"]
     if samples["at"]:
         lines[0] += f", over {show_duration(max(samples['at'][-1] - samples['at'][0], 0))}"

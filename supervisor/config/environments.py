@@ -1,4 +1,4 @@
-"""Env files, and which variables a service may have."""
+"""Reads env files, and decides which environment variables a service may have."""
 
 import io
 import os
@@ -24,7 +24,10 @@ _CHANGE_USER = {"su", "runuser", "sudo", "doas", "setpriv", "gosu", "su-exec", "
 def read_env_files(
     directory: Path, files: Iterable[str], key: str, variables: Mapping[str, str]
 ) -> dict[str, str]:
-    """A later line wins, and its `${NAME}` may use an earlier one or any of `variables`."""
+    """Returns the variables that the files set. A later line overrides an earlier one.
+
+    A `${NAME}` in a value may refer to an earlier line, or to any of `variables`.
+    """
     found: dict[str, str] = {}
     known = dict(variables)
     for file in files:
@@ -43,9 +46,10 @@ def read_env_files(
 def _assignment(
     path: Path, line: dotenv.parser.Binding, variables: Mapping[str, str]
 ) -> tuple[str, str]:
-    """An error never quotes the line, which may hold a password."""
+    """Returns one line's name and value. Errors never quote the line: it may hold a password."""
     text, number = line.original
-    number += text.removesuffix(text.lstrip()).count("\n")  # it starts with any empty lines
+    # The text includes any empty lines before the assignment.
+    number += text.removesuffix(text.lstrip()).count("\n")
     where = f"{path}, line {number}"
     if line.key is None or line.value is None or not _NAME.fullmatch(line.key):
         raise BadKey(where, 'write NAME=value or NAME="value", and # before a comment')
@@ -56,7 +60,10 @@ def _assignment(
 
 
 def _between_escaped_dollars(assignment: str) -> list[str]:
-    r"""A shell and foreman read "\$" as a plain dollar. python-dotenv would keep the \."""
+    r"""Splits a double-quoted value at each "\$".
+
+    A shell and foreman read that as a literal dollar, but python-dotenv would keep the backslash.
+    """
     marked = re.sub(r"\\.", lambda found: "\0" if found[0] == r"\$" else found[0], assignment)
     return (next(dotenv.parser.parse_stream(io.StringIO(marked))).value or "").split("\0")
 
@@ -69,7 +76,7 @@ def find_user(user: str) -> pwd.struct_passwd:
 
 
 def allowed_for(service: Service, env: Mapping[str, str], config: Config) -> dict[str, str]:
-    """Another user is not given the node's token, or the way into its store."""
+    """Returns `env`, less the tokens and store credentials if the service is another user's."""
     if not (isinstance(service, Program) and _changes_user(service)):
         return dict(env)
     tokens = (token.value for token in config.tokens.values())
@@ -80,7 +87,10 @@ def allowed_for(service: Service, env: Mapping[str, str], config: Config) -> dic
 
 
 def withheld_since(before: Config, after: Config) -> dict[str, list[str]]:
-    """The variables that each program had and no longer gets, if this is the node's environment."""
+    """Returns the variables that each program gets under `before` but not under `after`.
+
+    This assumes that the node has the same environment as this process.
+    """
 
     def given(program: Program, config: Config) -> set[str]:
         return {*allowed_for(program, os.environ, config), *program.env}
@@ -100,4 +110,4 @@ def _changes_user(program: Program) -> bool:
     try:
         return program.user is not None and find_user(program.user).pw_uid != os.geteuid()
     except OSError:
-        return True  # it may have been created by the time of the launch
+        return True  # the user does not exist now, but may by the time of the launch

@@ -18,7 +18,10 @@ _LONG_KEY = re.compile(rf"((?:\.[\w-]++){{{DEEPEST + 1}}})(?:\.[\w-]++)+")
 
 
 def read_text(path: Path, if_missing: str) -> str:
-    """Without a byte order mark, and with plain line feeds. `if_missing` is advice."""
+    """Reads a UTF-8 file, dropping any byte order mark and normalising line endings.
+
+    `if_missing` is the advice to give if the file can't be opened.
+    """
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_LARGEST_FILE + 1)
@@ -34,13 +37,16 @@ def read_text(path: Path, if_missing: str) -> str:
 
 
 def matching(directory: Path, pattern: str) -> list[Path]:
-    """Sorted by name. As in a shell, `*` skips hidden files, such as an editor's."""
+    """Returns the matching files, sorted. As in a shell, `*` skips hidden files."""
     names = glob.glob(os.path.expanduser(pattern), root_dir=directory)  # noqa: PTH111, PTH207
     return [directory / name for name in sorted(names)]
 
 
 def included_by(path: Path, patterns: Iterable[str]) -> list[Path]:
-    """Each file once, and never `path` itself. Only a pattern with a wildcard may match nothing."""
+    """Returns the files that the patterns match, each once, and never `path` itself.
+
+    A pattern without a wildcard must match a file.
+    """
     found = {os.path.realpath(path): path}
     for pattern in patterns:
         files = matching(path.parent, pattern)
@@ -63,7 +69,11 @@ def parse(path: Path, if_missing: str = "name the file with -c FILE") -> dict[st
 
 
 def _nesting_problem(text: str) -> str:
-    """tomllib refuses a key of 1,000 parts without naming it. Cut short, it parses and is named."""
+    """Describes a file that is nested too deeply, naming the key if possible.
+
+    tomllib refuses a key of 1,000 parts without naming it. So long keys are truncated, the text is
+    parsed again, and `expand` reports the key.
+    """
     try:
         for key, value in tomllib.loads(_LONG_KEY.sub(r"\1", text)).items():
             expand(value, key, os.environ)
@@ -75,7 +85,7 @@ def _nesting_problem(text: str) -> str:
 
 
 def _syntax_hint(text: str, error: str) -> str:
-    """tomllib gives the number of the line, but neither the line nor a fix."""
+    """Quotes the bad line and suggests a fix, since tomllib gives only the line's number."""
     if not (found := re.search(r"at line (\d+)", error)):
         return ""
     line = abridge(text.split("\n")[int(found[1]) - 1].strip(" \t"))

@@ -1,4 +1,4 @@
-"""Checks what one part of the configuration says about another."""
+"""Checks the rules that involve several keys, such as references from one table to another."""
 
 import graphlib
 from collections.abc import Iterable, Mapping
@@ -50,7 +50,7 @@ def _check_tokens(config: Config) -> None:
         if config.settings.token is False:
             raise BadKey(key, "with supervisor.token = false anyone may do anything; remove one")
         if (owner := owners.setdefault(token.value, key)) != key:
-            raise BadKey(f"{key}.value", f"{owner} has the same; give each its own")
+            raise BadKey(f"{key}.value", f"{owner} has the same value; give each token its own")
         for worker in token.workers or ():
             if worker not in config.workers:
                 raise BadKey(f"{key}.workers", no_such_name(worker, config.workers))

@@ -48,7 +48,7 @@ def secret(value: object, or_else: str = "") -> str:
     if not (isinstance(value, str) and re.fullmatch(r"[!-~]+", value)):
         raise ValueError(f"write a string of ASCII characters with no spaces{or_else}")
     if re.fullmatch(r"\$[A-Z_][A-Z0-9_]*", value):
-        raise ValueError('a variable needs braces, or its name is the token; write like "${TOKEN}"')
+        raise ValueError('a variable needs braces, or it is taken literally; write like "${TOKEN}"')
     return value
 
 
@@ -100,7 +100,7 @@ def environment(value: object) -> dict[str, str]:
     for name, item in value.items():
         if not name or "=" in name or "\0" in name:
             raise ValueError(f'{name!r} is not a variable; write like NAME = "value"')
-        if not isinstance(item, str | int):  # 3.10 would become "3.1"
+        if not isinstance(item, str | int):  # refuse floats, since 3.10 would become "3.1"
             raise ValueError(f'{name} needs a string; put it in quotes, like {name} = "value"')
     return {
         name: str(item).lower() if isinstance(item, bool) else str(item)
@@ -118,7 +118,8 @@ def paths(value: object) -> tuple[str, ...]:
 def umask(value: object) -> int:
     if isinstance(value, str) and re.fullmatch(r"(0o?)?[0-7]{1,3}", value.strip()):
         return int(value, 8)
-    # TOML's 0o027 arrives as 23, and a bare 27 would be 0o033. Only the usual masks are clear.
+    # TOML's 0o027 arrives as the int 23, but a decimal 27 would mean 0o033. So an int is accepted
+    # only if its octal digits are the usual 0, 2 and 7.
     if type(value) is int and re.fullmatch(r"[027]{1,3}", f"{value:o}"):
         return value
     raise ValueError('write up to three octal digits in quotes, like "027"')

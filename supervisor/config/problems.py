@@ -1,6 +1,6 @@
-"""What is wrong with one key. The reader adds the name of the file."""
+"""The error for one bad key. The reader adds the name of the file."""
 
-DEEPEST = 100  # levels of values, or of groups
+DEEPEST = 100  # the most levels to which values, or groups, may be nested
 _LONGEST_QUOTE = 300
 
 

@@ -1,8 +1,8 @@
 """Reads the configuration: the main file, the files that it includes, and their env files.
 
 The shared keys are read first, since any `${NAME}` may use the variables that they set. They are
-then folded into each worker and program. So a service's struct has all that it is launched with,
-and a reload finds a change in any of the files by comparing structs.
+then merged into each worker and program. So a service's struct has everything that the service is
+launched with, and a reload finds a change in any of the files by comparing structs.
 """
 
 import os
@@ -43,7 +43,10 @@ NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 
 
 def load(path: str | os.PathLike[str], moved_to: str | None = None) -> Config:
-    """`moved_to` is the URL that `store copy` has left in the state folder."""
+    """Reads and validates the configuration, or raises ConfigError.
+
+    `moved_to` is the store's URL that `store copy` has recorded in the state folder, if any.
+    """
     reader = _Reader(path := _absolute(path))
     try:
         return reader.read(parse(path), moved_to)
@@ -52,7 +55,11 @@ def load(path: str | os.PathLike[str], moved_to: str | None = None) -> Config:
 
 
 def find_state_dir(path: str | os.PathLike[str]) -> Path:
-    """Reads that key alone: a running node must stay in reach while its file is being edited."""
+    """Returns the state folder, reading only the `state_dir` key.
+
+    Other keys are not validated, so commands can reach a running node while its file is being
+    edited.
+    """
     path = _absolute(path)
     default = find_state(path.parent, path.parent / DEFAULT_STATE_DIR)
     try:
@@ -83,7 +90,8 @@ class _Reader:
         self._path = path
         self._variables = dict(os.environ)
         self._tables: dict[str, dict[str, Any]] = {section: {} for section in _sections()}
-        self._files: dict[str, Path] = {}  # where each table is, by a key like "program.web"
+        # The file that defines each table, by a key like "program.web".
+        self._files: dict[str, Path] = {}
 
     def file_with(self, key: str) -> Path:
         tables = (table for table in self._files if f"{key}.".startswith(f"{table}."))
@@ -170,7 +178,7 @@ def _take_shared(directory: Path, raw: dict[str, Any]) -> Shared:
 def _with_env_files[Table: Struct](
     kind: type[Table], raw: dict[str, Any], key: str, directory: Path, variables: Mapping[str, str]
 ) -> Table:
-    """Reads a table whose `env_file` adds to its `env`, and to what its strings can use."""
+    """Reads a table. The variables in its `env_file` join its `env`, and `${NAME}` sees them."""
     files_key = f"{key}.env_file"
     files = expand({"env_file": raw.get("env_file", [])}, key, variables)
     names = read_table(Shared, files, key).env_file

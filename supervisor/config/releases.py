@@ -1,8 +1,9 @@
-"""Deploys that switch a link, such as `current`, from one release's folder to the next.
+"""Supports deploys that switch a symlink, such as `current`, from one release folder to the next.
 
-The configuration's path is kept with that link in it, so each new process follows the link to the
-release of the moment. A state folder inside a release would be left behind by the next, and in time
-deleted with it. So it is kept beside the link, in `.current.state`, and each release links to it.
+The configuration's path is kept with that link unresolved, so each new process follows the link to
+the latest release. A state folder inside a release would be left behind at the next deploy, and in
+time deleted with its release. So the state is kept beside the link, in `.current.state`, and each
+release has a symlink to it.
 """
 
 import contextlib
@@ -17,7 +18,10 @@ _USUAL_NAME = "current"
 
 
 def through_links(path: Path) -> Path:
-    """The absolute path, with the links by which it was reached. The kernel's own has none."""
+    """Makes the path absolute, keeping the symlinks by which the user reached it.
+
+    `os.getcwd()` has them resolved, so $PWD is used if it names the same folder.
+    """
     shells = Path(os.environ.get("PWD", ""))
     with contextlib.suppress(OSError):
         if shells.is_absolute() and shells.samefile("."):
@@ -25,7 +29,8 @@ def through_links(path: Path) -> Path:
     path = path.absolute()
     if any(folder.name == _USUAL_NAME for folder in path.parents):
         return path
-    # A service manager enters `current` and leaves no trace of that.
+    # A service manager changes into `current` without setting $PWD, so look for a link of that name
+    # that leads to this release.
     for release in path.parents[:3]:
         for link in (folder / _USUAL_NAME for folder in release.parents[:2]):
             with contextlib.suppress(OSError):
@@ -36,13 +41,14 @@ def through_links(path: Path) -> Path:
 
 def find_state(directory: Path, state_dir: Path) -> Path:
     """Where the state folder is, for a configuration in `directory`."""
-    if any(state_dir.glob("[!.]*")):  # a release may bring an empty one, with only a `.gitkeep`
+    # Ignore hidden files, since a release may ship the folder with only a `.gitkeep`.
+    if any(state_dir.glob("[!.]*")):
         return state_dir
     return beside_the_link(directory, state_dir) or state_dir
 
 
 def beside_the_link(directory: Path, state_dir: Path) -> Path | None:
-    """Where a state folder belongs that would otherwise be inside a release."""
+    """Returns the state folder's place beside the release link, or None if it need not move."""
     link = next(filter(_is_release_link, (directory, *directory.parents)), None)
     if link is None:
         return None
@@ -53,15 +59,19 @@ def beside_the_link(directory: Path, state_dir: Path) -> Path | None:
 
 
 def _is_on_a_volume(path: Path, release: Path) -> bool:
-    """What is mounted in a release outlasts it, and is where its owner wants the state."""
+    """Whether the path is on a volume mounted inside the release, which outlasts the release."""
     for place in (path, *path.parents):
-        with contextlib.suppress(OSError):  # it is yet to be made
+        with contextlib.suppress(OSError):  # this folder does not exist yet, so try its parent
             return mount_of(place) != mount_of(release)
     return False
 
 
 def _is_release_link(path: Path) -> bool:
-    """Not a shortcut that has its target's name, a link to another disk, or one of the system's."""
+    """Whether the path looks like a symlink that deploys switch.
+
+    That excludes a shortcut with the same name as its target, a link to another disk, and a system
+    link: one in `/` that is not named `current`, or one in a folder that we can't write to.
+    """
     try:
         return (
             path.is_symlink()

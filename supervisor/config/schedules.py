@@ -1,4 +1,4 @@
-"""What a schedule asks of the rest of the file, and what it changes there."""
+"""Validates schedules against the rest of the file, and sets defaults for scheduled programs."""
 
 import math
 import time
@@ -21,9 +21,10 @@ type _Problems = Iterator[tuple[str, str]]  # each key, and what is wrong with i
 
 
 def with_scheduled_defaults(config: Config, written: Mapping[str, Any]) -> Config:
-    """A scheduled program waits for its tick, and its failure does not stop a container's node.
+    """Sets the defaults of each program that has a schedule.
 
-    `written` has the programs' tables as they are in the file.
+    Such a program does not autostart, and its failure does not stop a node in a container.
+    `written` has the programs' tables as they are in the file, to tell which keys were set.
     """
     programs = dict(config.programs)
     for name, program in config.programs.items():

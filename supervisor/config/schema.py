@@ -28,10 +28,10 @@ Environment = Annotated[dict[str, str], parsers.environment]
 Paths = Annotated[tuple[str, ...], parsers.paths]
 Umask = Annotated[int | None, parsers.umask]
 
-ALL = "all"  # in a command, every worker and program, unless something has that name
+ALL = "all"  # in a command, this means every worker and program, unless something has that name
 
 _CODEC = Codec()
-_LARGEST_VALUE = 900 * 10**6  # both stores stop at a gigabyte
+_LARGEST_VALUE = 900 * 10**6  # neither SQLite nor PostgreSQL can hold a value over a gigabyte
 
 
 def _value_size(value: object) -> int:
@@ -89,7 +89,7 @@ class Settings(Struct, frozen=True):
     schema: Annotated[str, Meta(pattern="^[a-z_][a-z0-9_]{0,62}$")] = "supervisord_lite"
     lease: Annotated[float, positive_duration] = 10
     sync: Literal["disk", "os"] = "disk"
-    token: Annotated[str | bool, parsers.token] = True  # True: a random one
+    token: Annotated[str | bool, parsers.token] = True  # True: generate a random token
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: Annotated[tuple[str, ...], parsers.origins] = ()
     node: str = field(default_factory=socket.gethostname)
@@ -120,7 +120,7 @@ class Service(Struct, frozen=True, kw_only=True):
     """What workers and programs have in common."""
 
     processes: Count = 1
-    env: Environment = {}  # once it is read, with the shared variables and those of the env files
+    env: Environment = {}  # after loading, this includes the shared variables and the env files
     env_file: Paths = ()
     umask: Umask = None
     on_failure: Command = None
@@ -197,7 +197,7 @@ class Schedule(Struct, frozen=True):
 class Token(Struct, frozen=True):
     value: Annotated[str, parsers.secret]
     allow: Annotated[frozenset[Right], parsers.rights]
-    workers: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None  # None: all of them
+    workers: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None  # None: all workers
 
 
 class Config(Struct, frozen=True):
@@ -209,8 +209,9 @@ class Config(Struct, frozen=True):
     schedules: dict[str, Schedule]
     tokens: dict[str, Token]
     listen_given: bool
-    secret_variables: frozenset[str]  # those of the environment that hold the token or the store
-    moved_to: str | None = None  # a store's URL, if only the note of `store copy` has it
+    # The names of the variables used in the tokens and the store's URL.
+    secret_variables: frozenset[str]
+    moved_to: str | None = None  # the store's URL as `store copy` recorded it in the state folder
 
     @property
     def directory(self) -> Path:
@@ -218,7 +219,7 @@ class Config(Struct, frozen=True):
 
     @property
     def state_dir(self) -> Path:
-        """As it is written. `releases.py` says where that is now."""
+        """The state folder as configured. `releases.find_state` says where it really is."""
         return self.resolve(self.settings.state_dir)
 
     @property

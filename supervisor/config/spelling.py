@@ -6,7 +6,7 @@ lazy import difflib
 
 
 def no_such_name(name: str, known: Collection[str], what: str = "nothing") -> str:
-    """For a worker, a program or a group."""
+    """Returns the error message for an unknown worker, program or group."""
     close = nearest(name, known)
     return f"{what} is named {name!r}; {close or 'there are: ' + (', '.join(known) or 'none')}"
 
@@ -17,7 +17,7 @@ def nearest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | Non
 
 
 def odd_space(command: str) -> str | None:
-    """A command that was copied from a web page may have spaces that do not separate words."""
+    """Returns a warning if the command has a non-ASCII space, as when copied from a web page."""
     for char in command:
         if char.isspace() and not char.isascii():
             name = unicodedata.name(char, ascii(char)).lower()

@@ -1,4 +1,4 @@
-"""Turns a TOML table into its struct, or says which key is wrong and how to mend it."""
+"""Turns a TOML table into its struct, or says which key is wrong and how to fix it."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_args
@@ -107,7 +107,7 @@ def _advice(name: str, known: Mapping[str, Any], prefix: str) -> str:
 
 
 def _paths(keys: Mapping[str, Any]) -> Iterator[str]:
-    """The dotted names of these keys, and of those in their tables."""
+    """Yields the dotted names of these keys, and of the keys in their nested tables."""
     for name, kind in keys.items():
         yield name
         if table := _table_in(kind):

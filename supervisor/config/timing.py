@@ -50,7 +50,8 @@ def cron(value: object) -> str:
 def _parses(fields: list[str]) -> bool:
     try:
         cronsim.CronSim(" ".join(fields), datetime.now(UTC))
-    except cronsim.CronSimError, AssertionError, ValueError:  # the second is for "MON#1/2"
+    # Cronsim raises AssertionError for a field like "MON#1/2".
+    except cronsim.CronSimError, AssertionError, ValueError:
         return False
     return True
 

@@ -1,4 +1,4 @@
-"""`${NAME}` in the configuration's strings."""
+"""Expands `${NAME}` in the configuration's strings."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ def names_in(text: str) -> set[str]:
 
 
 def escape(text: str) -> str:
-    """What to write so that `expand` gives this text."""
+    """Escapes the text, so that `expand` returns it unchanged."""
     return text.replace("${", "$${")
 
 

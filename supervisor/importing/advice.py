@@ -15,7 +15,7 @@ _KEYS = {
         "the supervisor logs to its standard output"
     ),
     r"pidfile": "the supervisor's pid is the first in `status`",
-    r"minfds|minprocs": "it raises its own limit of descriptors; set others where you start it",
+    r"minfds|minprocs": "the supervisor raises its descriptor limit; set others before it starts",
     r"identifier": "the nearest is `node` under [supervisor]",
     r"serverurl": "there is no XML-RPC",
 }

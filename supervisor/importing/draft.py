@@ -1,8 +1,8 @@
-"""The TOML that an import writes, and its notes on what is not in it.
+"""Builds the TOML that `import` prints, with notes on what could not be carried over.
 
-A variable that is to be read when the node starts has to survive being split into words, and must
-not be confused with a `${` that is plain text. So until it is written out, it is its name between
-two NUL characters, which no input can hold.
+A reference to a variable that the node is to expand when it starts must survive being split into
+words, and must not be confused with a literal `${`. So until the TOML is written, the reference is
+held as the variable's name between two NUL characters (`MARK`), which no input can contain.
 """
 
 import itertools
@@ -26,7 +26,7 @@ class Refusal(Exception):
 
 
 def variable(name: str) -> str:
-    """`name` may end with `:-default`."""
+    """Returns a marked reference to a variable. `name` may end with `:-default`."""
     return f"{MARK}{name}{MARK}"
 
 
@@ -53,7 +53,10 @@ class Draft:
         self._notes: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
 
     def add(self, section: str, wanted: str, where: str) -> tuple[str, Table]:
-        """A new table and its name, which is `wanted` unless that is taken or is not allowed."""
+        """Adds a table, and returns its name and itself.
+
+        The name is `wanted`, if valid and free.
+        """
         base = re.sub(r"^[.-]|^$|[^\w.-]", "_", wanted, flags=re.ASCII)[:_LONGEST_NAME]
         others = (f"{base}-{section}{number or ''}" for number in itertools.count())
         name = next(one for one in itertools.chain([base], others) if one not in self._names)
@@ -65,12 +68,12 @@ class Draft:
         return name, table
 
     def note(self, where: str, what: str, advice: str) -> None:
-        """Says that `what`, in that section or line, is not carried over as it was."""
+        """Notes that `what`, in the section or line `where`, was changed or left out."""
         self._notes[where, advice][what] = None
 
     @property
     def notes(self) -> list[str]:
-        """One for each piece of advice, with all the places that it is for."""
+        """The notes as text: one for each piece of advice, with all the places it applies to."""
         places = defaultdict(list)
         for (where, advice), things in self._notes.items():
             places[", ".join(things), advice].append(where)
@@ -115,7 +118,8 @@ def _with_variables(value: str) -> str:
     *parts, last = value.split(MARK)
     written = ""
     for text, name in itertools.batched(parts, 2, strict=True):
-        # `$` and then `${NAME}` would read as an escaped `${`, so such dollars are a default.
+        # A `$` before `${NAME}` would read as an escaped `${`. So write such dollars as the default
+        # value of a variable that is never set.
         dollars = text[len(plain := text.rstrip("$")) :]
         written += escape(plain) + (dollars and f"${{_DOLLAR:-{dollars}}}") + f"${{{name}}}"
     return written + escape(last)
@@ -124,6 +128,7 @@ def _with_variables(value: str) -> str:
 def _quoted(text: str) -> str:
     if ('"' in text or "\\" in text) and "'" not in text and text.isprintable():
         return f"'{text}'"
-    # JSON's escapes are TOML's too. It leaves out these controls, which a terminal would obey.
+    # JSON's escapes are valid in TOML. JSON does not escape these control characters, which a
+    # terminal would act on.
     written = json.dumps(text, ensure_ascii=False)
     return re.sub(r"[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", written)

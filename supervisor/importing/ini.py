@@ -1,7 +1,7 @@
 """Reads supervisord's files as supervisord does: its includes, `%(name)s` and `environment`.
 
-Its quirks are kept, since the programs have been running with them. A `Section` remembers which
-keys were read, so that all the others can be listed.
+supervisord's quirks are reproduced, since the programs have been running with them. A `Section`
+remembers which keys were read, so that all the others can be listed as not carried over.
 """
 
 import configparser
@@ -34,7 +34,7 @@ class Section:
         self.keys = dict(keys)
         self.unread = dict.fromkeys(keys)
         self.names: Names = {"here": str(here), "host_node_name": platform.node()}
-        self.shared_env: Mapping[str, str] = {}  # of [supervisord]
+        self.shared_env: Mapping[str, str] = {}  # the `environment` of the [supervisord] section
         self._draft = draft
 
     def refusal(self, key: str, problem: str) -> Refusal:
@@ -45,12 +45,15 @@ class Section:
         self._draft.note(self.label, key, advice)
 
     def text(self, key: str, default: str = "", names: Names = frozendict()) -> str:
-        """A `%(ENV_X)s` in it is left to be read when the node starts."""
+        """Returns the key's expanded value.
+
+        A `%(ENV_X)s` stays a variable, for the node to read.
+        """
         self.unread.pop(key, None)
         return self.expand(key, self.keys.get(key, default), names)
 
     def settled(self, key: str, default: str = "") -> str:
-        """The same for a key that can't have a variable here, so that it is read now."""
+        """Like `text`, but substitutes variables now, for a key that can't have one in the TOML."""
         return self._settle(key, self.text(key, default))
 
     def number(self, key: str, default: int, most: int = 10**9, least: int = 0) -> int:
@@ -65,7 +68,7 @@ class Section:
         return _BOOLEANS[text.lower()]
 
     def late(self, key: str) -> str | None:
-        """Its text, if that has a variable."""
+        """Returns the key's value if it has a variable for the node to expand, or else None."""
         return text if key in self.keys and MARK in (text := self.text(key)) else None
 
     def expand(self, key: str, text: str, names: Names = frozendict()) -> str:
@@ -76,7 +79,7 @@ class Section:
             if found[0] == "%%":
                 return "%"
             if name is None:
-                raise self.refusal(key, "a % must begin a name like %(here)s; write %% for itself")
+                raise self.refusal(key, "a % must begin a name like %(here)s; write %% for a %")
             if name == "host_node_name":
                 self.note(key, "%(host_node_name)s is written out, as this machine's name")
             if name in known:
@@ -97,10 +100,11 @@ class Section:
         return _EXPANSION.sub(substitute, text)
 
     def environment(self, text: str) -> dict[str, str]:
-        """From the expanded text of that key: `A=1,B="x,y"`."""
+        """Parses the expanded value of the `environment` key, such as `A=1,B="x,y"`."""
         words = self._words(text)
         if any(MARK in word for place, word in enumerate(words) if place % 4 != 2):
-            words = self._words(self._settle("environment", text))  # a variable holds whole pairs
+            # A variable stands for whole NAME=value pairs, so its value is needed now.
+            words = self._words(self._settle("environment", text))
         found = {}
         for start in range(0, len(words), 4):
             match words[start : start + 4]:
@@ -135,13 +139,16 @@ class Section:
 
 
 def read(path: Path, text: str, draft: Draft) -> list[Section]:
-    """Later files add to the sections of earlier ones, and a repeated key has its last value."""
+    """Returns the sections of the file and of those that it includes.
+
+    Later files add to the sections of earlier ones, and a repeated key has its last value.
+    """
     here, merged = Path(os.path.abspath(path.parent)), _parser()  # noqa: PTH100 (links stay)
     _merge(merged, _parse(path, text), here)
     if merged.has_section("include"):
         include = Section("include", merged["include"], here, draft)
         for file in _included(include, here):
-            more = _parse(file, read_text(file, "mend it, or remove it from [include]"))
+            more = _parse(file, read_text(file, "fix it, or remove it from [include]"))
             if more.remove_section("include"):
                 draft.note("[include]", f"in {file}", "supervisord ignores one in an included file")
             _merge(merged, more, file.parent)
@@ -149,7 +156,8 @@ def read(path: Path, text: str, draft: Draft) -> list[Section]:
     sections = [Section(title, merged[title], here, draft) for title in merged.sections()]
     for section in sections:
         for key in merged.defaults() if section.kind != "program" else ():
-            section.unread.pop(key)  # it is meant for the programs, and is listed with them
+            # A [DEFAULT] key is meant for the programs, and is reported with them.
+            section.unread.pop(key)
     return sections
 
 
@@ -186,7 +194,7 @@ def _parse(path: Path, text: str) -> configparser.RawConfigParser:
 def _merge(
     merged: configparser.RawConfigParser, one: configparser.RawConfigParser, here: Path
 ) -> None:
-    """`%(here)s` is the folder of the file that it is written in."""
+    """Adds one file's sections to `merged`, replacing `%(here)s` with that file's folder."""
 
     def located(found: re.Match[str]) -> str:
         return str(here).replace("%", "%%") if found[0] == "%(here)s" else found[0]

@@ -1,4 +1,4 @@
-"""A Procfile: on each line a name and a command for a shell, as Heroku and foreman read it."""
+"""Converts a Procfile, whose lines each have a name and a shell command, as in Heroku."""
 
 import os
 import re
@@ -53,7 +53,7 @@ def _commands(path: Path, text: str, draft: Draft) -> dict[str, str]:
         if not line or line.startswith("#"):
             continue
         if line.endswith("\\"):
-            raise Refusal(f"line {number}: a Procfile's command can't go on; join the lines")
+            raise Refusal(f"line {number}: a Procfile's command can't span lines; join them")
         if entry := _ENTRY.fullmatch(line):
             if entry[1] in commands:
                 draft.note(f"line {number}", entry[1], "it replaces an earlier line of that name")

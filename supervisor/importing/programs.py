@@ -11,7 +11,7 @@ from .draft import MARK, Draft, Table, Value
 from .ini import UNCLOSED_QUOTE, Section
 
 _MOST_PROCESSES = 10_000
-_STOP_TIMEOUT = 10  # seconds; the default of both
+_STOP_TIMEOUT = 10  # seconds; the default both here and in supervisord
 
 
 class _Launch(NamedTuple):
@@ -23,7 +23,10 @@ class _Launch(NamedTuple):
 
 
 def convert(section: Section, name: str, group: str, defaults: Table, draft: Draft) -> list[str]:
-    """Returns its tables' names. Replicas are alike, so processes that differ get one each."""
+    """Adds the section's tables to the draft, and returns their names.
+
+    Replicas of a program are identical here, so processes that differ each get their own table.
+    """
     section.names = {**section.names, "program_name": section.name, "group_name": group}
     first = section.number("numprocs_start", 0)
     launch, keys = _launch(section, first, 1), _other_keys(section, defaults)
@@ -99,7 +102,7 @@ def _directory(section: Section, directory: str, defaults: Table) -> str:
     if base and not directory.startswith(MARK):
         directory = posixpath.join(base, directory) if directory else base
     if not directory.startswith(("/", "~", MARK)):
-        section.note("directory", "it counts from the TOML's folder, not from where you start it")
+        section.note("directory", "it is relative to the TOML's folder, not the current one")
     return directory
 
 
@@ -127,7 +130,10 @@ def _exit_codes(section: Section) -> list[int]:
 
 
 def _restart_keys(section: Section) -> dict[str, Value]:
-    """supervisord counts only the exits within `startsecs`. So getting ready ends a streak."""
+    """Converts the keys about restarts.
+
+    supervisord counts only the exits within `startsecs`, so becoming ready must reset the count.
+    """
     keys: dict[str, Value] = {}
     if seconds := section.number("startsecs", 1):
         keys["ready.after"] = f"{seconds}s"
@@ -142,7 +148,7 @@ def _restart_keys(section: Section) -> dict[str, Value]:
     else:
         keys |= {"restart.max_restarts": max(retries, 1), "restart.backoff.reset_after": 0}
         if not retries:
-            section.note("startretries", "0 became 1, or no crash would be followed by a restart")
+            section.note("startretries", "0 became 1, since 0 would never restart after a crash")
     return keys
 
 

@@ -18,7 +18,7 @@ _DIFFERENCES = (
 
 
 class _Group(NamedTuple):
-    """As supervisord has them: a program that is in no [group:x] is a group of its own."""
+    """A group as supervisord sees it: a program in no [group:x] is a group of its own."""
 
     section: Section
     members: list[Section]
@@ -41,7 +41,7 @@ def convert(path: Path, text: str, draft: Draft) -> None:
 
 
 def _convert_main(main: Section, draft: Draft) -> Table:
-    """Fills in the shared keys, and returns the defaults for programs that have no shared key."""
+    """Converts [supervisord] to shared keys, and returns the program defaults that have none."""
     defaults = Table()
     # supervisord expands this key twice.
     draft.shared.env = main.environment(main.expand("environment", main.text("environment")))
@@ -54,7 +54,7 @@ def _convert_main(main: Section, draft: Draft) -> Table:
             if key in main.keys:
                 main.note(key, "supervisord ignores it too, with nodaemon=true")
     else:
-        main.note("nodaemon", "it always stays in the foreground; run it under systemd or Docker")
+        main.note("nodaemon", "the supervisor never daemonizes; run it under systemd or Docker")
         draft.shared.keys["umask"] = programs.umask(main, "022")
         if directory := main.text("directory"):
             defaults.keys["directory"] = directory
@@ -62,7 +62,7 @@ def _convert_main(main: Section, draft: Draft) -> Table:
 
 
 def _groups(sections: list[Section]) -> list[_Group]:
-    """In the order in which supervisord starts them."""
+    """Returns the groups, in the order in which supervisord starts them."""
     by_label = {section.label: section for section in sections}
     groups = []
     for section in sections:
@@ -87,7 +87,7 @@ def _priority(section: Section) -> int:
 
 
 def _convert_groups(groups: list[_Group], defaults: Table, draft: Draft) -> None:
-    """Groups are named last, so that a program keeps a name that it shares with its group."""
+    """Adds the programs and then the groups, so a program keeps a name that its group shares."""
     converted, to_name = set[Section](), list[tuple[Section, list[str]]]()
     for group, members in groups:
         names = []
@@ -105,7 +105,7 @@ def _convert_groups(groups: list[_Group], defaults: Table, draft: Draft) -> None
         if names:
             draft.add("group", group.name, group.label)[1].keys["members"] = names
         else:
-            group.note("programs", "it has none that is carried over, so it is left out")
+            group.note("programs", "none of them is carried over, so the group is left out")
 
 
 def _note_the_rest(section: Section, draft: Draft) -> None:

@@ -1,9 +1,10 @@
 """`durable(graph)` for LangGraph, and so for LangChain's agents.
 
-Each task is a step, which stores what its node returned (`tasks`). The session has the graph's
-state as of the last turn, and a checkpointer starts each pass from that (`checkpoints`). So a pass
-goes through the turn's stored tasks as through the steps of any handler, and the new state commits
-with the run's result. `interrupts` turns what the graph asks of a person into approvals.
+Each LangGraph task is a step, which stores what its node returned (tasks.py). The session holds the
+graph's state as of the last turn, and a checkpointer starts each pass from that state
+(checkpoints.py). So a later pass replays the turn's stored tasks like the steps of any handler, and
+the new state commits with the run's result. interrupts.py turns the graph's interrupts into
+approvals.
 """
 
 from ..extras import needs
@@ -36,9 +37,10 @@ def durable(
     no_step: Collection[str] = (),
     config: RunnableConfig | None = None,
 ) -> Handler:
-    """A handler that runs a compiled graph. The session takes the place of its checkpointer.
+    """Returns a handler that runs a compiled graph. The session replaces the graph's checkpointer.
 
-    `deps(ctx, message)` makes a run's context. `no_step` names the tools and nodes that may wait.
+    `deps(ctx, message)` makes a run's context. `no_step` names the tools and nodes that run outside
+    steps, so that they may wait.
     """
     if not isinstance(graph, CompiledStateGraph):
         problem = f"durable() takes a compiled StateGraph, not a {type(graph).__name__}"
@@ -51,7 +53,8 @@ def durable(
         if MESSAGES not in graph.channels:
             return await turn.finish(await _run(graph, turn, turn.message, [], config))
         history = turn.history(Format())
-        for at, message in enumerate(history.items):  # the graph would give it a random one
+        # Set each message's id, or the graph would choose a random one in each pass.
+        for at, message in enumerate(history.items):
             message.id = message.id or f"turn-{history.turn_number}-{at}"
         *earlier, last = history.items
         state = await _run(graph, turn, {MESSAGES: [last]}, earlier, config)
@@ -68,7 +71,7 @@ def durable(
 async def _run(
     graph: _Graph, turn: Turn, given: Any, earlier: list[Any], config: RunnableConfig | None
 ) -> Any:
-    """Gives the graph's output, once it has nothing more to ask."""
+    """Runs the graph, resuming it after each interrupt, and returns its output."""
     encoding = Encoding(graph.checkpointer)
     saver = SessionSaver(turn.ctx, encoding, earlier)
     graph = graph.copy({"checkpointer": saver})

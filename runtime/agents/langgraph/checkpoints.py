@@ -1,7 +1,8 @@
-"""A checkpointer whose thread is the session.
+"""A LangGraph checkpointer that uses the session as its conversation thread.
 
-Within a pass, checkpoints serve only to resume from an interrupt. So they stay in memory and are
-not encoded. Only the state at the end of a turn is stored, and its messages by `History`.
+Within a pass, checkpoints serve only to resume from an interrupt, so they stay in memory and are
+not encoded. Only the graph's state at the end of a turn is stored. `History` stores its messages
+separately.
 """
 
 import base64
@@ -20,7 +21,7 @@ _STATE = "agent.state"
 
 
 class Encoding:
-    """LangGraph's own, which keeps the types of messages, commands and models.
+    """Encodes with LangGraph's serializer, which keeps the types of messages, commands and models.
 
     If the graph has a checkpointer, its serializer is used, since that lists the allowed types.
     """
@@ -63,7 +64,7 @@ class SessionSaver(InMemorySaver):
 
 
 class _InMemory:
-    """Copies only the containers, which LangGraph and some reducers change in place."""
+    """A serializer that only copies containers, which LangGraph and reducers change in place."""
 
     def dumps_typed(self, obj: Any) -> tuple[str, Any]:
         return "object", _copied(obj)

@@ -44,11 +44,15 @@ async def resume_values(interrupts: Sequence[Interrupt], tasks: Tasks) -> dict[s
 
 
 def _under_review(value: Any, free: list[ToolCall]) -> list[ToolCall]:
-    """The calls that the middleware asks about, which it takes out of `free`."""
+    """Returns the calls that a middleware interrupt asks about, or [] for any other interrupt.
+
+    Calls that are matched by name and arguments are removed from `unmatched`, so none matches
+    twice.
+    """
     match value:
         case {"type": "tool_approval", "tool_call_id": call_id}:
             return [call for call in free if call.id == call_id]
-        case {"action_requests": actions}:  # these have no ids
+        case {"action_requests": actions}:  # these actions have no call ids
             found = []
             for action in actions:
                 wanted = action["name"], plain(action["args"])
@@ -59,7 +63,7 @@ def _under_review(value: Any, free: list[ToolCall]) -> list[ToolCall]:
 
 
 def _question(interrupt: Interrupt, tasks: Tasks) -> ToolCall:
-    """The call of the tool that has interrupted, or else one that stands for the interrupt."""
+    """Returns the call to ask about: the interrupted tool's, or a made-up "interrupt" call."""
     step, call_id = tasks.raised_by[interrupt.id]
     if call_id and call_id not in tasks.asked and tasks.turn.transcript.is_open(call_id):
         return tasks.turn.transcript.calls[call_id]

@@ -1,4 +1,4 @@
-"""Between LangChain's messages and the chat vocabulary."""
+"""Converts between LangChain's messages and the types in `runtime.chat`."""
 
 import uuid
 from collections.abc import Iterator, Sequence
@@ -39,7 +39,7 @@ class Format:
 
 
 class Tokens(BaseCallbackHandler):
-    """Tells the client what models write, unless a tool has called them or they are tagged."""
+    """Streams models' output to the client, except inside a tool or with the no-stream tag."""
 
     run_inline = raise_error = ignore_chain = True
 
@@ -48,7 +48,7 @@ class Tokens(BaseCallbackHandler):
         self._streamed: set[uuid.UUID] = set()
 
     def on_chat_model_start(self, *args: Any, **details: Any) -> None:
-        """Without this, LangChain would write out the whole conversation for `on_llm_start`."""
+        """Does nothing. Without it, LangChain formats the whole conversation for `on_llm_start`."""
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, **details: Any) -> None:
         self._streamed.add(details["run_id"])
@@ -87,7 +87,7 @@ def _sources_in(message: AIMessage) -> Iterator[Source]:
 
 
 def updates_in(output: Any) -> Iterator[dict[str, Any]]:
-    """The changes to the state in what a node has returned."""
+    """Yields the state updates in a node's output."""
     for one in output if isinstance(output, list | tuple) else [output]:
         update = one.update if isinstance(one, Command) else one
         if isinstance(update, dict):
@@ -97,7 +97,10 @@ def updates_in(output: Any) -> Iterator[dict[str, Any]]:
 
 
 def messages_in(output: Any) -> list[BaseMessage]:
-    """Makes them objects, in place, and gives each an id. The graph's would differ in each pass."""
+    """Returns the messages in a node's output, after converting them in place to objects with ids.
+
+    The ids are set here, since those that the graph would assign differ in each pass.
+    """
     found: list[BaseMessage] = []
     for update in updates_in(output):
         if isinstance(given := update.get(MESSAGES), list | tuple | dict | str | BaseMessage):
@@ -109,7 +112,7 @@ def messages_in(output: Any) -> list[BaseMessage]:
 
 
 def announce(new: list[BaseMessage], output: Any, turn: Turn) -> None:
-    """Says the calls and results in a node's new messages. It makes the calls' ids unique."""
+    """Emits the tool calls and results in a node's new messages, and makes call ids unique."""
     answers = {one.tool_call_id: one for one in new if isinstance(one, ToolMessage)}
     is_structured = any(update.get(STRUCTURED) is not None for update in updates_in(output))
     for call in (call for one in new if isinstance(one, AIMessage) for call in one.tool_calls):
@@ -117,7 +120,8 @@ def announce(new: list[BaseMessage], output: Any, turn: Turn) -> None:
         call["id"] = call_id = turn.transcript.unique_id(call["id"])
         if answer:
             answer.tool_call_id = call_id
-        if not (answer and is_structured):  # that call is only how the model gave its output
+        # A call that only carries the model's structured output is not shown.
+        if not (answer and is_structured):
             turn.say(ToolCall(call_id, call["name"], plain(call["args"])))
             if answer:
                 turn.say(_result(answer))

@@ -1,10 +1,11 @@
-"""Makes each task of a graph a step, and each call of a `ToolNode` one of its own.
+"""Makes each task of a graph a step, and each tool call in a `ToolNode` a separate step.
 
 LangGraph has no hook around a task, so each node's runnable is wrapped. The wrapper stays on the
 graph, and does nothing when the graph is run without `durable`.
 
-A task's own id comes from a random checkpoint id. So a step is named after the task's place: the
-task that it is inside, the superstep, the node, and its position among the sends.
+A task's own id comes from a random checkpoint id, so it differs in each pass. A step is therefore
+named after the task's position: the enclosing task, the superstep, the node, and the task's index
+among LangGraph's `Send`s.
 """
 
 import asyncio
@@ -33,7 +34,7 @@ _OUTER: ContextVar[str] = ContextVar("outer_task", default="")
 
 
 def make_steps(graph: Pregel[Any, Any, Any, Any]) -> None:
-    """With those of its subgraphs, and of the graphs that its nodes and tools name."""
+    """Wraps the nodes of the graph, its subgraphs, and graphs that its nodes and tools refer to."""
     for name, node in graph.nodes.items():
         if name != START and not isinstance(node.bound, _Node):
             graph.nodes[name] = node.copy({"bound": _Node(node.bound)})
@@ -55,7 +56,7 @@ class _Node(Runnable[Any, Any]):
         self._wrapped = wrapped
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        """A sync node that calls a graph gets here, in a thread."""
+        """Called in a thread, when a sync node invokes a graph."""
         if tasks := TASKS.get(None):
             running = self.ainvoke(input, config, **kwargs)
             return asyncio.run_coroutine_threadsafe(running, tasks.loop).result()
@@ -68,7 +69,7 @@ class _Node(Runnable[Any, Any]):
 
 
 class Tasks:
-    """Those of one pass."""
+    """Runs the graph's tasks as steps, for one pass."""
 
     def __init__(self, turn: Turn, encoding: Encoding, earlier: list[BaseMessage]) -> None:
         self.turn = turn
@@ -99,13 +100,13 @@ class Tasks:
 
         if len(calls) == 1:
             return await call_tool(0, calls[0])
-        # Where one call interrupts or raises, the others still finish and are stored.
+        # If one call interrupts or raises, the others still finish and are stored.
         running = (call_tool(at, call) for at, call in enumerate(calls))
         return _combined(await asyncio.gather(*running, return_exceptions=True))
 
     def _name(self, task: dict[str, Any]) -> str:
         place = [_OUTER.get(), task["langgraph_path"]]
-        if _OUTER.get():  # it may call several graphs, and LangGraph numbers them
+        if _OUTER.get():  # the outer task may call several graphs, which LangGraph numbers
             *_, parent, _ = task["langgraph_checkpoint_ns"].split("|")
             place.append(parent if parent.isdigit() else "")
         digest = hashlib.blake2b(repr(place).encode(), digest_size=6).hexdigest()
@@ -121,8 +122,9 @@ class Tasks:
             try:
                 output = await work()
             except GraphInterrupt as error:
-                # A task's own first interrupt is stored, so that no later pass runs the node up to
-                # it again. One from a subgraph is not: that must run, to have a checkpoint.
+                # Store an interrupt that this task raised itself, so that no later pass runs the
+                # node up to it again. Don't store one from a subgraph: the subgraph must run again,
+                # to get the checkpoint that it resumes from.
                 [first, *others] = error.args[0] or [None]
                 if others or not first or first.id != Interrupt.from_ns(None, namespace).id:
                     raise
@@ -134,7 +136,9 @@ class Tasks:
             announce([one for one in messages_in(output) if one.id not in self._seen], output, turn)
             return {"output": encoding.encode(output, f"what the task {name!r} returned")}
 
-        if name in self._outputs:  # it finished beside a call that interrupted their task
+        # This call already finished, and its task is running again because another call
+        # interrupted.
+        if name in self._outputs:
             return encoding.decode(self._outputs[name])
         step = name + RESUMED * self._resumes[name]
         try:
@@ -157,7 +161,7 @@ class Tasks:
 
 
 def _calls_in(state: Any) -> list[Any]:
-    """The tool calls in a `ToolNode`'s input. It is sent some, or takes the last reply's."""
+    """Returns the tool calls sent to a `ToolNode`, or else those of the last AI message."""
     if isinstance(state, list):
         return [one for one in state if isinstance(one, dict) and one.get("type") == "tool_call"]
     fields = state if isinstance(state, dict) else vars(state)
