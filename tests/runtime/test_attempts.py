@@ -300,7 +300,7 @@ def cycle():
         (nested(100_000), "100 levels"),
         (cycle(), "100 levels"),
         ("x" * 2**24, "past the limit of 16,777,216"),
-        (Event(1, name="done"), "keeps for itself"),
+        (Event(1, name="done"), "is reserved"),
         (Event(1, name="a\ndata: b"), "printable"),
         (Event(1, checkpoint={"at": {1}}), "progress['at'] has type set"),
     ],
