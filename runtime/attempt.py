@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, NamedTuple
 
 from . import tracing, wire
-from .bells import Bells, LoopBell, ThreadBell, run_now
 from .context import AsyncContext, BaseContext, Context, Pass
 from .errors import Parked, Violation, encodable, failure_in, retry_in, text_of
 from .journal import Journal, Uplink
@@ -20,6 +19,7 @@ from .steps.drivers import Async, Blocking
 from .steps.outcomes import LONGEST_MESSAGE
 from .streaming import Streams, is_async_output, own_loop
 from .values import Codec
+from .wakers import LoopWaker, ThreadWaker, WakerFactory, run_now
 
 # Advice to add to an exception's summary, keyed by the start of the exception's message.
 _FIXES = {
@@ -39,26 +39,26 @@ class Attempt:
     """Runs one pass of the handler. `handle_order` may be called from any thread."""
 
     def __init__(
-        self, start: wire.Start, state: bytes, link: Uplink, bells: Bells, codec: Codec
+        self, start: wire.Start, state: bytes, link: Uplink, wakers: WakerFactory, codec: Codec
     ) -> None:
         self.slot, self.lane = start.slot, start.lane
         self.state = state  # the session's state at the start, or at the end if the run is done
         # Set if the pass raised or was cancelled while more runs may be queued behind it. The
         # process then reads no more work until a `Proceed` frame comes.
-        self.holds_up_the_line = False
+        self.must_await_proceed = False
         self._start = start
         self._link = link
-        self._bells = bells
+        self._wakers = wakers
         self._codec = codec
         self._lock = threading.Lock()
-        self._early: list[wire.Order] | None = []  # holds orders until the pass begins
+        self._early_orders: list[wire.Order] | None = []  # holds orders until the pass begins
         self._cancelled = False
         self._task: asyncio.Task[Any] | None = None
 
-    def obey(self, order: wire.Order) -> None:
+    def handle_order(self, order: wire.Order) -> None:
         with self._lock:
-            if self._early is not None:
-                return self._early.append(order)
+            if self._early_orders is not None:
+                return self._early_orders.append(order)
         if isinstance(order, wire.Cancel):
             self._cancel()
         elif isinstance(order, wire.Credit):
@@ -72,7 +72,7 @@ class Attempt:
     def run(self, handler: Handler) -> None:
         current = self._begin()
         try:
-            run_now(self._streams.hold(ThreadBell))
+            run_now(self._streams.wait_for_credit(ThreadWaker))
             output = self._call(handler, ctx := Context(current))
             if isinstance(output, Iterator):
                 output = self._streams.drain(output, self._journal.emit, self._check_running)
@@ -107,17 +107,17 @@ class Attempt:
         self._calls = Calls(journal, start.traceparent)
         self._calls.enter()
         with self._lock:
-            early, self._early = self._early or [], None
+            early, self._early_orders = self._early_orders or [], None
         for order in early:
-            self.obey(order)
-        blocking = Blocking(self._streams, self._bells)
+            self.handle_order(order)
+        blocking = Blocking(self._streams, self._wakers)
         return Pass(self._calls, blocking, start.session, start.run, start.attempt)
 
     async def _in_a_task(self, current: Pass, call: Callable[[], Any]) -> wire.Ending:
-        current.driver = driver = Async(self._streams, self._bells, self._calls)
+        current.driver = driver = Async(self._streams, self._wakers, self._calls)
         self._calls.requests.on_park = driver.unwind
         try:
-            await self._streams.hold(LoopBell)
+            await self._streams.wait_for_credit(LoopWaker)
             ending = self._returned(current, await self._resolve(call()))
         except BaseException as error:
             ending = self._raised(error)
@@ -159,7 +159,7 @@ class Attempt:
         if self._cancelled:
             # Drop any cancel that is not yet delivered, or it would interrupt the handler's
             # clean-up.
-            self._task, self._calls.owes_a_cancel = None, False
+            self._task, self._calls.cancel_is_pending = None, False
             raise asyncio.CancelledError
         if self._journal.is_parked:
             raise Parked
@@ -168,7 +168,7 @@ class Attempt:
         if self._cancelled:
             return
         self._cancelled, task = True, self._task
-        self._calls.owes_a_cancel = task is None
+        self._calls.cancel_is_pending = task is None
         self._streams.lift_limit()
         if task:
             task.get_loop().call_soon_threadsafe(self._cancel_task)
@@ -213,7 +213,7 @@ class Attempt:
         return wire.Failed(self.slot, reason, text_of(failure)[:LONGEST_MESSAGE])
 
     def _end(self, ending: wire.Ending) -> None:
-        self.holds_up_the_line = self._start.has_line and isinstance(ending, wire.CutShort)
+        self.must_await_proceed = self._start.has_line and isinstance(ending, wire.CutShort)
         if self._span:
             self._span.end(ending)
         self._serving.is_over = True

@@ -14,12 +14,12 @@ from typing import Any, overload
 
 from . import outbox, tracing
 from .awaiting import must_be_awaited
-from .bells import run_now
 from .durations import Duration, seconds_in
 from .events import TOKEN
 from .journal import Source
 from .steps.calls import Calls
 from .steps.drivers import Driver
+from .wakers import run_now
 
 type Call = Coroutine[Any, Any, Any]
 

@@ -59,7 +59,7 @@ def error_of(status: str, data: dict[str, str]) -> RunFailed:
     return kind(data["reason"], data["message"], data["run"])
 
 
-def final[E: Exception](error: E, reason: str, message: str) -> E:
+def mark_permanent[E: Exception](error: E, reason: str, message: str) -> E:
     """Marks an error that every attempt would get, so that uncaught it fails the run at once."""
     vars(error)["_failure"] = Violation(reason, message)
     return error

@@ -32,7 +32,7 @@ from .kernel import Process
 _CLEANERS = (b".resource_tracker import main", b"torch_shm_manager", b"_lite.runtime.guardian")
 _TIME_TO_CLEAN = 2.0  # seconds before cleaners are killed too
 _LONGEST_WAIT = 5.0  # seconds; a killed process that is stuck in the kernel runs no more code
-_MOST_SECOND_LOOKS = 5  # a limit is needed, since a busy machine always has a new process
+_MOST_RESCANS = 5  # a limit is needed, since a busy machine always has a new process
 _RECORD = struct.Struct("qqqd")
 
 
@@ -53,7 +53,7 @@ def unpack_founders(records: bytes) -> list[Founder]:
     return [Founder(*fields) for fields in _RECORD.iter_unpack(whole) if fields[0]]
 
 
-class _Verdict(NamedTuple):
+class _Classification(NamedTuple):
     incarnation: int | None
     started: float
     tag: int | None  # None: the process is in no family
@@ -68,24 +68,24 @@ class Families:
     def __init__(self, tags: range, founders: Iterable[Founder] = ()) -> None:
         self._tags = tags
         self._founders = {founder.tag: founder for founder in founders}
-        self._verdicts: dict[int, _Verdict] = {}
+        self._classified: dict[int, _Classification] = {}
         self._listed: set[int] = set()  # the pids in the last scan
 
     def add(self, founder: Founder) -> None:
         self._founders[founder.tag] = founder
         # An earlier scan may have put the pid in its parent's family.
-        self._verdicts.pop(founder.pid, None)
+        self._classified.pop(founder.pid, None)
 
     def remove(self, tag: int) -> None:
         self._founders.pop(tag, None)
 
     def members(self) -> dict[int, list[int]]:
         """Returns the pids of each family by its tag, zombies included."""
-        self._look()
+        self._scan()
         found = defaultdict(list)
-        for pid, verdict in self._verdicts.items():
-            if verdict.tag is not None:
-                found[verdict.tag].append(pid)
+        for pid, entry in self._classified.items():
+            if entry.tag is not None:
+                found[entry.tag].append(pid)
         return found
 
     def living(self, tags: Container[int]) -> list[Process]:
@@ -95,7 +95,7 @@ class Families:
     def kill(self, tags: Container[int]) -> Iterator[float]:
         """Kills these families. Until they are gone, it yields seconds for the caller to sleep."""
         began, pause = time.monotonic(), 0.0005
-        second_looks = 0
+        rescans = 0
         while (waited := time.monotonic() - began) < _LONGEST_WAIT:
             alive = False
             for process in self._of(tags):
@@ -105,40 +105,42 @@ class Families:
                 alive |= reached and not process.is_zombie
             if alive:
                 yield (pause := min(pause * 1.5, 0.05))
-            elif second_looks < _MOST_SECOND_LOOKS and set(kernel.list_processes()) - self._listed:
-                second_looks += 1  # a member may have forked and ended since it was listed
+            elif rescans < _MOST_RESCANS and set(kernel.list_processes()) - self._listed:
+                rescans += 1  # a member may have forked and ended since it was listed
             else:
                 return
 
     def _of(self, tags: Container[int]) -> list[Process]:
         """Scans the process table, and returns the members of these families."""
-        self._look()
+        self._scan()
         return [
             process
-            for pid, (_, started, tag) in self._verdicts.items()
+            for pid, (_, started, tag) in self._classified.items()
             if tag is not None and tag in tags
             if (process := kernel.describe(pid)) and process.started == started
         ]
 
-    def _look(self) -> None:
-        listed, verdicts = kernel.list_processes(), {}
+    def _scan(self) -> None:
+        listed, classified = kernel.list_processes(), {}
         new: dict[int, Process] = {}
         self._listed = set(listed)
         listed.pop(os.getpid(), None)
         for pid, incarnation in listed.items():
-            known = self._verdicts.get(pid)
+            known = self._classified.get(pid)
             if known and incarnation and known.incarnation == incarnation:
-                verdicts[pid] = known
+                classified[pid] = known
             elif process := kernel.describe(pid):
                 if known and known.started == process.started:
-                    verdicts[pid] = known._replace(incarnation=incarnation)
+                    classified[pid] = known._replace(incarnation=incarnation)
                 else:
                     new[pid] = process
-        for pid, tag in self._judge(new, verdicts).items() if new else ():
-            verdicts[pid] = _Verdict(listed[pid], new[pid].started, tag)
-        self._verdicts = verdicts
+        for pid, tag in self._classify(new, classified).items() if new else ():
+            classified[pid] = _Classification(listed[pid], new[pid].started, tag)
+        self._classified = classified
 
-    def _judge(self, new: dict[int, Process], known: dict[int, _Verdict]) -> dict[int, int | None]:
+    def _classify(
+        self, new: dict[int, Process], known: dict[int, _Classification]
+    ) -> dict[int, int | None]:
         """Returns the tag of each new process by its pid, or None for one that is in no family."""
         by_pipe = {founder.pipe: founder for founder in self._founders.values()}
         by_pid = {}
@@ -151,7 +153,7 @@ class Families:
         # descendants. Start times can tie, so repeat until no more members are found.
         in_order = sorted(new.values(), key=lambda one: one.started)
         tags = {one.pid: by_pid.get(one.pid) or self._own_tag(one, by_pipe) for one in in_order}
-        members = {pid: verdict.tag for pid, verdict in known.items()} | tags | by_pid
+        members = {pid: entry.tag for pid, entry in known.items()} | tags | by_pid
         undecided = [one for one in in_order if not tags[one.pid]]
         while True:
             for one in undecided:
@@ -192,10 +194,10 @@ def _may_be_orphan_of(founder: Founder, process: Process) -> bool:
     if min(process.started, leader.started) < founder.started or not process.parent:
         return False
     parent = kernel.describe(process.parent)
-    return not parent or parent.is_zombie or parent.pid in _adopters()
+    return not parent or parent.is_zombie or parent.pid in _possible_reapers()
 
 
-def _adopters() -> set[int]:
+def _possible_reapers() -> set[int]:
     """Returns the pids that may inherit our orphans: init, and any ancestor, as a subreaper."""
     found, pid = {0, 1}, os.getpid()
     while pid not in found:

@@ -49,8 +49,8 @@ def serve(requests: int) -> None:
     for number, handler in handlers.items():
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
     os.setsid()
-    with os.fdopen(fds[0], "rb") as line:
-        call = line.read()
+    with os.fdopen(fds[0], "rb") as child_socket:
+        call = child_socket.read()
     if call:  # empty if the supervisor has given up on this child
         function, arguments = pickle.loads(call)
         function(*arguments, *fds[1:])
@@ -62,7 +62,7 @@ def _serve(supervisor: socket.socket) -> list[int]:
     In the server, it returns an empty list once the supervisor has closed the socket and all the
     children have ended.
     """
-    lines: dict[int, int] = {}  # by pid
+    child_sockets: dict[int, int] = {}  # by pid
     wakeups, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -71,16 +71,16 @@ def _serve(supervisor: socket.socket) -> list[int]:
     waiting = select.poll()
     for source in (wakeups, supervisor):
         waiting.register(source, select.POLLIN)
-    is_asked = True
-    while is_asked or lines:
+    accepts_requests = True
+    while accepts_requests or child_sockets:
         if wakeups in dict(waiting.poll()):
             os.read(wakeups, 4096)
-            _report_exits(lines)
+            _report_exits(child_sockets)
             continue
         request, fds, *_ = socket.recv_fds(supervisor, 1, _MOST_DESCRIPTORS)
         if not request:
             waiting.unregister(supervisor)
-            is_asked = False
+            accepts_requests = False
             continue
         try:
             pid = os.fork()
@@ -88,26 +88,26 @@ def _serve(supervisor: socket.socket) -> list[int]:
             pid = -(error.errno or 1)
         if not pid:
             signal.set_wakeup_fd(-1)
-            for fd in (wakeups, wake, *lines.values()):
+            for fd in (wakeups, wake, *child_sockets.values()):
                 os.close(fd)
             return fds
         _report(fds[0], pid)
         if pid > 0:
-            lines[pid] = fds.pop(0)
+            child_sockets[pid] = fds.pop(0)
         for fd in fds:
             os.close(fd)
     return []
 
 
-def _report_exits(lines: dict[int, int]) -> None:
-    while lines and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-        _report(line := lines.pop(ended[0]), os.waitstatus_to_exitcode(ended[1]))
-        os.close(line)
+def _report_exits(child_sockets: dict[int, int]) -> None:
+    while child_sockets and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        _report(child_socket := child_sockets.pop(ended[0]), os.waitstatus_to_exitcode(ended[1]))
+        os.close(child_socket)
 
 
-def _report(line: int, number: int) -> None:
+def _report(child_socket: int, number: int) -> None:
     with contextlib.suppress(ConnectionError):
-        os.write(line, NUMBER.pack(number))
+        os.write(child_socket, NUMBER.pack(number))
 
 
 def _reset_signals() -> None:

@@ -29,7 +29,7 @@ def main(register: int, first: int, middle: int, end: int) -> None:
             return kill_all(register, everything, everything)
 
 
-def kill_all(register: int, doomed: range, everything: range) -> None:
+def kill_all(register: int, to_kill: range, everything: range) -> None:
     founders = unpack_founders(os.pread(register, os.fstat(register).st_size, 0))
-    for pause in Families(everything, founders).kill(doomed):
+    for pause in Families(everything, founders).kill(to_kill):
         select.select([], [], [], pause)  # time.sleep fails under libfaketime

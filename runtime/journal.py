@@ -40,7 +40,7 @@ class Uplink(Protocol):
 
     def send(self, frame: wire.Report) -> None: ...
 
-    def break_off(self, error: BaseException) -> NoReturn:
+    def abort(self, error: BaseException) -> NoReturn:
         """Ends the attempt as a crash, for when it is unknown which frames were written."""
 
 
@@ -127,7 +127,7 @@ class Journal:
             # A signal handler raised this. If the run's handler caught it and went on, changes that
             # were never sent could be treated as saved, so end the attempt.
             if self.is_open:
-                self._link.break_off(error)
+                self._link.abort(error)
             raise
 
     def commit_item(self, key: str, value: Any) -> None:
@@ -139,8 +139,8 @@ class Journal:
         with self.lock:
             if self.progress is None and self.is_open and not self.is_parked:
                 state = self.codec.pack(unpack_state(self.saved_state) | {key: value}, "ctx.state")
-                self.saved_state, nowhere = state, self.codec.pack(None, "progress")
-                self.report(wire.Checkpoint(self.slot, state, nowhere, [], 0, TOKEN, None))
+                self.saved_state, no_progress = state, self.codec.pack(None, "progress")
+                self.report(wire.Checkpoint(self.slot, state, no_progress, [], 0, TOKEN, None))
 
     def resume(self, name: str) -> list[Any]:
         with self.lock:
@@ -224,8 +224,8 @@ class Journal:
 
         `step` is None for code outside steps.
         """
-        if doomed := self.interrupted.to_void_before(step):
-            self.void(doomed)
+        if to_void := self.interrupted.to_void_before(step):
+            self.void(to_void)
 
     def void(self, steps: dict[str, int]) -> None:
         """Voids the events of these steps, given as each step's name and its lowest event id.
@@ -282,8 +282,12 @@ class Journal:
         self.void_before(None)
         before, sent = self._progress, self._outbox.totals
         frame = self._save(progress)
-        says_where = progress is not True and frame.progress != before
-        if not says_where and self.logged > self._logged_at_checkpoint and _is_clean_up(frame):
+        has_new_progress = progress is not True and frame.progress != before
+        if (
+            not has_new_progress
+            and self.logged > self._logged_at_checkpoint
+            and _is_clean_up(frame)
+        ):
             # This checkpoint is clean-up during an exception, and records no new progress. If it
             # committed, the retry after a crash would log the events before it again. So hold it
             # back until the run continues or is cancelled, and drop it if the exception ends the

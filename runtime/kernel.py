@@ -304,7 +304,7 @@ def bound_for(receiver: socket.socket, uid: int) -> Iterator[str]:
 
 
 def receive(receiver: socket.socket) -> tuple[bytes, tuple[int, int] | None]:
-    """Returns a datagram and, if known, its sender's pid and uid. Attached descriptors close."""
+    """Returns a datagram, and its sender's pid and uid if known. Closes attached descriptors."""
     room = socket.CMSG_SPACE(_CREDENTIALS.size) if LINUX else 0
     data, ancillary, *_ = receiver.recvmsg(_LONGEST_DATAGRAM, room)
     return data, _CREDENTIALS.unpack(ancillary[0][2])[:2] if ancillary else None

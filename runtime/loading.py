@@ -17,10 +17,10 @@ from typing import Any
 import uvloop
 
 from .attempt import Handler
-from .bells import run_now
 from .fork_hazards import reseed
 from .models import message_decoder
 from .streaming import own_loop
+from .wakers import run_now
 from .wire import Setup
 lazy from . import sources
 
@@ -75,7 +75,7 @@ def import_modules(names: Sequence[str], directory: str) -> None:
             _check_no_clash(name.partition(".")[0], directory)
             importlib.import_module(name)
     finally:
-        _drop_young_bytecode(set(sys.modules) - known)
+        _drop_recent_bytecode(set(sys.modules) - known)
 
 
 def find(setup: Setup) -> Any:
@@ -110,8 +110,8 @@ def build(found: Any, options: dict[str, Any]) -> Handler:
     _check_signature(call)
     instance, decode = call if inspect.isclass(found) else None, message_decoder(call)
     is_async = _runs_on_a_loop(call)
-    if is_async and not any(map(_is_async, _faces(call))):
-        call = _off_the_loop(call)
+    if is_async and not any(map(_is_async, _call_targets(call))):
+        call = _called_in_a_thread(call)
     return Handler(call, decode, is_async, instance)
 
 
@@ -142,8 +142,8 @@ def entered_by_blocking(handler: Handler) -> Iterator[None]:
 
 def _runs_on_a_loop(found: Any) -> bool:
     """Whether the handler is async, even behind a sync decorator."""
-    faces = [found.__call__] if inspect.isclass(found) else _faces(found)
-    return any(_is_async(face) or _is_async(inspect.unwrap(face)) for face in faces)
+    targets = [found.__call__] if inspect.isclass(found) else _call_targets(found)
+    return any(_is_async(target) or _is_async(inspect.unwrap(target)) for target in targets)
 
 
 def _check_asyncio(found: Any) -> None:
@@ -175,7 +175,7 @@ def _check_no_clash(name: str, directory: str) -> None:
         raise ImportError(f"{own.origin} has the name of a module that is in use; rename it")
 
 
-def _faces(handler: Any) -> tuple[Any, Any]:
+def _call_targets(handler: Any) -> tuple[Any, Any]:
     """Returns the handler and its type's `__call__`, since either may be the async function."""
     while isinstance(handler, partial):
         handler = handler.func
@@ -186,7 +186,7 @@ def _is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
 
-def _off_the_loop(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def _called_in_a_thread(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps an async handler that has a sync decorator, so the decorator is called in a thread.
 
     Such a decorator may return the coroutine, or may block while it runs the coroutine itself.
@@ -216,7 +216,7 @@ def _check_call(problem: str, target: Any, args: tuple[str, ...], options: dict[
         raise TypeError(f"{problem}: {error}") from None
 
 
-def _drop_young_bytecode(modules: set[str]) -> None:
+def _drop_recent_bytecode(modules: set[str]) -> None:
     """Deletes the cached bytecode of modules whose source has only just been modified.
 
     Python checks a cache by the source's size and its mtime in whole seconds, so it would miss

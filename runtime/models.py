@@ -28,7 +28,7 @@ _SCALARS = (date, time, timedelta, UUID, Enum)
 _STREAMS = (abc.Iterator, abc.Iterable, abc.Generator)
 _ASYNC_STREAMS = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
 _PLAIN_BASES: list[tuple[type, type]] = [(str, str), (int, int), (float, float), (frozendict, dict)]
-_MISFITS_SHOWN = 5
+_ERRORS_SHOWN = 5
 
 
 def is_typed(value: Any) -> bool:
@@ -116,9 +116,9 @@ def _validate(adapter: Any, data: bytes) -> Any:
     try:
         return adapter.validate_json(data, by_alias=True, by_name=True)
     except sys.modules["pydantic"].ValidationError as error:
-        misfits = error.errors()[:_MISFITS_SHOWN]
+        errors = error.errors()[:_ERRORS_SHOWN]
         problems = (
-            f"{one['msg']} - at `{'.'.join(map(str, ('$', *one['loc'])))}`" for one in misfits
+            f"{one['msg']} - at `{'.'.join(map(str, ('$', *one['loc'])))}`" for one in errors
         )
         raise ValueError("; ".join(problems)) from None
 

@@ -18,8 +18,8 @@ from contextvars import Context
 from weakref import WeakSet
 
 from . import kernel, wire
-from .bells import LoopBell, ThreadBell
 from .exiting import or_exit
+from .wakers import LoopWaker, ThreadWaker
 
 _CHUNK = 2**16
 
@@ -34,46 +34,46 @@ class Replies:
         self._decoding = threading.Lock()
         self._loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
         self._lock = threading.Lock()  # guards `_reader` and `_waiting`
-        self._reader: _ReadingBell | None = None
-        self._waiting: set[_ReadingBell] = set()
+        self._reader: _ReadingWaker | None = None
+        self._waiting: set[_ReadingWaker] = set()
         self._interrupted, self._interrupt = os.pipe()  # to get the reader out of `select`
         for end in (fd, self._interrupted, self._interrupt):
             os.set_blocking(end, False)
 
-    def for_thread(self) -> ThreadBell:
-        return _ReadingBell(self)
+    def for_thread(self) -> ThreadWaker:
+        return _ReadingWaker(self)
 
-    def for_task(self) -> LoopBell:
+    def for_task(self) -> LoopWaker:
         if (loop := asyncio.get_running_loop()) not in self._loops:
             self._loops.add(loop)
             # Use an empty context, or the loop would keep this run's context alive.
             Context().run(loop.add_reader, self._fd, self._read)
-        return LoopBell()
+        return LoopWaker()
 
-    def block(self, bell: _ReadingBell, timeout: float | None) -> None:
+    def block(self, waker: _ReadingWaker, timeout: float | None) -> None:
         """Blocks until the waker is woken or the timeout has passed."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         try:
-            while not bell.has_rung and (left := deadline - time.monotonic()) > 0:
+            while not waker.was_woken and (left := deadline - time.monotonic()) > 0:
                 with self._lock:
-                    self._reader = self._reader or bell
-                    self._waiting.add(bell)
-                if self._reader is not bell:
-                    bell.sleep(None if timeout is None else left)
-                elif not bell.has_rung:
+                    self._reader = self._reader or waker
+                    self._waiting.add(waker)
+                if self._reader is not waker:
+                    waker.sleep(None if timeout is None else left)
+                elif not waker.was_woken:
                     self._await_pipe(None if timeout is None else left)
         finally:
             with self._lock:
-                self._waiting.discard(bell)
-                if self._reader in (bell, None):
+                self._waiting.discard(waker)
+                if self._reader in (waker, None):
                     self._reader = None
-                    if heir := next(iter(self._waiting), None):
-                        heir.rouse()
+                    if successor := next(iter(self._waiting), None):
+                        successor.unblock()
 
-    def rouse(self, bell: _ReadingBell) -> None:
-        if self._reader is not bell:
-            bell.rouse()
-        elif bell.thread != threading.get_ident():
+    def unblock(self, waker: _ReadingWaker) -> None:
+        if self._reader is not waker:
+            waker.unblock()
+        elif waker.thread != threading.get_ident():
             with contextlib.suppress(BlockingIOError):
                 os.write(self._interrupt, b".")
 
@@ -99,16 +99,16 @@ class Replies:
                 self._pass_on(frame)
 
 
-class _ReadingBell(ThreadBell):
+class _ReadingWaker(ThreadWaker):
     def __init__(self, replies: Replies) -> None:
         super().__init__()
-        self.has_rung = False
+        self.was_woken = False
         self._replies = replies
 
-    def ring(self) -> None:
-        self.has_rung = True
-        self._replies.rouse(self)
+    def wake(self) -> None:
+        self.was_woken = True
+        self._replies.unblock(self)
 
     async def wait(self, timeout: float | None = None) -> None:
         self._replies.block(self, timeout)
-        self.has_rung = False
+        self.was_woken = False

@@ -68,7 +68,7 @@ class PassLog:
 class _Pipe:
     def __init__(self) -> None:
         self._fd: int | None = None
-        os.register_at_fork(after_in_child=self._disown)
+        os.register_at_fork(after_in_child=self._disconnect_in_fork)
 
     def connect(self, fd: int) -> None:
         self._fd = fd
@@ -86,7 +86,7 @@ class _Pipe:
                 piece = wire.LogPiece(slot, at, level, text[start:end], end < len(text))
                 os.write(self._fd, wire.encode(piece))
 
-    def _disown(self) -> None:
+    def _disconnect_in_fork(self) -> None:
         """Stops copying in a fork, or a pool's process would log for the run that started it."""
         self._fd = None
 

@@ -28,16 +28,18 @@ class Slots:
         self._codec = codec
         self._lock = threading.Lock()
         self._active: dict[int, Attempt] = {}
-        self._early: dict[int, list[wire.Order]] = {}
+        self._early_orders: dict[int, list[wire.Order]] = {}
         self._slot = 0
         self._latest: Attempt | None = None
-        self._held_up = allocate_lock()  # used as a semaphore, which each Proceed frame releases
-        self._held_up.acquire()
+        self._may_proceed = (
+            allocate_lock()
+        )  # used as a semaphore, which each Proceed frame releases
+        self._may_proceed.acquire()
 
     def take(self) -> Attempt | None:
         """Waits for the next attempt. Returns None if the process is to quit."""
-        if self._latest and self._latest.holds_up_the_line:
-            self._held_up.acquire()
+        if self._latest and self._latest.must_await_proceed:
+            self._may_proceed.acquire()
         start = wire.decode(self.work.get())
         if not isinstance(start, wire.Start):
             return None
@@ -46,7 +48,7 @@ class Slots:
         with self._lock:
             self._slot = start.slot
             self._active[start.slot] = attempt
-            for frame in self._early.pop(start.slot, ()):
+            for frame in self._early_orders.pop(start.slot, ()):
                 self._pass_on(frame)
         return attempt
 
@@ -63,7 +65,7 @@ class Slots:
             self._vacate(attempt)
 
     def proceed(self) -> None:
-        self._held_up.release()
+        self._may_proceed.release()
 
     def pass_on(self, frame: wire.Order) -> None:
         with self._lock:
@@ -71,9 +73,9 @@ class Slots:
 
     def _pass_on(self, frame: wire.Order) -> None:
         if frame.slot > self._slot:
-            self._early.setdefault(frame.slot, []).append(frame)
+            self._early_orders.setdefault(frame.slot, []).append(frame)
         elif attempt := self._active.get(frame.slot):
-            attempt.obey(frame)
+            attempt.handle_order(frame)
 
     def _vacate(self, attempt: Attempt) -> None:
         with self._lock:

@@ -11,13 +11,13 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
-from .bells import Bell, LoopBell, ThreadBell, run_now
 from .journal import Journal
+from .wakers import LoopWaker, ThreadWaker, Waker, run_now
 
 type Take = Callable[[Any], object]
 
 # Yield to the event loop after this many events, in case the generator never awaits.
-_SHARE_EVERY = 64
+_YIELD_EVERY = 64
 
 _thread = threading.local()
 
@@ -28,26 +28,26 @@ class Streams:
     def __init__(self, journal: Journal, credit: int | None) -> None:
         self._journal = journal
         self._credit = sys.maxsize if credit is None else credit
-        self._held: set[Bell] = set()
+        self._waiting: set[Waker] = set()
 
     def allow(self, events: int) -> None:
         """Raises the total number of events that the pass may log."""
         self._credit = max(self._credit, events)
-        for bell in self._held.copy():
-            bell.ring()
+        for waker in self._waiting.copy():
+            waker.wake()
 
     def lift_limit(self) -> None:
         self.allow(sys.maxsize)
 
-    async def hold(self, new_bell: Callable[[], Bell]) -> None:
+    async def wait_for_credit(self, new_waker: Callable[[], Waker]) -> None:
         """Waits until there is credit for the next event, even if that is the terminal event."""
         if self._journal.logged >= self._credit:
-            self._held.add(bell := new_bell())
+            self._waiting.add(waker := new_waker())
             try:
                 while self._journal.logged >= self._credit:
-                    await bell.wait()
+                    await waker.wait()
             finally:
-                self._held.discard(bell)
+                self._waiting.discard(waker)
 
     def drain(self, stream: Iterator[Any], take: Take, check: Callable[[], None]) -> Any:
         """Passes each item to `take`, and returns the generator's return value.
@@ -59,7 +59,7 @@ class Streams:
             while True:
                 take(advance())
                 if journal.logged >= self._credit:
-                    run_now(self.hold(ThreadBell))
+                    run_now(self.wait_for_credit(ThreadWaker))
                 check()
         except StopIteration as end:
             return end.value
@@ -75,8 +75,8 @@ class Streams:
             async for item in stream:
                 take(item)
                 if journal.logged >= self._credit:
-                    await self.hold(LoopBell)
-                elif not journal.logged % _SHARE_EVERY:
+                    await self.wait_for_credit(LoopWaker)
+                elif not journal.logged % _YIELD_EVERY:
                     await asyncio.sleep(0)
                 check()
         finally:

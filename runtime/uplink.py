@@ -21,7 +21,7 @@ class Uplink:
         self._encoder = Encoder()
         self._use: Use | None = None
         self.forked = False
-        os.register_at_fork(after_in_child=self._disown)
+        os.register_at_fork(after_in_child=self._disconnect_in_fork)
 
     def event(self, use: Use, data: bytes) -> None:
         try:
@@ -32,22 +32,22 @@ class Uplink:
                 if (written := os.write(self._fd, frame)) < len(frame):
                     self._write(frame[written:])
         except BaseException as error:
-            self.break_off(error)
+            self.abort(error)
 
     def send(self, frame: Frame) -> None:
         try:
             with self._lock:
                 self._write(self._encoder.frame(frame))
         except BaseException as error:
-            self.break_off(error)
+            self.abort(error)
 
-    def break_off(self, error: BaseException) -> NoReturn:
+    def abort(self, error: BaseException) -> NoReturn:
         if self.forked:
             problem = "ctx works only in the handler's own process, not in one it forks"
             raise RuntimeError(problem) from None
         exit_at_once(error)
 
-    def _disown(self) -> None:
+    def _disconnect_in_fork(self) -> None:
         """Disables the pipe in a forked child, since two processes' writes would be interleaved."""
         self.forked, self._fd, self._lock = True, -1, threading.Lock()
 

@@ -34,10 +34,10 @@ _PAGE = 4096  # an empty pipe takes this much at least
 _HEADER = 4  # bytes that give a frame's length
 # The size counted for a frame that goes through the feeder thread. It is huge, so that no later
 # frame is written directly and overtakes that one.
-_FED = 2**30
+_FEEDER_FRAME_SIZE = 2**30
 
 
-class _Places:
+class _PipeSemaphore:
     """Bounds the queue, in place of a semaphore. The reader releases it with a byte on a pipe."""
 
     def __init__(self, capacity: int) -> None:
@@ -60,7 +60,7 @@ class _Places:
     def acquire(self, *_: object) -> bool:
         self.collect()
         if is_free := len(self.sizes) < self.capacity:
-            self.take(_FED)
+            self.take(_FEEDER_FRAME_SIZE)
         return is_free
 
     def release(self) -> None:
@@ -80,12 +80,14 @@ class WorkQueue(Queue[bytes]):
 
     _reader: Connection
     _writer: Connection
-    _sem: _Places
+    _sem: _PipeSemaphore
     _thread: threading.Thread | None
     _ignore_epipe: bool
 
     def __init__(self, capacity: int) -> None:
-        super().__init__(capacity, ctx=SimpleNamespace(Lock=_NoLock, BoundedSemaphore=_Places))
+        super().__init__(
+            capacity, ctx=SimpleNamespace(Lock=_NoLock, BoundedSemaphore=_PipeSemaphore)
+        )
         self._ignore_epipe = True
         os.set_blocking(self._reader.fileno(), False)
         self._reader._recv = partial(self._reader._recv, read=_read)  # type: ignore[attr-defined]
@@ -99,16 +101,16 @@ class WorkQueue(Queue[bytes]):
 
     def write_now(self, frames: Iterable[bytes]) -> int:
         """Writes as many of the frames as are sure to fit the pipe, and returns how many."""
-        places, written = self._sem, []
+        semaphore, written = self._sem, []
         for frame in frames:
             if len(frame) > max(self._room, _PAGE):
                 break
             data = pickle.dumps(frame)
             if not self._has_room_for(size := _HEADER + len(data)):
-                places.collect()
+                semaphore.collect()
                 if not self._has_room_for(size):
                     break
-            places.take(size)
+            semaphore.take(size)
             written.append(len(data).to_bytes(_HEADER) + data)
         if written:
             os.write(self._writer.fileno(), b"".join(written))
@@ -123,18 +125,18 @@ class WorkQueue(Queue[bytes]):
             unread = os.read(self.fileno(), self._sem.size)
         except BlockingIOError:
             return 0
-        places, left, count = self._sem, len(unread), 0
-        while count < most and left and places.sizes[-1] <= left:
-            size = places.sizes.pop()
-            places.size, left, count = places.size - size, left - size, count + 1
+        semaphore, left, count = self._sem, len(unread), 0
+        while count < most and left and semaphore.sizes[-1] <= left:
+            size = semaphore.sizes.pop()
+            semaphore.size, left, count = semaphore.size - size, left - size, count + 1
         os.write(self._writer.fileno(), unread[:left])
         return count
 
     def _has_room_for(self, size: int) -> bool:
-        places = self._sem
-        if not places.sizes:
+        semaphore = self._sem
+        if not semaphore.sizes:
             return size <= max(self._room, _PAGE)
-        return places.size + size <= self._room and len(places.sizes) < places.capacity
+        return semaphore.size + size <= self._room and len(semaphore.sizes) < semaphore.capacity
 
     def fileno(self) -> int:
         return self._reader.fileno()

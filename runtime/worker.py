@@ -46,7 +46,7 @@ def main(
         run_logs.install(as_json=setup.logs_as_json).connect(logs)
         link = Uplink(reports)
         slots = Slots(WorkQueue.reading_from(*queue), link, replies, setup.codec)
-        start_new_thread(_obey, (control, slots, link, Stacks(stacks)))
+        start_new_thread(_read_control_pipe, (control, slots, link, Stacks(stacks)))
         with _loading(link):
             loading.enter(setup)
             with ImportWatch(setup) as watch:
@@ -55,7 +55,7 @@ def main(
         ready = wire.Ready(concurrency, not loop and concurrency == 1, watch.imports())
         if loop:
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                runner.run(_live_as_a_task(slots, link, handler, ready))
+                runner.run(_run_async_handler(slots, link, handler, ready))
         else:
             with contextlib.ExitStack() as stack:
                 with _loading(link):
@@ -80,7 +80,9 @@ def check(setup: wire.Setup, tag: int, reports: int, output: int, lifeline: int)
         sys.exit()
 
 
-async def _live_as_a_task(slots: Slots, link: Uplink, handler: Handler, ready: wire.Ready) -> None:
+async def _run_async_handler(
+    slots: Slots, link: Uplink, handler: Handler, ready: wire.Ready
+) -> None:
     """Enters and exits the handler's context in one task, as a task group inside it requires."""
     async with contextlib.AsyncExitStack() as stack:
         with _loading(link):
@@ -150,7 +152,7 @@ def _drain_on_term(link: Uplink) -> None:
     )
 
 
-def _obey(control: int, slots: Slots, link: Uplink, stacks: Stacks) -> None:
+def _read_control_pipe(control: int, slots: Slots, link: Uplink, stacks: Stacks) -> None:
     decoder = wire.Decoder()
     with or_exit():
         stacks.introduce()

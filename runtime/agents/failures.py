@@ -18,10 +18,10 @@ _TEMPORARY_STATUSES = frozenset({408, 409, 425, 429})
 _NO_CONNECTION = frozenset({"APIConnectionError", "ModelConnectionError", "TransportError"})
 
 
-async def verdict(
+async def classify_error(
     error: Exception,
     count_attempts: Callable[[], Awaitable[int]],
-    hopeless: tuple[type[Exception], ...],
+    permanent_errors: tuple[type[Exception], ...],
 ) -> Exception:
     """Returns the exception to raise in place of `error`, which is a `Retry` or a `Fail`.
 
@@ -42,7 +42,7 @@ async def verdict(
             if seconds > _LONGEST_WAIT:
                 return Fail(f"gave up, as the server asks for a wait of {seconds:.0f} s. {summary}")
             return Retry(seconds)
-        if status or isinstance(cause, hopeless):
+        if status or isinstance(cause, permanent_errors):
             return Fail(summary)
     return error
 

@@ -47,8 +47,8 @@ class History[Item]:
         self._drafted = draft["steps"] if draft and draft["run"] == ctx.run else -1
         self._unfinished: list[list[Message]] = []  # turns that only the draft has
         if draft:
-            self._take_in(draft)
-        *given, self._question = self._line_up(request)
+            self._restore_draft(draft)
+        *given, self._question = self._align_with(request)
         self._unfinished += given
         arrays = ",".join(turn[1:-1] for turn in self._turns if len(turn) > len("[]"))
         #: The turns before this one, and then what the user has now said.
@@ -107,18 +107,18 @@ class History[Item]:
         }
         commit_item(self._ctx, _DRAFT, draft)
 
-    def _take_in(self, draft: dict[str, Any]) -> None:
+    def _restore_draft(self, draft: dict[str, Any]) -> None:
         """Restores the turns in a draft.
 
         A later pass of the draft's own run skips the last turn, since it is about to run that
         again.
         """
-        self._keep(draft["kept"])
+        self._truncate(draft["kept"])
         self._unfinished = list(draft["earlier"])
         if draft["last"] and draft["run"] != self._ctx.run:
             self._unfinished.append(draft["last"])
 
-    def _line_up(self, request: Any) -> list[list[Message]]:
+    def _align_with(self, request: Any) -> list[list[Message]]:
         """Drops the known turns that the request replaces, and returns the request's new turns."""
         given = _turns_in(chat.messages(request))
         known = self._asked + [_digest(turn) for turn in self._unfinished]
@@ -126,21 +126,25 @@ class History[Item]:
             return given[-1:]
         if not _is_whole(request, given, known):
             is_again = _field(request, "trigger") == "regenerate-message"
-            if is_again and known[-1:] == [_digest(given[0])] and self._can_keep(len(known) - 1):
-                self._keep(len(known) - 1)
+            if (
+                is_again
+                and known[-1:] == [_digest(given[0])]
+                and self._can_truncate(len(known) - 1)
+            ):
+                self._truncate(len(known) - 1)
             return given
         same = 0
         while same < min(len(known), len(given) - 1) and known[same] == _digest(given[same]):
             same += 1
-        same = same if self._can_keep(same) else 0
-        self._keep(same)
+        same = same if self._can_truncate(same) else 0
+        self._truncate(same)
         return given[same:]
 
-    def _can_keep(self, count: int) -> bool:
+    def _can_truncate(self, count: int) -> bool:
         """Whether the first `count` turns can be kept alone: none was merged into a later turn."""
         return self._turns[count - 1 : count] != [_MERGED]
 
-    def _keep(self, count: int) -> None:
+    def _truncate(self, count: int) -> None:
         del self._unfinished[max(count - len(self._turns), 0) :]
         del self._asked[count:], self._turns[count:]
 

@@ -34,7 +34,7 @@ __all__ = ["durable"]
 type _Agent = agents.Agent[Any]
 type _Item = Any  # a dict, as the Responses API takes it
 
-_HOPELESS = (
+_PERMANENT_ERRORS = (
     agents.MaxTurnsExceeded,
     agents.ModelBehaviorError,
     agents.ModelRefusalError,
@@ -88,7 +88,7 @@ def durable(
         history.save(items)
         return output
 
-    return handler(run, deps, no_step, _HOPELESS)
+    return handler(run, deps, no_step, _PERMANENT_ERRORS)
 
 
 async def _answered(result: agents.RunResult, turn: Turn) -> agents.RunState[Any]:
@@ -252,13 +252,13 @@ class _Model(agents.Model):
 
         async def work() -> Any:
             if turn.transcript.open_calls:
-                turn.settle(_results_in(input))
+                turn.emit_results(_results_in(input))
             events = self._wrapped.stream_response(
                 input=input, model_settings=model_settings, **request
             )
             response = await _streamed(events, turn)
             for part in _parts_in(response, turn):
-                turn.say(part)
+                turn.emit(part)
             fields = {"id", "output", "usage"}
             return response.model_dump(mode="json", include=fields, exclude_unset=True)
 
@@ -273,9 +273,9 @@ async def _streamed(events: AsyncIterator[Any], turn: Turn) -> responses.Respons
     response, items = None, []
     async for event in events:
         if event.type == "response.output_text.delta":
-            turn.say(event.delta)
+            turn.emit(event.delta)
         elif event.type in _REASONING:
-            turn.say(Reasoning(event.delta))
+            turn.emit(Reasoning(event.delta))
         elif event.type == "response.output_item.done":
             items.append(event.item)
         elif event.type == "response.completed":

@@ -38,7 +38,11 @@ with needs("pydantic-ai"):
 
 __all__ = ["durable"]
 
-_HOPELESS = (exceptions.UnexpectedModelBehavior, exceptions.UsageLimitExceeded, ai.UserError)
+_PERMANENT_ERRORS = (
+    exceptions.UnexpectedModelBehavior,
+    exceptions.UsageLimitExceeded,
+    ai.UserError,
+)
 _MESSAGES = messages.ModelMessagesTypeAdapter
 _TOOL_RETURN = TypeAdapter(
     list[ai.ToolReturn[Any]], config={"ser_json_bytes": "base64", "val_json_bytes": "base64"}
@@ -75,13 +79,13 @@ def durable(
                 **options,
             )
         output = await turn.finish(result.output, _results_in(result.new_messages()))
-        history.save(_unjoined(result.all_messages(), history.items[:-1]))
+        history.save(_split_turns(result.all_messages(), history.items[:-1]))
         return output
 
-    return handler(run, deps, no_step, _HOPELESS)
+    return handler(run, deps, no_step, _PERMANENT_ERRORS)
 
 
-def _unjoined(
+def _split_turns(
     whole: list[ai.ModelMessage], earlier: list[ai.ModelMessage]
 ) -> list[ai.ModelMessage]:
     """Restores the boundary between the earlier turns and this one.
@@ -145,14 +149,14 @@ class _Model(WrapperModel):
         settings: ai.ModelSettings = {"max_retries": 0, **(model_settings or {})}
 
         async def work() -> Any:
-            turn.settle(_results_in(messages[-1:]))
+            turn.emit_results(_results_in(messages[-1:]))
             async with self.wrapped.request_stream(messages, settings, parameters) as stream:
                 async for event in stream:
                     if piece := _piece_in(event):
-                        turn.say(piece)
+                        turn.emit(piece)
             response = stream.get()
             for part in _parts_in(response, turn, {tool.name for tool in parameters.output_tools}):
-                turn.say(part)
+                turn.emit(part)
             return _MESSAGES.dump_python([response], mode="json")
 
         [response] = _MESSAGES.validate_json(to_json(await turn.request(work)))

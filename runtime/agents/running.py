@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from ..context import AsyncContext
-from .transcript import Said
+from .transcript import Emitted
 
 
 class Place(NamedTuple):
@@ -13,7 +13,7 @@ class Place(NamedTuple):
     name: str = ""  # the name of the innermost step, or of a tool call that runs outside steps
     in_tool: bool = False
     # The output of the innermost step and of the steps that it called, by name.
-    said: dict[str, Said] | None = None
+    emitted: dict[str, Emitted] | None = None
 
 
 #: The suffix that is added to a step's name each time that its call runs again after an approval.

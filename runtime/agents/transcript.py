@@ -12,7 +12,7 @@ CANCELLED = "The user cancelled this call before it gave a result."
 _LONGEST_ID = 180  # an id is also the name of a signal
 
 
-class Said(Struct, omit_defaults=True):
+class Emitted(Struct, omit_defaults=True):
     """What one step has sent to the client."""
 
     text: str = ""
@@ -22,21 +22,21 @@ class Said(Struct, omit_defaults=True):
 
 class Transcript:
     def __init__(self) -> None:
-        self.steps: dict[str, Said] = {}
+        self.steps: dict[str, Emitted] = {}
         self.calls: dict[str, ToolCall] = {}
         self.results: dict[str, ToolResult] = {}
         self.taken_ids: set[str] = set()
 
-    def add(self, steps: dict[str, Said]) -> None:
+    def add(self, steps: dict[str, Emitted]) -> None:
         self.steps |= steps
-        for said in steps.values():
-            self.calls |= {call.id: call for call in said.calls}
-            self.results |= {result.id: result for result in said.results}
+        for emitted in steps.values():
+            self.calls |= {call.id: call for call in emitted.calls}
+            self.results |= {result.id: result for result in emitted.results}
         self.taken_ids.update(self.calls)
 
     @property
     def texts(self) -> list[str]:
-        return [said.text for said in self.steps.values() if said.text]
+        return [emitted.text for emitted in self.steps.values() if emitted.text]
 
     @property
     def open_calls(self) -> list[ToolCall]:
@@ -64,12 +64,12 @@ class Transcript:
         A call that is still open gets a "cancelled" result, since models refuse a call without one.
         """
         found: list[Message] = []
-        for said in self.steps.values():
-            calls = [call_of(call.id, call.name, call.arguments) for call in said.calls]
-            if said.text or calls:
-                reply = {"role": "assistant", "content": said.text}
+        for emitted in self.steps.values():
+            calls = [call_of(call.id, call.name, call.arguments) for call in emitted.calls]
+            if emitted.text or calls:
+                reply = {"role": "assistant", "content": emitted.text}
                 found.append(reply | {"tool_calls": calls} if calls else reply)
-            for call in said.calls:
+            for call in emitted.calls:
                 result = self.results.get(call.id)
                 found.append(result_of(call.id, as_text(result.output) if result else CANCELLED))
         return found

@@ -20,10 +20,10 @@ from ..chat.parts import Part
 from ..context import AsyncContext
 from ..errors import Fail, Retry, Violation
 from ..steps.branches import ONLY_COORDINATES
-from .failures import verdict
+from .failures import classify_error
 from .history import Format, History
 from .running import PLACE, Place
-from .transcript import Said, Transcript
+from .transcript import Emitted, Transcript
 
 type Handler = Callable[[AsyncContext, Any], Coroutine[Any, Any, Any]]
 type Deps = Callable[[AsyncContext, Any], Any]
@@ -54,7 +54,7 @@ class Turn:
         self.deps: Any = None
         self.transcript = Transcript()
         self._history: History[Any] | None = None
-        self._said: dict[str, dict[str, Said]] = {}  # the output so far of each unfinished step
+        self._emitted: dict[str, dict[str, Emitted]] = {}  # each unfinished step's output
         self._requests = 0
         self._checks: Counter[str] = Counter()
         self._may_park = False
@@ -73,45 +73,45 @@ class Turn:
 
         async def recorded() -> dict[str, Any]:
             # If this step raised earlier, keep the output of the inner steps that it had finished.
-            said = self._said.setdefault(name, {})
-            said[name] = Said()
-            with PLACE.set(Place(self.ctx, name, in_tool or outer.in_tool, said)):
+            emitted = self._emitted.setdefault(name, {})
+            emitted[name] = Emitted()
+            with PLACE.set(Place(self.ctx, name, in_tool or outer.in_tool, emitted)):
                 value = await work()
             # Move this step last, since it finishes after its inner steps.
-            said[name] = said.pop(name)
-            return {"value": value, "said": msgspec.to_builtins(self._said.pop(name))}
+            emitted[name] = emitted.pop(name)
+            return {"value": value, "said": msgspec.to_builtins(self._emitted.pop(name))}
 
         stored = await self.ctx.step(name, recorded)
-        said = msgspec.convert(stored["said"], dict[str, Said])
-        self.transcript.add(said)
+        emitted = msgspec.convert(stored["said"], dict[str, Emitted])
+        self.transcript.add(emitted)
         # A pass that skips the outer step skips this one too, so store this output with the outer
         # step's.
-        if outer.said is not None:
-            outer.said.update(said)
+        if outer.emitted is not None:
+            outer.emitted.update(emitted)
         if self._may_park:
             self.save_draft()
         return stored["value"]
 
-    def say(self, part: str | Part) -> None:
+    def emit(self, part: str | Part) -> None:
         """Logs an event of the step that is running."""
         place = PLACE.get()
-        if place.said is None or part == "":
+        if place.emitted is None or part == "":
             return
-        said = place.said[place.name]
+        emitted = place.emitted[place.name]
         if isinstance(part, str):
-            said.text += part
+            emitted.text += part
         elif isinstance(part, ToolCall):
-            said.calls.append(part)
+            emitted.calls.append(part)
         elif isinstance(part, ToolResult):
-            said.results.append(part)
+            emitted.results.append(part)
         self.ctx.emit(part)
 
-    async def tell(self, name: str, parts: Iterable[str | Part], value: Any = None) -> Any:
+    async def emit_in_step(self, name: str, parts: Iterable[str | Part], value: Any = None) -> Any:
         """Logs events in a step of their own. Returns `value` as of the pass that logged them."""
 
         async def work() -> Any:
             for part in parts:
-                self.say(part)
+                self.emit(part)
             return value
 
         return await self.step(name, work)
@@ -133,27 +133,27 @@ class Turn:
         self._checks[name] += 1
         return await self.step(f"check-{self._checks[name]}:{name}"[:200], work, in_tool=True)
 
-    def settle(self, results: Iterable[ToolResult]) -> None:
+    def emit_results(self, results: Iterable[ToolResult]) -> None:
         """Emits each result whose call is still open.
 
         A framework answers some calls itself, without running any tool.
         """
         for result in results:
             if self.transcript.is_open(result.id):
-                self.say(result)
+                self.emit(result)
 
     async def call_tool(self, name: str, work: Work, *, is_step: bool) -> Any:
         """Runs a tool call. `work` returns a JSON value, and the ToolResults to emit."""
 
-        async def settled(work: Work) -> Any:
+        async def with_results(work: Work) -> Any:
             value, results = await work()
-            self.settle(results)
+            self.emit_results(results)
             return value
 
         if is_step:
-            return await self.step(name, lambda: settled(work), in_tool=True)
+            return await self.step(name, lambda: with_results(work), in_tool=True)
         outcome = await self.outside_steps(name, work, in_tool=True)
-        return await self.step(name, lambda: settled(lambda: asyncio.sleep(0, outcome)))
+        return await self.step(name, lambda: with_results(lambda: asyncio.sleep(0, outcome)))
 
     async def outside_steps(self, name: str, work: Work, *, in_tool: bool = False) -> Any:
         """Runs code that may wait, and that every pass runs again."""
@@ -175,7 +175,7 @@ class Turn:
                     # The model did not make this call, so keep it out of the transcript.
                     self.ctx.emit(call)
             for call in calls:
-                self.say(Approval(call.id))
+                self.emit(Approval(call.id))
 
         await self.step(f"ask:{calls[0].id}", ask)
         self.save_draft()
@@ -184,7 +184,8 @@ class Turn:
             answer = Answer(await self.ctx.wait(call.id))
             if is_refusal(call, answer):
                 answer = answer._replace(reason=await self._reason(call))
-                await self.tell(f"deny:{call.id}", [ToolResult(call.id, answer.refusal, "denied")])
+                denial = ToolResult(call.id, answer.refusal, "denied")
+                await self.emit_in_step(f"deny:{call.id}", [denial])
                 self.save_draft()
             answers.append(answer)
         return answers
@@ -199,9 +200,9 @@ class Turn:
         parts: list[str | Part] = []
         if self.transcript.open_calls:
             parts += {one.id: one for one in results if self.transcript.is_open(one.id)}.values()
-        if self._history and not _has_said(texts, output):
+        if self._history and not _was_streamed(texts, output):
             parts.append("\n\n" * bool(texts) + as_text(output))
-        return await self.tell("output", parts, output) if parts else output
+        return await self.emit_in_step("output", parts, output) if parts else output
 
     async def attempts_here(self) -> int:
         """Counts the attempts that have stopped at this point of the turn, including this one."""
@@ -224,7 +225,7 @@ def handler(
     run: Callable[[Turn], Awaitable[Any]],
     deps: Deps | None,
     no_step: Collection[str],
-    hopeless: tuple[type[Exception], ...],
+    permanent_errors: tuple[type[Exception], ...],
 ) -> Handler:
     """Builds the handler around `run`, which takes the agent through one turn.
 
@@ -243,7 +244,7 @@ def handler(
             turn.save_draft()
             raise
         except Exception as error:
-            ending = await verdict(error, turn.attempts_here, hopeless)
+            ending = await classify_error(error, turn.attempts_here, permanent_errors)
             if isinstance(ending, Retry) or ctx.cancelled:
                 turn.save_draft()
             elif isinstance(ending, Fail):
@@ -270,7 +271,7 @@ def arguments_in(given: Any) -> Any:
         return given
 
 
-def _has_said(texts: list[str], output: Any) -> bool:
+def _was_streamed(texts: list[str], output: Any) -> bool:
     if output is None or isinstance(output, str):
         return "".join(texts).endswith(output or "")
     # A model that was asked for JSON has streamed it already, though maybe formatted differently.

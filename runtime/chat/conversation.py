@@ -47,9 +47,10 @@ def as_text(value: Any) -> str:
 
 def _from_completions(message: AnyMessage) -> Message:
     content = message.content
-    said = _said(message.role, [_text(content)] if isinstance(content, str) else content or [])
+    parts = [_text(content)] if isinstance(content, str) else content or []
+    converted = _message(message.role, parts)
     others = ("name", "tool_calls", "tool_call_id")
-    return said | {name: value for name in others if (value := getattr(message, name))}
+    return converted | {name: value for name in others if (value := getattr(message, name))}
 
 
 def _from_ui(role: str, parts: list[UiPart]) -> Iterator[Message]:
@@ -71,7 +72,7 @@ def _from_ui(role: str, parts: list[UiPart]) -> Iterator[Message]:
 
 def _turn(role: str, content: list[Message], calls: list[UiPart]) -> Iterator[Message]:
     made = [call_of(call.tool_call_id, call.tool, call.input or {}) for call in calls]
-    yield _said(role, content) | ({"tool_calls": made} if made else {})
+    yield _message(role, content) | ({"tool_calls": made} if made else {})
     yield from (result_of(call.tool_call_id, _ui_output(call)) for call in calls)
 
 
@@ -94,14 +95,14 @@ def _from_input(items: str | list[Item]) -> list[Message]:
         if item.type == "message":
             content = item.content or ""
             parts = [_text(content)] if isinstance(content, str) else map(_from_content, content)
-            found.append(_said(item.role, parts))
+            found.append(_message(item.role, parts))
         elif item.type == "function_call_output":
             output = item.output or ""
             parts = [_text(output)] if isinstance(output, str) else map(_from_content, output)
-            found.append(_said("tool", parts) | {"tool_call_id": item.call_id})
+            found.append(_message("tool", parts) | {"tool_call_id": item.call_id})
         elif item.type != "reasoning":
             if not found or found[-1]["role"] != "assistant":
-                found.append(_said("assistant", []))
+                found.append(_message("assistant", []))
             call_id = item.call_id or item.id or ""
             found[-1].setdefault("tool_calls", []).append(
                 call_of(call_id, item.name, item.arguments)
@@ -120,7 +121,7 @@ def _from_content(part: Content) -> Message:
     return _text(part.text or part.refusal)
 
 
-def _said(role: str, parts: Iterable[Message]) -> Message:
+def _message(role: str, parts: Iterable[Message]) -> Message:
     content = list(parts)
     is_text = all(part.get("type") == "text" for part in content)
     return {

@@ -43,8 +43,8 @@ class Interrupted:
 
         Each comes with its lowest event id. The caller must void them, as they are forgotten here.
         """
-        doomed: dict[str, int] = {}
+        to_void: dict[str, int] = {}
         if self._raised or step in self._standing:
-            doomed, self._standing, self._raised = self._standing, {}, set()
+            to_void, self._standing, self._raised = self._standing, {}, set()
         self.events.pop(step or "", None)
-        return doomed
+        return to_void

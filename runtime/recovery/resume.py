@@ -33,14 +33,14 @@ class Resumption:
             self.streaming = False
         self._asked.add(name)
         lines = b"\n".join(lines for _, named, lines, _ in self.skipped if named == name)
-        said: list[Any] = decode_json(b"[%b]" % lines.replace(b"\n", b","))
-        return said
+        values: list[Any] = decode_json(b"[%b]" % lines.replace(b"\n", b","))
+        return values
 
     def checkpointed(self) -> None:
         self.skipped, self._asked, self._watch, self._early_sends = [], set(), None, 0
 
     def check(self, state: dict[Any, Any] | None, saved: bytes, sends: int) -> None:
-        """Fails the run if the handler has changed its state or sent since the previous yield.
+        """Fails the run if the handler changed its state or sent a message between two yields.
 
         It is called at a yield, if the handler has read its state or has sends pending.
         """
@@ -59,10 +59,10 @@ class Resumption:
         return self._watch.changed(state)
 
 
-def _unsaved(deed: str) -> Violation:
+def _unsaved(action: str) -> Violation:
     return Violation(
         "unsaved_state",
-        f"the handler called ctx.resume() and then {deed} between two yields, which a crash "
+        f"the handler called ctx.resume() and then {action} between two yields, which a crash "
         "would lose. Do that after the last yield, or commit it with the next event by yielding "
         "Event(data, checkpoint=progress).",
     )

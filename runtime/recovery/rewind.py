@@ -55,13 +55,13 @@ def plan_rewind(
 
     `log` has the run's events from `void.since` on.
     """
-    doomed_steps, cut = set(void.steps), void.outside_from
+    steps_to_void, cut = set(void.steps), void.outside_from
     batches = standing(log, voided_ids(log))
     for event_id in (tail_from, cut or 0):
         batches = iter([part for batch in batches for part in split_at(batch, event_id)])
     first, again = None, []
     for first_id, name, lines, step in batches:
-        if step in doomed_steps or (step is None and cut is not None and first_id >= cut):
+        if step in steps_to_void or (step is None and cut is not None and first_id >= cut):
             first = first_id if first is None else first
         elif first is not None:
             is_behind = step is None and first_id < tail_from

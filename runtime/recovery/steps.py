@@ -37,7 +37,7 @@ class Steps:
         self._used: set[str] = set()
         self._open: set[str] = set()  # calls that have not returned
         self._raised: set[str] = set()  # calls that raised, whose names may be used again
-        self._on_trust: str | None = None
+        self._provisional: str | None = None
         if start.steps:
             self._load({row[0]: Step(*row) for row in rows_in(start.steps)})
         self._was_given_any = bool(self._ahead)
@@ -50,7 +50,7 @@ class Steps:
         self._used.add(name)
         self._open.add(name)
         if record := self._ahead.pop(name, None):
-            self._on_trust = None
+            self._provisional = None
         return record
 
     def may_be_stored(self, name: str) -> bool:
@@ -64,11 +64,12 @@ class Steps:
             return
         if not self._ahead:
             raise _duplicate(record.name)
-        self._on_trust = record.name
+        self._provisional = record.name
 
     def check_may_store(self) -> None:
-        if self._on_trust:
-            raise _duplicate(self._on_trust)
+        """Raises if a result was given provisionally, and nothing has confirmed it since."""
+        if self._provisional:
+            raise _duplicate(self._provisional)
 
     def check_kind(self, record: Step, kind: Kind) -> None:
         if record.kind != kind:

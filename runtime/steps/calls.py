@@ -19,7 +19,7 @@ from .execution import Execution, inside_step
 from .requests import Requests
 from .state_guard import StateGuard, changed_state
 
-_LOOK_AGAIN = 0.005  # seconds
+_POLL_INTERVAL = 0.005  # seconds
 
 
 class Calls:
@@ -29,7 +29,7 @@ class Calls:
         self.requests = Requests(journal)
         self.violation: Violation | None = None  # fails the run, even if the handler catches it
         # The run is cancelled, but CancelledError has not yet been raised in the handler.
-        self.owes_a_cancel = False
+        self.cancel_is_pending = False
         self._guard = StateGuard(journal)
         self._executing: set[Execution] = set()
         self._commits = itertools.count()
@@ -48,7 +48,7 @@ class Calls:
         if len(innermost) > 1:
             problem = "ctx was used in a thread that could belong to any of several steps"
             advice = "start it with threading.Thread(..., context=contextvars.copy_context())"
-            raise self._broken(Violation("inside_step", f"{problem}; {advice}"))
+            raise self._note_violation(Violation("inside_step", f"{problem}; {advice}"))
         return innermost.pop() if innermost else self.journal
 
     def state(self) -> dict[Any, Any]:
@@ -61,13 +61,13 @@ class Calls:
 
     def replace_state(self, state: dict[Any, Any]) -> None:
         if step := self._step_here():
-            raise self._broken(changed_state(step.name))
+            raise self._note_violation(changed_state(step.name))
         self._guard.turn_off()
         self.journal.replace_state(state)
 
     def check_outside_steps(self, what: str) -> None:
         if step := self._step_here():
-            raise self._broken(inside_step(what, step))
+            raise self._note_violation(inside_step(what, step))
 
     async def step(self, driver: Driver, name: str, function: Callable[[], Any]) -> Any:
         parent = self._step_here()
@@ -102,7 +102,7 @@ class Calls:
                     journal.deliver_sends()
                     if record is None:
                         frame.step = Step(name, journal.steps.new_number(), kind, "waiting")
-                    self.requests.send(driver.new_bell(), name, frame)
+                    self.requests.send(driver.new_waker(), name, frame)
                 record = await self.requests.end_of_wait(name, driver.all_wait)
             assert record
             await driver.in_turn(record)
@@ -117,7 +117,7 @@ class Calls:
         while any(step.parent is inside for step in self._executing.copy()):
             if self.requests.is_cancelled:
                 return
-            await driver.new_bell().wait(_LOOK_AGAIN)
+            await driver.new_waker().wait(_POLL_INTERVAL)
 
     def cancel(self) -> None:
         """Interrupts the running steps and waits. Any thread may call it.
@@ -126,13 +126,13 @@ class Calls:
         """
         self.requests.is_cancelled = True
         for step in self._executing.copy():
-            step.is_cut_off = True
+            step.is_interrupted = True
         self.requests.wake_all()
 
     def close(self) -> None:
         """Stops the steps and waits that are still running when the handler has ended."""
         for step in self._executing.copy():
-            step.is_cut_off = True
+            step.is_interrupted = True
             step.abandon()
         self.requests.wake_all()
 
@@ -143,7 +143,7 @@ class Calls:
         """
         place = PLACE.get(None)
         step = place[1] if place and place[0] is self else None
-        while step and step not in self._executing and not step.is_cut_off:
+        while step and step not in self._executing and not step.is_interrupted:
             step = step.parent
         return step
 
@@ -153,17 +153,17 @@ class Calls:
             self.requests.check()
             if self.violation:
                 raise self.violation
-            if self.owes_a_cancel:
-                self.owes_a_cancel = False
+            if self.cancel_is_pending:
+                self.cancel_is_pending = False
                 raise asyncio.CancelledError
             self.requests.count_busy(+1)
         try:
             yield
         except Violation as violation:
-            self._broken(violation)
+            self._note_violation(violation)
             raise
         except asyncio.CancelledError:
-            self.owes_a_cancel = False
+            self.cancel_is_pending = False
             raise
         finally:
             with self.journal.lock:
@@ -204,7 +204,7 @@ class Calls:
 
     async def _ask_for(self, driver: Driver, name: str) -> Step | None:
         with self.journal.lock:
-            self.requests.send(driver.new_bell(), name, wire.Recall(self.journal.slot, name))
+            self.requests.send(driver.new_waker(), name, wire.Recall(self.journal.slot, name))
         return await self.requests.reply(name)
 
     async def _execute(
@@ -216,7 +216,7 @@ class Calls:
         names: list[str],
     ) -> Step:
         """Calls the function, and returns its record once that is on disk."""
-        journal, bell = self.journal, driver.new_bell()
+        journal, waker = self.journal, driver.new_waker()
         with journal.lock:
             parents_name = parent.name if parent else None
             record = Step(name, journal.steps.new_number(), "step", "running", parents_name)
@@ -227,7 +227,7 @@ class Calls:
         try:
             record = await self._traced(driver, function, step)
             with journal.lock:
-                self.requests.send(bell, name, wire.Record(journal.slot, record, step.finish()))
+                self.requests.send(waker, name, wire.Record(journal.slot, record, step.finish()))
                 self._executing.discard(step)
         except BaseException as error:
             step.interrupt()
@@ -284,6 +284,6 @@ class Calls:
             codec.check_sends(len(found), size, f"the messages of {name!r}", "split them up")
         return found
 
-    def _broken(self, violation: Violation) -> Violation:
+    def _note_violation(self, violation: Violation) -> Violation:
         self.violation = self.violation or violation
         return violation

@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
-from ..bells import Bell, Bells, LoopBell, ThreadBell
 from ..serving import SERVING, in_lane
 from ..streaming import Streams, is_async_output, own_loop
+from ..wakers import LoopWaker, ThreadWaker, Waker, WakerFactory
 from ..wire import Step
 from . import branches
 from .execution import Execution
@@ -19,13 +19,13 @@ from .execution import Execution
 #: The pass that the running code belongs to, and the step that it is inside, if any.
 PLACE: contextvars.ContextVar[tuple[object, Execution | None]] = contextvars.ContextVar("place")
 
-_TURNS_TO_REACT = 8  # enough iterations for an outcome to reach whatever awaits it
-_LOOK_AGAIN = 0.002  # seconds
+_LOOP_ITERATIONS = 8  # enough iterations for an outcome to reach whatever awaits it
+_POLL_INTERVAL = 0.002  # seconds
 THREADS = ThreadPoolExecutor(10_000, "step")  # the pool starts a thread only when none is idle
 
 
 class Driver(Protocol):
-    def new_bell(self) -> Bell: ...
+    def new_waker(self) -> Waker: ...
 
     def is_main_branch(self) -> bool:
         """Whether the caller is the handler's own thread or task."""
@@ -36,23 +36,23 @@ class Driver(Protocol):
     async def in_turn(self, record: Step) -> None:
         """Waits until it is this record's turn to have its outcome returned to the handler."""
 
-    async def all_wait(self, bells: Collection[Bell]) -> bool:
+    async def all_wait(self, wakers: Collection[Waker]) -> bool:
         """Whether all the handler's branches are waiting, given the wakers of its waits."""
 
 
 class Blocking:
     """The driver for sync code, whose calls block their thread."""
 
-    def __init__(self, streams: Streams, bells: Bells) -> None:
+    def __init__(self, streams: Streams, wakers: WakerFactory) -> None:
         self._streams = streams
-        self._bells = bells
+        self._wakers = wakers
         self._main = threading.get_ident()
         self._branches = {self._main}  # the threads that have made calls
         self._seemed_to_wait = False
 
-    def new_bell(self) -> Bell:
+    def new_waker(self) -> Waker:
         self._branches.add(threading.get_ident())
-        return self._bells.for_thread()
+        return self._wakers.for_thread()
 
     def is_main_branch(self) -> bool:
         return threading.get_ident() == self._main
@@ -66,8 +66,8 @@ class Blocking:
     async def in_turn(self, record: Step) -> None:
         """Returns at once, since the order in which threads continue can't be controlled."""
 
-    async def all_wait(self, bells: Collection[Bell]) -> bool:
-        waiting = {bell.thread for bell in bells if isinstance(bell, ThreadBell)}
+    async def all_wait(self, wakers: Collection[Waker]) -> bool:
+        waiting = {waker.thread for waker in wakers if isinstance(waker, ThreadWaker)}
         if self._branches == waiting == {self._main}:
             return True
         # Require two checks in a row, since a thread that has only just started may not have made
@@ -82,17 +82,17 @@ class Blocking:
 class Async:
     """The driver for async code. Create it in the handler's own task."""
 
-    def __init__(self, streams: Streams, bells: Bells, owner: object) -> None:
+    def __init__(self, streams: Streams, wakers: WakerFactory, owner: object) -> None:
         self._streams = streams
-        self._bells = bells
+        self._wakers = wakers
         self._owner = owner
         self._loop = asyncio.get_running_loop()
         self._main = asyncio.current_task()
         self._finished: list[tuple[int, int, asyncio.Future[None]]] = []
-        self._is_giving_out = False
+        self._is_releasing = False
 
-    def new_bell(self) -> Bell:
-        return self._bells.for_task()
+    def new_waker(self) -> Waker:
+        return self._wakers.for_task()
 
     def is_main_branch(self) -> bool:
         return asyncio.current_task() is self._main
@@ -115,22 +115,22 @@ class Async:
         """Releases outcomes in the order they finished, so a race always has the same winner."""
         turn = self._loop.create_future()
         heapq.heappush(self._finished, (record.turn, record.number, turn))
-        if not self._is_giving_out:
-            self._is_giving_out = True
-            self._loop.call_soon(self._give_out, 1)
+        if not self._is_releasing:
+            self._is_releasing = True
+            self._loop.call_soon(self._release_next, 1)
         await turn
 
-    async def all_wait(self, bells: Collection[Bell]) -> bool:
+    async def all_wait(self, wakers: Collection[Waker]) -> bool:
         """Checks twice, since a task that has just ended may not yet have woken its awaiter."""
 
         def look() -> bool:
-            futures = {bell.future for bell in bells if isinstance(bell, LoopBell)}
+            futures = {waker.future for waker in wakers if isinstance(waker, LoopWaker)}
             return branches.tasks_wait(tasks, futures)
 
         tasks = self._tasks()
         if not look():
             return False
-        for _ in range(_TURNS_TO_REACT):
+        for _ in range(_LOOP_ITERATIONS):
             await asyncio.sleep(0)
         return self._tasks() == tasks and look()
 
@@ -138,32 +138,32 @@ class Async:
         """Called when the pass is parked. Makes sure that the handler's task ends, and quietly."""
         for task in self._tasks():  # or asyncio would log each `Parked` that no one has awaited
             task.add_done_callback(lambda task: task.cancelled() or task.exception())
-        self._loop.call_later(_LOOK_AGAIN, self._cancel_if_stuck)
+        self._loop.call_later(_POLL_INTERVAL, self._cancel_if_stuck)
 
     async def unwound(self) -> None:
         """After a parked handler has ended, waits for its other tasks to run their `finally`."""
         self._main = None
         while not branches.tasks_wait(self._tasks(), ()):
-            await asyncio.sleep(_LOOK_AGAIN)
+            await asyncio.sleep(_POLL_INTERVAL)
 
     def _cancel_if_stuck(self) -> None:
         """Cancels the handler if it is blocked on a branch that has ended, as through a queue."""
         if self._main and branches.tasks_wait(self._tasks(), ()):
             self._main.cancel()
         elif self._main:
-            self._loop.call_later(_LOOK_AGAIN, self._cancel_if_stuck)
+            self._loop.call_later(_POLL_INTERVAL, self._cancel_if_stuck)
 
-    def _give_out(self, turns_left: int) -> None:
-        if turns_left:
-            self._loop.call_soon(self._give_out, turns_left - 1)
+    def _release_next(self, iterations_left: int) -> None:
+        if iterations_left:
+            self._loop.call_soon(self._release_next, iterations_left - 1)
             return
         *_, turn = heapq.heappop(self._finished)
         if not turn.done():
             turn.set_result(None)
         if self._finished:
-            self._loop.call_soon(self._give_out, _TURNS_TO_REACT)
+            self._loop.call_soon(self._release_next, _LOOP_ITERATIONS)
         else:
-            self._is_giving_out = False
+            self._is_releasing = False
 
     def _tasks(self) -> set[asyncio.Task[Any]]:
         tasks = asyncio.all_tasks(self._loop)

@@ -25,7 +25,7 @@ class Execution:
         self.names = names  # the names of this step and of the steps called inside it
         self.outbox = Outbox(journal.codec)
         # The step was cancelled or has raised, though a thread may still be running it.
-        self.is_cut_off = False
+        self.is_interrupted = False
         self.abandon: Callable[[], object] = lambda: None  # cancels the step's task, if it has one
         self.items: list[bytes] = []  # the JSON of each item that the step has yielded
         self._journal = journal
@@ -42,7 +42,7 @@ class Execution:
             raise inside_step("a checkpoint", self)
         data = journal.codec.json(item, "event", journal.codec.event)
         with journal.lock:
-            self._go_on()
+            self._prepare_to_log()
             self._log(name, data)
         return data
 
@@ -61,7 +61,7 @@ class Execution:
 
     def rewind(self) -> None:
         with self._journal.lock:
-            self._go_on()
+            self._prepare_to_log()
             if self._events:
                 self._journal.void({self.name: self._since})
                 self._events, self.items = [], []
@@ -73,7 +73,7 @@ class Execution:
 
     def attach(self, source: Source, name: str) -> None:
         with self._journal.lock:
-            self._go_on()
+            self._prepare_to_log()
             self._events.append((ARTIFACT, self._journal.upload(source, name, self.name)))
 
     def finish(self) -> list[wire.Send]:
@@ -85,7 +85,7 @@ class Execution:
 
     def interrupt(self) -> None:
         """Records that the step's function has raised, or that its caller has stopped waiting."""
-        journal, self.is_cut_off = self._journal, True
+        journal, self.is_interrupted = self._journal, True
         with journal.lock:
             if self._events:
                 journal.interrupted.add(self.name, self._events, self._since)
@@ -99,13 +99,13 @@ class Execution:
         self._journal.log(self._use, data)
         self._events.append((name, data))
 
-    def _go_on(self) -> None:
+    def _prepare_to_log(self) -> None:
         self.check_running()
         if self._journal.interrupted.events:
             self._journal.void_before(self.name)
 
     def check_running(self) -> None:
-        if self.is_cut_off:
+        if self.is_interrupted:
             raise asyncio.CancelledError
 
 

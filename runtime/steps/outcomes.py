@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ..errors import Fail, RunFailed, Violation, error_of, final, text_of
+from ..errors import Fail, RunFailed, Violation, error_of, mark_permanent, text_of
 from ..models import result_decoder
 from ..values import Codec, decode_json
 from ..wire import Kind, Status, Step
@@ -33,7 +33,7 @@ def result_of_wait(record: Step) -> Any:
     data = decode_json(record.result or b"null")
     if record.status != "done" and record.kind == "signal":
         problem = f"no signal {record.name!r} came in time"
-        raise final(TimeoutError(problem), "timeout", problem)
+        raise mark_permanent(TimeoutError(problem), "timeout", problem)
     if record.status != "done":
         raise _failed_run(record, record.status, data)
     if record.kind == "map_all":
@@ -94,7 +94,7 @@ def _rebuilt(error: dict[str, Any]) -> Fail:
 def _failed_run(record: Step, status: str, data: dict[str, str]) -> RunFailed:
     error = error_of(status, data)
     cause = f"{record.name!r} asked for run {error.run}, which ended as {status}: {error.message}"
-    return final(error, error.reason, cause[-LONGEST_MESSAGE:])
+    return mark_permanent(error, error.reason, cause[-LONGEST_MESSAGE:])
 
 
 def _subclasses(kind: type[Fail]) -> Iterator[type[Fail]]:

@@ -11,21 +11,21 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection
 
 from .. import wire
-from ..bells import Bell
 from ..errors import Parked
 from ..journal import Journal
+from ..wakers import Waker
 
-_FIRST_LOOK, _LAST_LOOK = 0.002, 0.25  # seconds between checks of the branches
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25  # seconds between checks of the branches
 
 #: Given the wakers of the waiting calls, returns whether all other branches are waiting too.
-type AllWait = Callable[[Collection[Bell]], Awaitable[bool]]
+type AllWait = Callable[[Collection[Waker]], Awaitable[bool]]
 
 
 class _Request:
-    __slots__ = ("bell", "reply")
+    __slots__ = ("reply", "waker")
 
-    def __init__(self, bell: Bell) -> None:
-        self.bell = bell
+    def __init__(self, waker: Waker) -> None:
+        self.waker = waker
         self.reply: wire.Reply | None = None
 
 
@@ -53,14 +53,14 @@ class Requests:
         self._may_park = type(frame) is wire.Park
         if isinstance(frame, wire.Park):
             for request in list(self._waits.values())[:1]:
-                request.bell.ring()
+                request.waker.wake()
         elif found := self._pending.get(frame.name):
             found.reply = frame
-            found.bell.ring()
+            found.waker.wake()
 
     def wake_all(self) -> None:
         for request in list(self._pending.values()):
-            request.bell.ring()
+            request.waker.wake()
 
     def check(self) -> None:
         """Raises if the pass is parked or has ended."""
@@ -76,9 +76,9 @@ class Requests:
         if self._waits and not self._busy and self._journal.is_open:
             self._journal.report(wire.Idle(self._journal.slot))
 
-    def send(self, bell: Bell, name: str, frame: wire.Recall | wire.Record | wire.Wait) -> None:
+    def send(self, waker: Waker, name: str, frame: wire.Recall | wire.Record | wire.Wait) -> None:
         """Sends a request. Call it with the journal's lock, then await `reply` or `end_of_wait`."""
-        self._pending[name] = _Request(bell)
+        self._pending[name] = _Request(waker)
         self._journal.report(frame)
 
     async def reply(self, name: str) -> wire.Step | None:
@@ -87,13 +87,13 @@ class Requests:
             while request.reply is None:
                 if not self._journal.is_open:
                     raise asyncio.CancelledError
-                await request.bell.wait()
+                await request.waker.wait()
         finally:
             del self._pending[name]
         return _step_in(request.reply)
 
     async def end_of_wait(self, name: str, all_wait: AllWait) -> wire.Step | None:
-        request, journal, pause = self._pending[name], self._journal, _FIRST_LOOK
+        request, journal, pause = self._pending[name], self._journal, _SHORTEST_PAUSE
         with journal.lock:
             self._waits[name] = request
             self.count_busy(-1)
@@ -104,8 +104,8 @@ class Requests:
                 if self._may_park:
                     await self._park_if(all_wait)
                 self.check()
-                await request.bell.wait(pause if self._may_park else None)
-                pause = min(pause * 2, _LAST_LOOK)
+                await request.waker.wait(pause if self._may_park else None)
+                pause = min(pause * 2, _LONGEST_PAUSE)
         finally:
             with journal.lock:
                 del self._pending[name], self._waits[name]
@@ -116,7 +116,7 @@ class Requests:
         journal = self._journal
         with journal.lock:
             changes, waits = self._changes, list(self._waits.values())
-        if not await all_wait([request.bell for request in waits]):
+        if not await all_wait([request.waker for request in waits]):
             return
         with journal.lock:
             has_moved = self._changes != changes or any(request.reply for request in waits)

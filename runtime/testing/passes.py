@@ -8,14 +8,16 @@ from typing import Any, NoReturn
 
 from .. import loading, wire
 from ..attempt import Attempt, Handler
-from ..bells import LoopBell, ThreadBell
 from ..errors import Violation
 from ..events import DONE, FAILED
 from ..values import Codec, decode_json
+from ..wakers import LoopWaker, ThreadWaker
 from .record import HandlerRaised, Record
 from .waits import Waits
 
-_PATIENCE = 0.25  # seconds; if a pass can't park by then, its waits are ended without parking it
+_PARK_TIMEOUT = (
+    0.25  # seconds; if a pass can't park by then, its waits are ended without parking it
+)
 
 
 @dataclass
@@ -120,11 +122,11 @@ class _Link:
         self._timer: threading.Timer | None = None
         self._reached(len(record.log))
 
-    def for_thread(self) -> ThreadBell:
-        return ThreadBell()
+    def for_thread(self) -> ThreadWaker:
+        return ThreadWaker()
 
-    def for_task(self) -> LoopBell:
-        return LoopBell()
+    def for_task(self) -> LoopWaker:
+        return LoopWaker()
 
     def event(self, use: wire.Use, data: bytes) -> None:
         with self._lock:
@@ -148,7 +150,7 @@ class _Link:
             ):
                 raise asyncio.CancelledError  # a process that was killed calls no more steps
 
-    def break_off(self, error: BaseException) -> NoReturn:
+    def abort(self, error: BaseException) -> NoReturn:
         raise error
 
     def _answer(self, frame: wire.Report) -> None:
@@ -161,8 +163,8 @@ class _Link:
             self._waits.begin(frame)
             self._open_waits.add(frame.name)
         elif isinstance(frame, wire.Idle):
-            self.attempt.obey(wire.Park(1))
-            self._timer = threading.Timer(_PATIENCE, self._settle_in_place)
+            self.attempt.handle_order(wire.Park(1))
+            self._timer = threading.Timer(_PARK_TIMEOUT, self._settle_in_place)
             self._timer.start()
         elif isinstance(frame, wire.Ending):
             self.ending = frame
@@ -178,7 +180,9 @@ class _Link:
                 self._crash()
 
     def _reply(self, name: str) -> None:
-        self.attempt.obey(wire.Reply(1, name, self._record.steps.get(name), not self._has_crashed))
+        self.attempt.handle_order(
+            wire.Reply(1, name, self._record.steps.get(name), not self._has_crashed)
+        )
 
     def _reached(self, point: int | str) -> None:
         faults = self._faults
@@ -187,11 +191,11 @@ class _Link:
             self._crash()
         elif point == faults.cancel_after:
             faults.cancel_after = None
-            self.attempt.obey(wire.Cancel(1))
+            self.attempt.handle_order(wire.Cancel(1))
 
     def _crash(self) -> None:
         self._has_crashed = True
-        self.attempt.obey(wire.Cancel(1))
+        self.attempt.handle_order(wire.Cancel(1))
 
 
 def _finishes_a_step(frame: wire.Report) -> str | None:

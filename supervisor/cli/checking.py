@@ -17,7 +17,7 @@ from ..processes.lineage import Lineage
 from ..processes.waiting import process_end
 from ..workers.forkserver import Forkservers
 from ..workers.service import setup_of
-from .doubts import doubts_about
+from .config_warnings import warnings_about
 from .text import printable
 
 _MISTAKES = ("ModuleNotFoundError", "ImportError", "SyntaxError", "AttributeError", "TypeError")
@@ -30,8 +30,8 @@ def check_everything(config: Config) -> None:
         if not worker.depends_on or problem.partition(": ")[2].startswith(_MISTAKES):
             raise ConfigError(f"{config.path}: worker.{name}.handler: {problem}")
         _warn(f"worker.{name}.handler: {problem}; it may need its depends_on to be running")
-    for doubt in doubts_about(config):
-        _warn(doubt)
+    for warning in warnings_about(config):
+        _warn(warning)
     click.echo(f"{config.path}: ok")
 
 

@@ -16,7 +16,7 @@ from ..api.client import AsyncClient
 from ..api.finding import Row
 from ..core.errors import NotFound
 from . import run_views
-from .talking import say, with_client
+from .client_calls import say, with_client
 
 _DELETED_AT_ONCE = 50
 
@@ -44,7 +44,7 @@ def delete(config: Path, worker: str, session: str | None, prefix: str | None) -
     bar = progress.Progress(
         *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
     )
-    task, turns = bar.add_task(""), asyncio.Semaphore(_DELETED_AT_ONCE)
+    task, semaphore = bar.add_task(""), asyncio.Semaphore(_DELETED_AT_ONCE)
 
     async def delete_one(client: AsyncClient, name: str) -> None:
         try:
@@ -52,7 +52,7 @@ def delete(config: Path, worker: str, session: str | None, prefix: str | None) -
                 await client.session(worker, name).delete()
                 bar.advance(task)
         finally:
-            turns.release()
+            semaphore.release()
 
     async def delete_all(client: AsyncClient) -> int:
         if session is not None:
@@ -61,7 +61,7 @@ def delete(config: Path, worker: str, session: str | None, prefix: str | None) -
         try:
             async with asyncio.TaskGroup() as deletions:
                 async for row in client.sessions(worker, prefix or ""):
-                    await turns.acquire()
+                    await semaphore.acquire()
                     deletions.create_task(delete_one(client, row["session"]))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None

@@ -21,7 +21,7 @@ from ..config import Config
 from ..core.errors import Error
 from ..node import Node
 from ..processes.notify import ServiceManager
-from .doubts import doubts_about
+from .config_warnings import warnings_about
 from .logs import Console
 from .terminal import Terminal
 from .text import describe_changes
@@ -29,10 +29,10 @@ from .text import describe_changes
 log = logging.getLogger("supervisord_lite")
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_ECHO = 0.05  # seconds within which a second signal may be a forwarded copy of the first
+_DUPLICATE_WITHIN = 0.05  # seconds
 # These stay ignored. Popen resets the first two in children anyway. With a handler for the other
 # two, a background write to the terminal would retry for ever.
-_BETTER_IGNORED = {signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTIN, signal.SIGTTOU}
+_LEFT_IGNORED = {signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTIN, signal.SIGTTOU}
 _MOST_DESCRIPTORS = 2**17
 
 
@@ -41,7 +41,7 @@ def run_in_foreground(config: Config, *, watch_code: bool) -> int:
     terminal = Terminal()
     _stop_ignoring_signals()
     if os.getpid() == 1:
-        _leave_an_init_behind()
+        _fork_from_init()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_DESCRIPTORS)), hard))
@@ -54,24 +54,24 @@ def run_in_foreground(config: Config, *, watch_code: bool) -> int:
 
 
 async def _supervise(node: Node, terminal: Terminal, watch_code: bool) -> None:
-    systemd, errands = ServiceManager(), set[asyncio.Task[None]]()
+    systemd, background = ServiceManager(), set[asyncio.Task[None]]()
     asked_to_stop_at = -math.inf
 
-    def run_errand(errand: Coroutine[Any, Any, None]) -> None:
-        errands.add(task := asyncio.create_task(errand))
-        task.add_done_callback(errands.discard)
+    def run_in_background(coroutine: Coroutine[Any, Any, None]) -> None:
+        background.add(task := asyncio.create_task(coroutine))
+        task.add_done_callback(background.discard)
 
     def on_signal(number: int) -> None:
         nonlocal asked_to_stop_at
         if number == signal.SIGHUP and not terminal.has_just_closed:
-            run_errand(_reload(node))
+            run_in_background(_reload(node))
         elif not node.should_stop.is_set():
             asked_to_stop_at = time.monotonic()
             node.should_stop.set()
-        elif number != signal.SIGHUP and not _is_echo(time.monotonic() - asked_to_stop_at):
-            run_errand(node.stop_processes(now=True))
+        elif number != signal.SIGHUP and not _is_duplicate(time.monotonic() - asked_to_stop_at):
+            run_in_background(node.stop_processes(now=True))
 
-    run_errand(terminal.watch())
+    run_in_background(terminal.watch())
     for number in _SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # children would inherit what is blocked
@@ -81,9 +81,9 @@ async def _supervise(node: Node, terminal: Terminal, watch_code: bool) -> None:
         # Collect less often, so that a commit's many objects are freed before a collection sees
         # them.
         gc.set_threshold(20_000)
-        _greet(node)
+        _log_startup(node)
         systemd.tell("READY=1")
-        run_errand(systemd.feed_watchdog())
+        run_in_background(systemd.feed_watchdog())
         await node.should_stop.wait()
         systemd.tell("STOPPING=1")
         if node.failure:
@@ -95,13 +95,13 @@ async def _supervise(node: Node, terminal: Terminal, watch_code: bool) -> None:
     log.info("stopped")
 
 
-def _is_echo(seconds_after_the_first: float) -> bool:
+def _is_duplicate(seconds_after_the_first: float) -> bool:
     """Whether a second signal may be only a copy of the first.
 
     A signal that is sent to every process arrives twice, if an init or a wrapper also forwards it.
     """
     may_be_wrapped = os.getppid() == 1 or os.getsid(0) != os.getpid()
-    return may_be_wrapped and seconds_after_the_first < _ECHO
+    return may_be_wrapped and seconds_after_the_first < _DUPLICATE_WITHIN
 
 
 async def _reload(node: Node) -> None:
@@ -111,14 +111,14 @@ async def _reload(node: Node) -> None:
         log.error("the reload failed: %s", error.message)
 
 
-def _greet(node: Node) -> None:
+def _log_startup(node: Node) -> None:
     log.info("supervising %s (pid %d)", ", ".join(node.config.services) or "nothing", os.getpid())
     if node.url:
         log.info("listening on %s", node.url)
     if node.token and node.config.settings.token is True and node.url:
         log.info("the token is in %s", node.folder.token)
-    for doubt in doubts_about(node.config):
-        log.warning("%s", doubt)
+    for warning in warnings_about(node.config):
+        log.warning("%s", warning)
     program = os.environ.get("SUPERVISORD_LITE_LAUNCHER") or os.path.basename(sys.argv[0])  # noqa: PTH119
     worker = next(iter(node.config.workers), None)
     command = ["send", worker, "s1", "{}"] if worker else ["status"]
@@ -138,12 +138,12 @@ def _stop_ignoring_signals() -> None:
     Children would inherit an ignored signal, such as QUIT after a shell's `&`, but not a handler.
     """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or the kernel would discard exit statuses
-    for number in set(signal.Signals) - _BETTER_IGNORED:
+    for number in set(signal.Signals) - _LEFT_IGNORED:
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
 
 
-def _leave_an_init_behind() -> None:
+def _fork_from_init() -> None:
     """Forks, and returns in the child, which goes on as the supervisor.
 
     The parent stays as PID 1, which inherits every orphan. It reaps them, and forwards signals.

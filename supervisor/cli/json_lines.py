@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from ..core.errors import BadRequest
-from .talking import value_in
+from .client_calls import value_in
 
 _READ_AHEAD = 2**18  # characters
 

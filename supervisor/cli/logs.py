@@ -19,7 +19,7 @@ from ..core.clocks import NodeTime, rfc3339
 from .text import printable
 
 _BACKLOG = 2**21  # characters that may be queued; past this, lines are dropped and counted
-_LAST_WRITES = 2.0  # seconds
+_FLUSH_TIMEOUT = 2.0  # seconds
 
 
 class _Entry(NamedTuple):
@@ -60,17 +60,17 @@ class Console(logging.Handler):
             self._waiting[source].append(entry)
             self._sizes[source] += entry.size
             while self._sizes.total() > _BACKLOG:
-                [(loudest, _)] = self._sizes.most_common(1)
-                oldest = self._waiting[loudest].popleft()
-                self._sizes[loudest] -= oldest.size
-                self._dropped[loudest] += oldest.text.count("\n") + 1
+                [(largest, _)] = self._sizes.most_common(1)
+                oldest = self._waiting[largest].popleft()
+                self._sizes[largest] -= oldest.size
+                self._dropped[largest] += oldest.text.count("\n") + 1
             self._change.notify()
 
     def close(self) -> None:
         with self._change:
             self._closing = True
             self._change.notify()
-        self._thread.join(_LAST_WRITES)
+        self._thread.join(_FLUSH_TIMEOUT)
         super().close()
 
     def _take(self) -> list[_Entry]:

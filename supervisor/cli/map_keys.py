@@ -15,13 +15,13 @@ from itertools import count
 from pathlib import Path
 
 from ..core.errors import Error, NotFound
-from .talking import say
+from .client_calls import say
 
 _KEY_LENGTH = 32
 
 
 @contextmanager
-def kept_key(folder: Path, worker: str, identity: bytes, *, fresh: bool) -> Iterator[str]:
+def saved_key(folder: Path, worker: str, identity: bytes, *, fresh: bool) -> Iterator[str]:
     """Yields the key of an interrupted map of that input, or a new key. Success deletes the key."""
     name = hashlib.sha256(b"%b/%b" % (os.fsencode(worker), identity)).hexdigest()[:32]
     with ExitStack() as opened:

@@ -22,9 +22,9 @@ from ..api.client import AsyncClient
 from ..config import find_state_dir
 from ..core.errors import Error
 from ..folder import StateFolder
+from .client_calls import SILENCE, explain_silence, say, with_client
 from .json_lines import JsonLines, Line
-from .map_keys import kept_key
-from .talking import SILENCE, explain_silence, say, with_client
+from .map_keys import saved_key
 from .text import printable
 
 _FAILURES_NAMED = 10
@@ -44,7 +44,7 @@ def run(config: Path, worker: str, file: str, *, fresh: bool, **options: Any) ->
         identity = os.fsencode(source.path) if source.path else json.encode(first[1])
         later = asyncio.get_running_loop().call_later
         silence = later(SILENCE, explain_silence, config, worker, "the jobs are queued")
-        with kept_key(folder, worker, identity, fresh=fresh) as key, printer.bar:
+        with saved_key(folder, worker, identity, fresh=fresh) as key, printer.bar:
             messages = printer.messages(first, lines)
             pages = client.worker(worker).map_pages(
                 messages, return_exceptions=True, idempotency_key=key, **options

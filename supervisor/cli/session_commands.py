@@ -15,7 +15,7 @@ from ..core.sending import IF_BUSY
 from ..core.units import duration, moment, moment_or_age
 from .options import config_option, json_option, names_in, text_option, worker_argument
 from .remote import ANSWER_TIMEOUT, call
-lazy from . import finding, mapping, run_views, talking, views
+lazy from . import client_calls, finding, mapping, run_views, views
 
 _priority_option = click.option(
     "--priority", type=int, metavar="N", help="Higher goes first. Default: 0."
@@ -26,7 +26,7 @@ _traceparent_option = click.option(
 _from_option = click.option(
     "--from", "first", type=click.IntRange(0), metavar="ID", help="Start with this id."
 )
-_prefix_option = click.option("--prefix", metavar="TEXT", help="Only sessions named TEXT...")
+_prefix_option = click.option("--prefix", metavar="TEXT", help="Only names with this prefix.")
 _limit_option = click.option(
     "--limit", type=click.IntRange(0), default=100, show_default=True, help="0 is for all."
 )
@@ -74,10 +74,10 @@ def send(
         advice = "put a name, such as s1, before the JSON, or add --job"
         raise click.UsageError(f"SESSION is missing; {advice}")
     if options["delay"] is not None or options["at"] is not None:
-        run = talking.send_later(config, worker, session, _body(message), **options)
+        run = client_calls.send_later(config, worker, session, _body(message), **options)
         return click.echo(json.dumps({"run": run}) if as_json else run)
-    show = talking.printer(as_json, text)
-    sys.exit(talking.send(config, worker, session, _body(message), show, **options))
+    show = client_calls.printer(as_json, text)
+    sys.exit(client_calls.send(config, worker, session, _body(message), show, **options))
 
 
 @click.command("map")
@@ -120,7 +120,7 @@ def events(
     worker: str, session: str, as_json: bool, text: bool, config: Path, **which: Any
 ) -> None:
     """Print a session's events, until it is idle."""
-    talking.events(config, worker, session, talking.printer(as_json, text), **which)
+    client_calls.events(config, worker, session, client_calls.printer(as_json, text), **which)
 
 
 @click.command()
@@ -130,7 +130,9 @@ def events(
 @config_option
 def cancel(worker: str, session: str, run: str | None, config: Path) -> None:
     """Cancel a session's current run."""
-    click.echo("cancelled" if talking.cancel(config, worker, session, run) else "nothing to cancel")
+    click.echo(
+        "cancelled" if client_calls.cancel(config, worker, session, run) else "nothing to cancel"
+    )
 
 
 @click.command("dead-letters")
@@ -220,7 +222,9 @@ def signal(
 
     JSON is null if left out, and is read from standard input if it is "-".
     """
-    click.echo(f"signalled run {talking.signal(config, worker, session, name, _body(value), run)}")
+    click.echo(
+        f"signalled run {client_calls.signal(config, worker, session, name, _body(value), run)}"
+    )
 
 
 @click.group()
@@ -268,7 +272,7 @@ def show_run(run: str, first: int, as_json: bool, config: Path) -> None:
 @config_option
 def run_events(run: str, first: int | None, as_json: bool, text: bool, config: Path) -> None:
     """Print a run's events, until it ends."""
-    talking.run_events(config, run, talking.printer(as_json, text), first)
+    client_calls.run_events(config, run, client_calls.printer(as_json, text), first)
 
 
 @runs.command("cancel")
@@ -276,7 +280,7 @@ def run_events(run: str, first: int | None, as_json: bool, text: bool, config: P
 @config_option
 def cancel_run(run: str, config: Path) -> None:
     """Cancel a run."""
-    click.echo("cancelled" if talking.cancel_run(config, run) else "nothing to cancel")
+    click.echo("cancelled" if client_calls.cancel_run(config, run) else "nothing to cancel")
 
 
 @runs.command("signal", context_settings={"ignore_unknown_options": True})
@@ -286,7 +290,7 @@ def cancel_run(run: str, config: Path) -> None:
 @config_option
 def signal_run(run: str, name: str, value: str | None, config: Path) -> None:
     """Give a value to a run that waits for NAME, now or later."""
-    talking.signal_run(config, run, name, _body(value))
+    client_calls.signal_run(config, run, name, _body(value))
     click.echo(f"signalled run {run}")
 
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 
-_LOOK_EVERY = 2.0  # seconds
+_POLL_INTERVAL = 2.0  # seconds
 
 
 class Terminal:
@@ -15,21 +15,21 @@ class Terminal:
     """
 
     def __init__(self) -> None:
-        self._matters = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN and _has_terminal()
+        self._is_tracked = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN and _has_terminal()
 
     @property
     def has_just_closed(self) -> bool:
-        return self._matters and not _has_terminal()
+        return self._is_tracked and not _has_terminal()
 
     async def watch(self) -> None:
         """Stops tracking soon after the terminal closes, so that any later HUP means a reload.
 
         This is for a job that was disowned, which gets no HUP when its terminal closes.
         """
-        while self._matters:
+        while self._is_tracked:
             has_closed = self.has_just_closed
-            await asyncio.sleep(_LOOK_EVERY)
-            self._matters = not has_closed
+            await asyncio.sleep(_POLL_INTERVAL)
+            self._is_tracked = not has_closed
 
 
 def _has_terminal() -> bool:

@@ -19,8 +19,8 @@ from .files import included_by, parse
 from .problems import BadKey
 from .releases import DEFAULT_STATE_DIR, find_state, through_links
 from .variables import expand, names_in
+lazy from .cross_checks import cross_check
 lazy from .environments import allowed_for, read_env_files
-lazy from .links import check_links
 lazy from .schedules import with_scheduled_defaults
 
 # `status` and the like need only `find_state_dir`, and start much sooner without these.
@@ -121,7 +121,7 @@ class _Reader:
             problem = "it has nothing to run; add a [worker.NAME] or [program.NAME]"
             raise ConfigError(f"{self._path}: {problem}")
         config = with_scheduled_defaults(_with_shared(config, shared), self._tables["program"])
-        check_links(config)
+        cross_check(config)
         return config
 
     def _include(self, file: Path) -> None:

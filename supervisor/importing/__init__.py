@@ -6,7 +6,7 @@ from pathlib import Path
 from ..config.files import read_text
 from ..core.errors import ConfigError
 from . import procfile, supervisord
-from .draft import Draft, Refusal, one_line
+from .draft import ConversionError, Draft, one_line
 
 __all__ = ["Draft", "convert"]
 
@@ -17,6 +17,6 @@ def convert(path: Path) -> Draft:
     text, draft = read_text(path, "name a supervisord.conf or a Procfile"), Draft()
     try:
         (supervisord if _SECTION.search(text) else procfile).convert(path, text, draft)
-    except Refusal as error:
+    except ConversionError as error:
         raise ConfigError(f"{path}: {one_line(str(error))}") from None
     return draft

@@ -21,7 +21,7 @@ _WIDTH = 100
 type Value = str | int | bool | list[str] | list[int]
 
 
-class Refusal(Exception):
+class ConversionError(Exception):
     """The input can't be converted. The message says where, and what to do."""
 
 

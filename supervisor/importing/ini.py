@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..config.files import matching, read_text
 from ..config.problems import abridge
-from .draft import MARK, Draft, Refusal, variable
+from .draft import MARK, ConversionError, Draft, variable
 
 UNCLOSED_QUOTE = "a quote is not closed; a ; or # after a space starts a comment, even in quotes"
 
@@ -37,8 +37,8 @@ class Section:
         self.shared_env: Mapping[str, str] = {}  # the `environment` of the [supervisord] section
         self._draft = draft
 
-    def refusal(self, key: str, problem: str) -> Refusal:
-        return Refusal(f"{abridge(self.label)} {key}: {abridge(problem)}")
+    def error(self, key: str, problem: str) -> ConversionError:
+        return ConversionError(f"{abridge(self.label)} {key}: {abridge(problem)}")
 
     def note(self, key: str, advice: str) -> None:
         self.unread.pop(key, None)
@@ -52,22 +52,22 @@ class Section:
         self.unread.pop(key, None)
         return self.expand(key, self.keys.get(key, default), names)
 
-    def settled(self, key: str, default: str = "") -> str:
+    def resolved_text(self, key: str, default: str = "") -> str:
         """Like `text`, but substitutes variables now, for a key that can't have one in the TOML."""
-        return self._settle(key, self.text(key, default))
+        return self._resolve_variables(key, self.text(key, default))
 
     def number(self, key: str, default: int, most: int = 10**9, least: int = 0) -> int:
-        text = self.settled(key, str(default))
+        text = self.resolved_text(key, str(default))
         if not re.fullmatch(r"[-+]?[0-9]{1,18}", text) or not least <= int(text) <= most:
-            raise self.refusal(key, f"{text!r} is not a whole number from {least} to {most}")
+            raise self.error(key, f"{text!r} is not a whole number from {least} to {most}")
         return int(text)
 
     def flag(self, key: str, default: bool) -> bool:
-        if (text := self.settled(key, str(default))).lower() not in _BOOLEANS:
-            raise self.refusal(key, f"{text!r} is not true or false")
+        if (text := self.resolved_text(key, str(default))).lower() not in _BOOLEANS:
+            raise self.error(key, f"{text!r} is not true or false")
         return _BOOLEANS[text.lower()]
 
-    def late(self, key: str) -> str | None:
+    def variable_text(self, key: str) -> str | None:
         """Returns the key's value if it has a variable for the node to expand, or else None."""
         return text if key in self.keys and MARK in (text := self.text(key)) else None
 
@@ -79,7 +79,7 @@ class Section:
             if found[0] == "%%":
                 return "%"
             if name is None:
-                raise self.refusal(key, "a % must begin a name like %(here)s; write %% for a %")
+                raise self.error(key, "a % must begin a name like %(here)s; write %% for a %")
             if name == "host_node_name":
                 self.note(key, "%(host_node_name)s is written out, as this machine's name")
             if name in known:
@@ -87,15 +87,13 @@ class Section:
             elif in_environment := _VARIABLE.fullmatch(name):
                 value = variable(in_environment[1])
             else:
-                raise self.refusal(key, f"{found[0]} can't be expanded here")
+                raise self.error(key, f"{found[0]} can't be expanded here")
             if form != "s" and isinstance(value, str):
-                value = self._settle(key, value)
+                value = self._resolve_variables(key, value)
             try:
                 return f"%{form}" % value
             except TypeError, ValueError:
-                raise self.refusal(
-                    key, f"{found[0]} is not a valid format; end it with s"
-                ) from None
+                raise self.error(key, f"{found[0]} is not a valid format; end it with s") from None
 
         return _EXPANSION.sub(substitute, text)
 
@@ -104,7 +102,7 @@ class Section:
         words = self._words(text)
         if any(MARK in word for place, word in enumerate(words) if place % 4 != 2):
             # A variable stands for whole NAME=value pairs, so its value is needed now.
-            words = self._words(self._settle("environment", text))
+            words = self._words(self._resolve_variables("environment", text))
         found = {}
         for start in range(0, len(words), 4):
             match words[start : start + 4]:
@@ -115,22 +113,22 @@ class Section:
                         self.note("environment", f"{lost}; quote the value if that belongs to it")
                 case _:
                     after = f"after {next(reversed(found))}, " if found else ""
-                    raise self.refusal("environment", f'{after}it is not like A="1",B="2"')
+                    raise self.error("environment", f'{after}it is not like A="1",B="2"')
         return found
 
     def _words(self, text: str) -> list[str]:
         try:
             words = _split(text)
         except ValueError:
-            raise self.refusal("environment", UNCLOSED_QUOTE) from None
+            raise self.error("environment", UNCLOSED_QUOTE) from None
         if text.count("#") > sum(word.count("#") for word in words):
             self.note("environment", "as under supervisord, a # outside quotes ends its line")
         return words
 
-    def _settle(self, key: str, text: str) -> str:
+    def _resolve_variables(self, key: str, text: str) -> str:
         def from_ours(found: re.Match[str]) -> str:
             if (name := found[1]) not in os.environ:
-                raise self.refusal(key, f"it needs the value of {name}; set that, and import again")
+                raise self.error(key, f"it needs the value of {name}; set that, and import again")
             self.note(key, f"%(ENV_{name})s can't stay a variable, so its value now is written out")
             return os.environ[name]
 
@@ -163,7 +161,7 @@ def read(path: Path, text: str, draft: Draft) -> list[Section]:
 
 def _included(include: Section, here: Path) -> list[Path]:
     files = []
-    for pattern in include.settled("files").split():
+    for pattern in include.resolved_text("files").split():
         if not (found := [file for file in matching(here, pattern) if file.is_file()]):
             include.note("files", f"nothing matches {pattern}, so no program is taken from there")
         files += [Path(os.path.abspath(file)) for file in found]  # noqa: PTH100
@@ -181,13 +179,15 @@ def _parse(path: Path, text: str) -> configparser.RawConfigParser:
     try:
         parser.read_string(text)
     except configparser.MissingSectionHeaderError as error:
-        raise Refusal(f"line {error.lineno} of {path.name} comes before any [section]") from None
+        raise ConversionError(
+            f"line {error.lineno} of {path.name} comes before any [section]"
+        ) from None
     except configparser.ParsingError as error:
         number, line = error.errors[0][0], text.split("\n")[error.errors[0][0] - 1]
         fix = "write KEY=VALUE, and indent a line that continues a value"
         if "{%" in line or "{{" in line:
             fix = "this is a template; import the file that is made from it"
-        raise Refusal(f"line {number} of {path.name} can't be read: {fix}") from None
+        raise ConversionError(f"line {number} of {path.name} can't be read: {fix}") from None
     return parser
 
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from ..config.spelling import odd_space
-from .draft import Draft, Refusal, Table, variable
+from .draft import ConversionError, Draft, Table, variable
 
 _ENTRY = re.compile(r"([\w.-]+)\s*:\s*(\S.*)")
 _PLAIN_WORDS = re.compile(r"[\w./-]+( +[\w@%+=:,./-]+)*", re.ASCII)
@@ -53,7 +53,8 @@ def _commands(path: Path, text: str, draft: Draft) -> dict[str, str]:
         if not line or line.startswith("#"):
             continue
         if line.endswith("\\"):
-            raise Refusal(f"line {number}: a Procfile's command can't span lines; join them")
+            problem = "a Procfile's command can't span lines; join them"
+            raise ConversionError(f"line {number}: {problem}")
         if entry := _ENTRY.fullmatch(line):
             if entry[1] in commands:
                 draft.note(f"line {number}", entry[1], "it replaces an earlier line of that name")
@@ -62,9 +63,9 @@ def _commands(path: Path, text: str, draft: Draft) -> dict[str, str]:
             draft.note(f"line {number}", repr(line), "it is not NAME: COMMAND, and is left out")
         else:
             problem = "it is not a Procfile's NAME: COMMAND, and the file has no [program:NAME]"
-            raise Refusal(f"line {number}: {problem}")
+            raise ConversionError(f"line {number}: {problem}")
     if not commands:
-        raise Refusal("it has nothing to run: no [program:NAME], and no NAME: COMMAND")
+        raise ConversionError("it has nothing to run: no [program:NAME], and no NAME: COMMAND")
     return commands
 
 

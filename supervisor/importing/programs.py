@@ -32,7 +32,7 @@ def convert(section: Section, name: str, group: str, defaults: Table, draft: Dra
     launch, keys = _launch(section, first, 1), _other_keys(section, defaults)
     if launch == _launch(section, first + 1, 2):
         launches = {name: launch}
-        count = section.late("numprocs") or section.number("numprocs", 1, _MOST_PROCESSES)
+        count = section.variable_text("numprocs") or section.number("numprocs", 1, _MOST_PROCESSES)
     else:
         total, count = section.number("numprocs", 1, _MOST_PROCESSES), 1
         launches = {
@@ -56,12 +56,12 @@ def convert(section: Section, name: str, group: str, defaults: Table, draft: Dra
 
 
 def umask(section: Section, default: str = "") -> str:
-    if late := section.late("umask"):
-        return late
+    if text := section.variable_text("umask"):
+        return text
     try:
         return f"{parsers.umask(section.text('umask', default)):03o}"
     except ValueError:
-        raise section.refusal("umask", "it is not an octal mask, like 022") from None
+        raise section.error("umask", "it is not an octal mask, like 022") from None
 
 
 def _launch(section: Section, number: int, total: int) -> _Launch:
@@ -82,9 +82,9 @@ def _command(section: Section, command: str) -> str | list[str]:
         words = shlex.split(command)
     except ValueError:
         problem = "it ends with a backslash" if command.endswith("\\") else UNCLOSED_QUOTE
-        raise section.refusal("command", problem) from None
+        raise section.error("command", problem) from None
     if not words or not words[0]:
-        raise section.refusal("command", "it is missing or empty")
+        raise section.error("command", "it is missing or empty")
     if odd := odd_space(command):
         section.note("command", odd)
     if "\\\n" not in command:
@@ -113,7 +113,9 @@ def _other_keys(section: Section, defaults: Table) -> dict[str, Value]:
         section.note("user", "here it also sets HOME, USER and LOGNAME")
     if "umask" in section.keys:
         keys["umask"] = umask(section)
-    if (autostart := section.late("autostart") or section.flag("autostart", True)) is not True:
+    if (
+        autostart := section.variable_text("autostart") or section.flag("autostart", True)
+    ) is not True:
         keys["autostart"] = autostart
     if (codes := _exit_codes(section)) != [0]:
         keys["ok_exit_codes"] = codes
@@ -123,9 +125,9 @@ def _other_keys(section: Section, defaults: Table) -> dict[str, Value]:
 
 
 def _exit_codes(section: Section) -> list[int]:
-    codes = text.split(",") if (text := section.settled("exitcodes", "0")) else []
+    codes = text.split(",") if (text := section.resolved_text("exitcodes", "0")) else []
     if not all(re.fullmatch(r" *[0-9]{1,3} *", code) and int(code) < 256 for code in codes):
-        raise section.refusal("exitcodes", f"{text!r} is not a list of statuses, like 0,2")
+        raise section.error("exitcodes", f"{text!r} is not a list of statuses, like 0,2")
     return list(map(int, codes))
 
 
@@ -137,7 +139,7 @@ def _restart_keys(section: Section) -> dict[str, Value]:
     keys: dict[str, Value] = {}
     if seconds := section.number("startsecs", 1):
         keys["ready.after"] = f"{seconds}s"
-    if section.settled("autorestart", "unexpected").lower() != "unexpected":
+    if section.resolved_text("autorestart", "unexpected").lower() != "unexpected":
         keys["restart.when"] = "always" if section.flag("autorestart", True) else "never"
     retries = section.number("startretries", 3)
     if keys.get("restart.when") == "never":
@@ -155,18 +157,18 @@ def _restart_keys(section: Section) -> dict[str, Value]:
 def _stop_keys(section: Section) -> dict[str, Value]:
     keys: dict[str, Value] = {}
     try:
-        signal = section.late("stopsignal") or parsers.stop_signal(
+        signal = section.variable_text("stopsignal") or parsers.stop_signal(
             section.text("stopsignal", "TERM")
         ).name.removeprefix("SIG")
     except ValueError as error:
-        raise section.refusal("stopsignal", str(error)) from None
+        raise section.error("stopsignal", str(error)) from None
     if signal != "TERM":
         keys["stop.signal"] = signal
-    seconds = section.late("stopwaitsecs") or section.number("stopwaitsecs", _STOP_TIMEOUT)
+    seconds = section.variable_text("stopwaitsecs") or section.number("stopwaitsecs", _STOP_TIMEOUT)
     if seconds != _STOP_TIMEOUT:
         keys["stop.timeout"] = f"{seconds}s"
-    if as_group := section.late("stopasgroup") or section.flag("stopasgroup", False):
+    if as_group := section.variable_text("stopasgroup") or section.flag("stopasgroup", False):
         keys["stop.group"] = as_group
-    if section.late("killasgroup") or not section.flag("killasgroup", True):
+    if section.variable_text("killasgroup") or not section.flag("killasgroup", True):
         section.note("killasgroup", "all that a program has started always ends with it")
     return keys

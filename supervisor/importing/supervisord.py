@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import advice, ini, programs
-from .draft import Draft, Refusal, Table
+from .draft import ConversionError, Draft, Table
 from .ini import Section
 
 _USUAL_PRIORITY = 999
@@ -33,7 +33,7 @@ def convert(path: Path, text: str, draft: Draft) -> None:
     groups = _groups(sections)
     if not any(group.members for group in groups):
         reasons = "".join(f"; {note}" for note in draft.notes if note.startswith("[include]"))
-        raise Refusal(f"it has no [program:NAME] section{reasons}")
+        raise ConversionError(f"it has no [program:NAME] section{reasons}")
     _convert_groups(groups, defaults, draft)
     for section in sections:
         _note_the_rest(section, draft)
@@ -68,11 +68,11 @@ def _groups(sections: list[Section]) -> list[_Group]:
     for section in sections:
         if section.kind == "group":
             members = []
-            for name in filter(None, map(str.strip, section.settled("programs").split(","))):
+            for name in filter(None, map(str.strip, section.resolved_text("programs").split(","))):
                 if member := by_label.get(f"[program:{name}]"):
                     members.append(member)
                 elif f"[fcgi-program:{name}]" not in by_label:
-                    raise section.refusal("programs", f"there is no [program:{name}]")
+                    raise section.error("programs", f"there is no [program:{name}]")
             groups.append(_Group(section, sorted(dict.fromkeys(members), key=_priority)))
     grouped = {member for group in groups for member in group.members}
     groups += [_Group(s, [s]) for s in sections if s.kind == "program" and s not in grouped]

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from supervisord_lite.runtime import Fail
-from supervisord_lite.runtime.agents.failures import verdict
+from supervisord_lite.runtime.agents.failures import classify_error
 
 
 def refusal(status, message="refused", **headers):
@@ -19,7 +19,7 @@ def refusal(status, message="refused", **headers):
 
 
 def ending(error, attempts=1):
-    return asyncio.run(verdict(error, lambda: asyncio.sleep(0, attempts), ()))
+    return asyncio.run(classify_error(error, lambda: asyncio.sleep(0, attempts), ()))
 
 
 @pytest.mark.parametrize(

@@ -82,5 +82,8 @@ def test_an_import_that_needs_a_dependency_is_only_a_warning(make_node):
     config = worker("w", "app:handle", 'depends_on = ["p"]') + puppet("p")
     node = make_node(config, files={"app.py": HANDLER + "open('journal').close()"})
     checked = node.cli("check")
-    assert (checked.returncode, "it may need its depends_on to be running" in checked.stderr) == (0, True)
+    assert (checked.returncode, "it may need its depends_on to be running" in checked.stderr) == (
+        0,
+        True,
+    )
     assert node.start().ask("w/s") == 1

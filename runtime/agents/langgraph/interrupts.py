@@ -17,8 +17,8 @@ _DECISIONS = ("approve", "edit", "reject", "respond")
 
 
 async def resume_values(interrupts: Sequence[Interrupt], tasks: Tasks) -> dict[str, Any]:
-    turn, free = tasks.turn, tasks.turn.transcript.open_calls
-    reviews = {one.id: _under_review(one.value, free) for one in interrupts}
+    turn, unmatched = tasks.turn, tasks.turn.transcript.open_calls
+    reviews = {one.id: _under_review(one.value, unmatched) for one in interrupts}
     asked = {one.id: reviews[one.id] or [_question(one, tasks)] for one in interrupts}
     reviewed = {call.id for calls in reviews.values() for call in calls}
 
@@ -39,11 +39,11 @@ async def resume_values(interrupts: Sequence[Interrupt], tasks: Tasks) -> dict[s
             continue
         values[interrupt.id] = value = answers[first].value
         if value is not False and first not in turn.transcript.calls:
-            await turn.tell(f"answer:{first}", [ToolResult(first, value)])
+            await turn.emit_in_step(f"answer:{first}", [ToolResult(first, value)])
     return values
 
 
-def _under_review(value: Any, free: list[ToolCall]) -> list[ToolCall]:
+def _under_review(value: Any, unmatched: list[ToolCall]) -> list[ToolCall]:
     """Returns the calls that a middleware interrupt asks about, or [] for any other interrupt.
 
     Calls that are matched by name and arguments are removed from `unmatched`, so none matches
@@ -51,13 +51,13 @@ def _under_review(value: Any, free: list[ToolCall]) -> list[ToolCall]:
     """
     match value:
         case {"type": "tool_approval", "tool_call_id": call_id}:
-            return [call for call in free if call.id == call_id]
+            return [call for call in unmatched if call.id == call_id]
         case {"action_requests": actions}:  # these actions have no call ids
             found = []
             for action in actions:
                 wanted = action["name"], plain(action["args"])
-                found += [call for call in free if (call.name, call.arguments) == wanted][:1]
-                free[:] = [call for call in free if call not in found]
+                found += [call for call in unmatched if (call.name, call.arguments) == wanted][:1]
+                unmatched[:] = [call for call in unmatched if call not in found]
             return found if len(found) == len(actions) else []
     return []
 

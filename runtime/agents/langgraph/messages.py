@@ -63,16 +63,16 @@ class Tokens(BaseCallbackHandler):
                 if details["run_id"] not in self._streamed:
                     self._write(reply.message)
                 for source in _sources_in(reply.message):
-                    self._turn.say(source)
+                    self._turn.emit(source)
             if usage := reply.message.usage_metadata:
-                self._turn.say(Usage(usage["input_tokens"], usage["output_tokens"]))
+                self._turn.emit(Usage(usage["input_tokens"], usage["output_tokens"]))
 
     def _write(self, message: BaseMessage) -> None:
         if not isinstance(message.content, str) or message.additional_kwargs:
             for block in message.content_blocks:
                 if block["type"] == "reasoning" and (thought := block.get("reasoning")):
-                    self._turn.say(Reasoning(thought))
-        self._turn.say(str(message.text))
+                    self._turn.emit(Reasoning(thought))
+        self._turn.emit(str(message.text))
 
 
 def _is_shown(details: dict[str, Any]) -> bool:
@@ -122,10 +122,10 @@ def announce(new: list[BaseMessage], output: Any, turn: Turn) -> None:
             answer.tool_call_id = call_id
         # A call that only carries the model's structured output is not shown.
         if not (answer and is_structured):
-            turn.say(ToolCall(call_id, call["name"], plain(call["args"])))
+            turn.emit(ToolCall(call_id, call["name"], plain(call["args"])))
             if answer:
-                turn.say(_result(answer))
-    turn.settle(map(_result, answers.values()))
+                turn.emit(_result(answer))
+    turn.emit_results(map(_result, answers.values()))
 
 
 def _result(message: ToolMessage) -> ToolResult:

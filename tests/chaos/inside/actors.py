@@ -16,7 +16,7 @@ from random import Random
 from supervisord_lite.runtime import Event, Fail
 
 # Only plans need these. The first release lacks them, and runs this module before an upgrade.
-lazy from supervisord_lite.runtime.bells import run_now
+lazy from supervisord_lite.runtime.wakers import run_now
 
 from .notes import append, noise, note
 lazy from .performer import Performer, is_a_pause

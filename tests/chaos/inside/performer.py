@@ -9,8 +9,8 @@ import contextlib
 import time
 
 from supervisord_lite.runtime import AsyncContext, Retry, RunFailed
-from supervisord_lite.runtime.bells import run_now
 from supervisord_lite.runtime.errors import Parked
+from supervisord_lite.runtime.wakers import run_now
 
 from .notes import noise, note
 

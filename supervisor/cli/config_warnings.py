@@ -21,10 +21,10 @@ _SCRIPT_FOLLOWS = re.compile(r"-[a-z]*c|--command")
 _SHELLS = {"sh", "bash", "dash", "ash", "zsh", "su", "runuser", "flock"}
 
 
-def doubts_about(config: Config) -> Iterator[str]:
+def warnings_about(config: Config) -> Iterator[str]:
     for name, program in config.programs.items():
-        for doubt in itertools.chain(_missing(config, program), _meant_for_a_shell(program)):
-            yield f"program.{name}.{doubt}"
+        for warning in itertools.chain(_missing(config, program), _meant_for_a_shell(program)):
+            yield f"program.{name}.{warning}"
         if odd := odd_space("".join(program.command)):
             yield f"program.{name}.command: {odd}"
     for section, services in (("program", config.programs), ("worker", config.workers)):

@@ -94,18 +94,20 @@ def send_later(config: Path, worker: str, session: str | None, body: bytes, **op
 
 def signal(config: Path, worker: str, session: str, name: str, body: bytes, run: str | None) -> str:
     value = value_in(body)
-    return _at(config, worker, session, lambda to: to.signal(name, value, run=run))
+    return _with_session(config, worker, session, lambda to: to.signal(name, value, run=run))
 
 
 def events(
     config: Path, worker: str, session: str, show: Printer, first: int | None, **which: Any
 ) -> None:
     after = None if first is None else first - 1
-    _at(config, worker, session, lambda to: _show_all(to.event_pages(after, **which), show))
+    _with_session(
+        config, worker, session, lambda to: _show_all(to.event_pages(after, **which), show)
+    )
 
 
 def cancel(config: Path, worker: str, session: str, run: str | None) -> bool:
-    return _at(config, worker, session, lambda to: to.cancel(run))
+    return _with_session(config, worker, session, lambda to: to.cancel(run))
 
 
 def run_events(config: Path, run: str, show: Printer, first: int | None) -> None:
@@ -164,7 +166,9 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def _at[T](config: Path, worker: str, session: str, use: Callable[[Address], Awaitable[T]]) -> T:
+def _with_session[T](
+    config: Path, worker: str, session: str, use: Callable[[Address], Awaitable[T]]
+) -> T:
     return with_client(config, lambda client: use(client.session(worker, session)), worker)
 
 

@@ -12,47 +12,47 @@ from collections.abc import Coroutine
 from typing import Any, Protocol
 
 
-class Bell(Protocol):
-    def ring(self) -> None:
+class Waker(Protocol):
+    def wake(self) -> None:
         """Ends the current wait, or the next one if nothing waits yet. Any thread may call it."""
 
     async def wait(self, timeout: float | None = None) -> None: ...
 
 
-class ThreadBell:
+class ThreadWaker:
     def __init__(self) -> None:
         self.thread = threading.get_ident()
-        self._roused = threading.Event()
+        self._unblocked = threading.Event()
 
-    def ring(self) -> None:
-        self.rouse()
+    def wake(self) -> None:
+        self.unblock()
 
     async def wait(self, timeout: float | None = None) -> None:
         self.sleep(timeout)
 
-    def rouse(self) -> None:
-        self._roused.set()
+    def unblock(self) -> None:
+        self._unblocked.set()
 
     def sleep(self, timeout: float | None) -> None:
-        self._roused.wait(timeout)
-        self._roused.clear()
+        self._unblocked.wait(timeout)
+        self._unblocked.clear()
 
 
-class LoopBell:
+class LoopWaker:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self.future: asyncio.Future[None] = self._loop.create_future()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             if threading.get_ident() == self._thread:
-                self._wake()
+                self._resolve_future()
             else:
-                self._loop.call_soon_threadsafe(self._wake)
+                self._loop.call_soon_threadsafe(self._resolve_future)
 
     async def wait(self, timeout: float | None = None) -> None:
-        timer = None if timeout is None else self._loop.call_later(timeout, self._wake)
+        timer = None if timeout is None else self._loop.call_later(timeout, self._resolve_future)
         try:
             await self.future
         finally:
@@ -60,15 +60,15 @@ class LoopBell:
             if timer:
                 timer.cancel()
 
-    def _wake(self) -> None:
+    def _resolve_future(self) -> None:
         if not self.future.done():
             self.future.set_result(None)
 
 
-class Bells(Protocol):
-    def for_thread(self) -> ThreadBell: ...
+class WakerFactory(Protocol):
+    def for_thread(self) -> ThreadWaker: ...
 
-    def for_task(self) -> LoopBell: ...
+    def for_task(self) -> LoopWaker: ...
 
 
 def run_now[T](coroutine: Coroutine[Any, Any, T]) -> T:

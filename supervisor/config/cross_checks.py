@@ -9,7 +9,7 @@ from .schema import Config
 from .spelling import no_such_name
 
 
-def check_links(config: Config) -> None:
+def cross_check(config: Config) -> None:
     settings = config.settings
     if settings.token is False and settings.listen and not settings.listen.is_loopback:
         raise BadKey("supervisor.token", "false is for loopback only; set a token, or remove it")
