@@ -152,10 +152,7 @@ class Attempt:
             self._task = None
 
     def _check_running(self) -> None:
-        """Called between two items of the handler's generator.
-
-        Raises if the generator must stop.
-        """
+        """Raises if the handler's generator must stop. It is called between two items."""
         if self._cancelled:
             # Drop any cancel that is not yet delivered, or it would interrupt the handler's
             # clean-up.

@@ -89,8 +89,7 @@ class Replies:
         with self._decoding, or_exit():
             try:
                 data = os.read(self._fd, _CHUNK)
-            # An event loop and a thread both saw the data, and the other has read it.
-            except BlockingIOError:
+            except BlockingIOError:  # an event loop or another thread has read the data first
                 return
             if not data:
                 kernel.die_now()  # the supervisor is gone

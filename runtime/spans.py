@@ -77,7 +77,7 @@ def of_step(name: str) -> _Span | None:
 
 
 def _is_configured() -> bool:
-    """Many libraries import the API, which does nothing until the application sets a provider."""
+    """Whether the application has set a tracer provider. Many libraries only import the API."""
     return not isinstance(trace.get_tracer_provider(), _NO_PROVIDER)
 
 

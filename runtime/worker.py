@@ -196,5 +196,5 @@ async def _serve_tasks(slots: Slots, handler: Handler) -> None:
                 told_to_quit.set()
 
         loop.add_reader(slots.work.fileno(), take)
-        with or_exit():  # INT cancels this task, and the group would wait for its runs
+        with or_exit():  # exit if INT cancels this task, or the group would wait for its runs
             await told_to_quit.wait()

@@ -107,7 +107,7 @@ class Turn:
         self.ctx.emit(part)
 
     async def emit_in_step(self, name: str, parts: Iterable[str | Part], value: Any = None) -> Any:
-        """Logs events in a step of their own. Returns `value` as of the pass that logged them."""
+        """Logs events in a step of their own. Returns the `value` that the step stored."""
 
         async def work() -> Any:
             for part in parts:

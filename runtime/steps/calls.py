@@ -215,7 +215,7 @@ class Calls:
         parent: Execution | None,
         names: list[str],
     ) -> Step:
-        """Calls the function, and returns its record once that is on disk."""
+        """Calls the function, and returns the step's record once that is on disk."""
         journal, waker = self.journal, driver.new_waker()
         with journal.lock:
             parents_name = parent.name if parent else None

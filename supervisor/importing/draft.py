@@ -53,10 +53,7 @@ class Draft:
         self._notes: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
 
     def add(self, section: str, wanted: str, where: str) -> tuple[str, Table]:
-        """Adds a table, and returns its name and itself.
-
-        The name is `wanted`, if valid and free.
-        """
+        """Adds a table, named `wanted` if that is valid and free. Returns the name and table."""
         base = re.sub(r"^[.-]|^$|[^\w.-]", "_", wanted, flags=re.ASCII)[:_LONGEST_NAME]
         others = (f"{base}-{section}{number or ''}" for number in itertools.count())
         name = next(one for one in itertools.chain([base], others) if one not in self._names)
