@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, NamedTuple
 
 from . import tracing, wire
-from .bells import Bells, LoopBell, ThreadBell, run_now
 from .context import AsyncContext, BaseContext, Context, Pass
 from .errors import Parked, Violation, encodable, failure_in, retry_in, text_of
 from .journal import Journal, Uplink
@@ -20,8 +19,9 @@ from .steps.drivers import Async, Blocking
 from .steps.outcomes import LONGEST_MESSAGE
 from .streaming import Streams, is_async_output, own_loop
 from .values import Codec
+from .wakers import LoopWaker, ThreadWaker, WakerFactory, run_now
 
-# What to change, by how an exception's message begins.
+# Advice to add to an exception's summary, keyed by the start of the exception's message.
 _FIXES = {
     "no running event loop": "in an async handler's __init__, use asyncio.get_event_loop()",
     "Can't patch loop": "import nest_asyncio2 at the top of the handler's module",
@@ -30,47 +30,49 @@ _FIXES = {
 
 class Handler(NamedTuple):
     call: Callable[[Any, Any], Any]
-    decode: Decoder  # its message
+    decode: Decoder  # turns the message's JSON into the handler's argument
     is_async: bool
-    instance: object = None  # of a class, which may be a context manager
+    instance: object = None  # the instance, if the handler is a class; it may be a context manager
 
 
 class Attempt:
-    """`obey` may be called from any thread."""
+    """Runs one pass of the handler. `handle_order` may be called from any thread."""
 
     def __init__(
-        self, start: wire.Start, state: bytes, link: Uplink, bells: Bells, codec: Codec
+        self, start: wire.Start, state: bytes, link: Uplink, wakers: WakerFactory, codec: Codec
     ) -> None:
         self.slot, self.lane = start.slot, start.lane
-        self.state = state  # as it was given, or as `done` left it
-        self.holds_up_the_line = False  # it was cut short, and runs may be lined up behind it
+        self.state = state  # the session's state at the start, or at the end if the run is done
+        # Set if the pass raised or was cancelled while more runs may be queued behind it. The
+        # process then reads no more work until a `Proceed` frame comes.
+        self.must_await_proceed = False
         self._start = start
         self._link = link
-        self._bells = bells
+        self._wakers = wakers
         self._codec = codec
         self._lock = threading.Lock()
-        self._early: list[wire.Order] | None = []  # until it has begun
+        self._early_orders: list[wire.Order] | None = []  # holds orders until the pass begins
         self._cancelled = False
         self._task: asyncio.Task[Any] | None = None
 
-    def obey(self, order: wire.Order) -> None:
+    def handle_order(self, order: wire.Order) -> None:
         with self._lock:
-            if self._early is not None:
-                return self._early.append(order)
+            if self._early_orders is not None:
+                return self._early_orders.append(order)
         if isinstance(order, wire.Cancel):
             self._cancel()
         elif isinstance(order, wire.Credit):
             self._streams.allow(order.events)
         else:
             if isinstance(order, wire.Reply) and not order.counts:
-                self._cancel()  # the Cancel has a pipe of its own, and may be read later
+                self._cancel()  # the Cancel frame comes down another pipe, and may be read later
             self._calls.requests.take(order)
         return None
 
     def run(self, handler: Handler) -> None:
         current = self._begin()
         try:
-            run_now(self._streams.hold(ThreadBell))
+            run_now(self._streams.wait_for_credit(ThreadWaker))
             output = self._call(handler, ctx := Context(current))
             if isinstance(output, Iterator):
                 output = self._streams.drain(output, self._journal.emit, self._check_running)
@@ -105,17 +107,17 @@ class Attempt:
         self._calls = Calls(journal, start.traceparent)
         self._calls.enter()
         with self._lock:
-            early, self._early = self._early or [], None
+            early, self._early_orders = self._early_orders or [], None
         for order in early:
-            self.obey(order)
-        blocking = Blocking(self._streams, self._bells)
+            self.handle_order(order)
+        blocking = Blocking(self._streams, self._wakers)
         return Pass(self._calls, blocking, start.session, start.run, start.attempt)
 
     async def _in_a_task(self, current: Pass, call: Callable[[], Any]) -> wire.Ending:
-        current.driver = driver = Async(self._streams, self._bells, self._calls)
+        current.driver = driver = Async(self._streams, self._wakers, self._calls)
         self._calls.requests.on_park = driver.unwind
         try:
-            await self._streams.hold(LoopBell)
+            await self._streams.wait_for_credit(LoopWaker)
             ending = self._returned(current, await self._resolve(call()))
         except BaseException as error:
             ending = self._raised(error)
@@ -150,10 +152,11 @@ class Attempt:
             self._task = None
 
     def _check_running(self) -> None:
-        """Stops the handler's generator between two items."""
+        """Raises if the handler's generator must stop. It is called between two items."""
         if self._cancelled:
-            # A cancel that is on its way must not cut the clean-up short.
-            self._task, self._calls.owes_a_cancel = None, False
+            # Drop any cancel that is not yet delivered, or it would interrupt the handler's
+            # clean-up.
+            self._task, self._calls.cancel_is_pending = None, False
             raise asyncio.CancelledError
         if self._journal.is_parked:
             raise Parked
@@ -162,7 +165,7 @@ class Attempt:
         if self._cancelled:
             return
         self._cancelled, task = True, self._task
-        self._calls.owes_a_cancel = task is None
+        self._calls.cancel_is_pending = task is None
         self._streams.lift_limit()
         if task:
             task.get_loop().call_soon_threadsafe(self._cancel_task)
@@ -183,7 +186,7 @@ class Attempt:
 
     def _raised(self, error: BaseException) -> wire.Ending:
         if self._link.forked:
-            raise error  # this is the handler's own child, on its way out
+            raise error  # this process was forked by the handler, so let it exit
         if ending := self._forced_ending():
             return ending
         if failure := failure_in(error):
@@ -193,7 +196,7 @@ class Attempt:
         return wire.Raised(self.slot, *describe(error))
 
     def _forced_ending(self) -> wire.Ending | None:
-        """How the pass ends, whatever the handler has made of it."""
+        """Returns the ending that overrides whatever the handler returned or raised, if any."""
         if self._cancelled:
             return wire.Stopped(self.slot)
         if self._calls.violation:
@@ -207,7 +210,7 @@ class Attempt:
         return wire.Failed(self.slot, reason, text_of(failure)[:LONGEST_MESSAGE])
 
     def _end(self, ending: wire.Ending) -> None:
-        self.holds_up_the_line = self._start.has_line and isinstance(ending, wire.CutShort)
+        self.must_await_proceed = self._start.has_line and isinstance(ending, wire.CutShort)
         if self._span:
             self._span.end(ending)
         self._serving.is_over = True
@@ -220,7 +223,7 @@ class Attempt:
 
 
 def describe(error: BaseException) -> tuple[str, str]:
-    """One line and the traceback, each of a size that is fit to keep."""
+    """Returns a one-line summary and the traceback, both truncated for storage."""
     kind, text = type(error).__name__, text_of(error).partition("\n")[0]
     summary = f"{kind}: {text}" if text else kind
     summary += next((f"; {fix}" for sign, fix in _FIXES.items() if text.startswith(sign)), "")

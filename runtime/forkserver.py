@@ -1,12 +1,12 @@
 """The process from which workers are forked. It has the runtime loaded, and none of your code.
 
-A request is one byte on a socket, with descriptors attached. The first of them is a socket for that
-child alone. On it the server reports the child's pid and later its exit status, and the child reads
-which function to call with the other descriptors.
+A request is one byte on a socket, with descriptors attached. The first descriptor is a socket for
+that child alone. On it the server reports the child's pid and later its exit status, and the child
+reads which function to call. The other descriptors are passed to that function.
 
-A child leaves the server's loop and ends as a script does, so it inherits nothing from
-multiprocessing, and its handler is free to use that. A child may also import more and then serve
-forks itself (template.py).
+A child leaves the server's loop and exits as a script does. It inherits no state from
+multiprocessing, so its handler is free to use that package. A child may also import more modules
+and then become a forkserver itself (template.py).
 """
 
 import contextlib
@@ -24,7 +24,8 @@ from .standard_streams import open_missing_streams
 NUMBER = struct.Struct("q")  # a pid, the negated errno of a failed fork, or an exit status
 
 _MOST_DESCRIPTORS = 16
-# A service manager may signal every process, and the workers' exit statuses come from here.
+# The server must survive these, since a service manager may signal every process and only the
+# server can report the workers' exit statuses.
 _CAUGHT = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
@@ -36,8 +37,8 @@ def main(requests: int) -> None:
 
 
 def serve(requests: int) -> None:
-    """Returns only in a child, once the function that it was to call has returned."""
-    gc.freeze()  # a collection in a child would touch, and so copy, every page
+    """Serves fork requests. Returns only in a child, after the requested function has returned."""
+    gc.freeze()  # a garbage collection in a child would touch, and so copy, every page
     handlers = {number: signal.getsignal(number) for number in _CAUGHT}
     with socket.socket(fileno=requests) as supervisor:
         fds = _serve(supervisor)
@@ -48,19 +49,20 @@ def serve(requests: int) -> None:
     for number, handler in handlers.items():
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
     os.setsid()
-    with os.fdopen(fds[0], "rb") as line:
-        call = line.read()
-    if call:  # there is none if the supervisor has given up on this child
+    with os.fdopen(fds[0], "rb") as child_socket:
+        call = child_socket.read()
+    if call:  # empty if the supervisor has given up on this child
         function, arguments = pickle.loads(call)
         function(*arguments, *fds[1:])
 
 
 def _serve(supervisor: socket.socket) -> list[int]:
-    """Returns in each child, with its descriptors.
+    """Forks for each request, and returns in the child with the request's descriptors.
 
-    It returns none once the supervisor has stopped asking and all the children have ended.
+    In the server, it returns an empty list once the supervisor has closed the socket and all the
+    children have ended.
     """
-    lines: dict[int, int] = {}  # by pid
+    child_sockets: dict[int, int] = {}  # by pid
     wakeups, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -69,16 +71,16 @@ def _serve(supervisor: socket.socket) -> list[int]:
     waiting = select.poll()
     for source in (wakeups, supervisor):
         waiting.register(source, select.POLLIN)
-    is_asked = True
-    while is_asked or lines:
+    accepts_requests = True
+    while accepts_requests or child_sockets:
         if wakeups in dict(waiting.poll()):
             os.read(wakeups, 4096)
-            _report_exits(lines)
+            _report_exits(child_sockets)
             continue
         request, fds, *_ = socket.recv_fds(supervisor, 1, _MOST_DESCRIPTORS)
         if not request:
             waiting.unregister(supervisor)
-            is_asked = False
+            accepts_requests = False
             continue
         try:
             pid = os.fork()
@@ -86,30 +88,30 @@ def _serve(supervisor: socket.socket) -> list[int]:
             pid = -(error.errno or 1)
         if not pid:
             signal.set_wakeup_fd(-1)
-            for fd in (wakeups, wake, *lines.values()):
+            for fd in (wakeups, wake, *child_sockets.values()):
                 os.close(fd)
             return fds
         _report(fds[0], pid)
         if pid > 0:
-            lines[pid] = fds.pop(0)
+            child_sockets[pid] = fds.pop(0)
         for fd in fds:
             os.close(fd)
     return []
 
 
-def _report_exits(lines: dict[int, int]) -> None:
-    while lines and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-        _report(line := lines.pop(ended[0]), os.waitstatus_to_exitcode(ended[1]))
-        os.close(line)
+def _report_exits(child_sockets: dict[int, int]) -> None:
+    while child_sockets and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        _report(child_socket := child_sockets.pop(ended[0]), os.waitstatus_to_exitcode(ended[1]))
+        os.close(child_socket)
 
 
-def _report(line: int, number: int) -> None:
+def _report(child_socket: int, number: int) -> None:
     with contextlib.suppress(ConnectionError):
-        os.write(line, NUMBER.pack(number))
+        os.write(child_socket, NUMBER.pack(number))
 
 
 def _reset_signals() -> None:
-    """What an application had blocked or ignored would be so in every worker."""
+    """Resets blocked and ignored signals, which every worker would inherit from an application."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in set(signal.Signals) - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python ignores these
         if signal.getsignal(number) not in (signal.SIG_DFL, None):

@@ -1,8 +1,9 @@
-"""The pipe on which the supervisor answers steps and waits. Whoever waits for an answer reads it.
+"""Reads the pipe on which the supervisor replies to steps and waits.
 
-A thread that only passed the answers on would double the time of a quick step. So an event loop
-reads the pipe itself. Of the threads that wait, one is the *reader*: it blocks on the pipe, and
-rings the bells of the others. When its own bell rings, it hands the job to one of them.
+A dedicated reader thread would double the time of a quick step, so whoever waits for a reply reads
+the pipe. An event loop watches the pipe itself. Threads use the leader/followers pattern: one
+waiting thread is the *reader*, which blocks on the pipe and wakes the others as their replies come.
+When its own wait ends, another waiting thread takes over.
 """
 
 import asyncio
@@ -17,14 +18,14 @@ from contextvars import Context
 from weakref import WeakSet
 
 from . import kernel, wire
-from .bells import LoopBell, ThreadBell
 from .exiting import or_exit
+from .wakers import LoopWaker, ThreadWaker
 
 _CHUNK = 2**16
 
 
 class Replies:
-    """It makes the bells that steps and waits wait on."""
+    """A `WakerFactory` whose wakers read the reply pipe while they wait."""
 
     def __init__(self, fd: int, pass_on: Callable[[wire.Order], None]) -> None:
         self._fd = fd
@@ -32,46 +33,47 @@ class Replies:
         self._decoder = wire.Decoder()
         self._decoding = threading.Lock()
         self._loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
-        self._lock = threading.Lock()  # for the next two
-        self._reader: _ReadingBell | None = None
-        self._waiting: set[_ReadingBell] = set()
+        self._lock = threading.Lock()  # guards `_reader` and `_waiting`
+        self._reader: _ReadingWaker | None = None
+        self._waiting: set[_ReadingWaker] = set()
         self._interrupted, self._interrupt = os.pipe()  # to get the reader out of `select`
         for end in (fd, self._interrupted, self._interrupt):
             os.set_blocking(end, False)
 
-    def for_thread(self) -> ThreadBell:
-        return _ReadingBell(self)
+    def for_thread(self) -> ThreadWaker:
+        return _ReadingWaker(self)
 
-    def for_task(self) -> LoopBell:
+    def for_task(self) -> LoopWaker:
         if (loop := asyncio.get_running_loop()) not in self._loops:
             self._loops.add(loop)
-            Context().run(loop.add_reader, self._fd, self._read)  # this run's must not be kept
-        return LoopBell()
+            # Use an empty context, or the loop would keep this run's context alive.
+            Context().run(loop.add_reader, self._fd, self._read)
+        return LoopWaker()
 
-    def block(self, bell: _ReadingBell, timeout: float | None) -> None:
-        """Returns when the bell has rung, or the time is up."""
+    def block(self, waker: _ReadingWaker, timeout: float | None) -> None:
+        """Blocks until the waker is woken or the timeout has passed."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         try:
-            while not bell.has_rung and (left := deadline - time.monotonic()) > 0:
+            while not waker.was_woken and (left := deadline - time.monotonic()) > 0:
                 with self._lock:
-                    self._reader = self._reader or bell
-                    self._waiting.add(bell)
-                if self._reader is not bell:
-                    bell.sleep(None if timeout is None else left)
-                elif not bell.has_rung:
+                    self._reader = self._reader or waker
+                    self._waiting.add(waker)
+                if self._reader is not waker:
+                    waker.sleep(None if timeout is None else left)
+                elif not waker.was_woken:
                     self._await_pipe(None if timeout is None else left)
         finally:
             with self._lock:
-                self._waiting.discard(bell)
-                if self._reader in (bell, None):
+                self._waiting.discard(waker)
+                if self._reader in (waker, None):
                     self._reader = None
-                    if heir := next(iter(self._waiting), None):
-                        heir.rouse()
+                    if successor := next(iter(self._waiting), None):
+                        successor.unblock()
 
-    def rouse(self, bell: _ReadingBell) -> None:
-        if self._reader is not bell:
-            bell.rouse()
-        elif bell.thread != threading.get_ident():
+    def unblock(self, waker: _ReadingWaker) -> None:
+        if self._reader is not waker:
+            waker.unblock()
+        elif waker.thread != threading.get_ident():
             with contextlib.suppress(BlockingIOError):
                 os.write(self._interrupt, b".")
 
@@ -83,11 +85,11 @@ class Replies:
             self._read()
 
     def _read(self) -> None:
-        # If a signal handler raises here, there is no telling which answers were lost.
+        # If a signal handler raises here, replies may have been lost, so the process exits.
         with self._decoding, or_exit():
             try:
                 data = os.read(self._fd, _CHUNK)
-            except BlockingIOError:  # a loop and a thread may both have seen it coming
+            except BlockingIOError:  # an event loop or another thread has read the data first
                 return
             if not data:
                 kernel.die_now()  # the supervisor is gone
@@ -96,16 +98,16 @@ class Replies:
                 self._pass_on(frame)
 
 
-class _ReadingBell(ThreadBell):
+class _ReadingWaker(ThreadWaker):
     def __init__(self, replies: Replies) -> None:
         super().__init__()
-        self.has_rung = False
+        self.was_woken = False
         self._replies = replies
 
-    def ring(self) -> None:
-        self.has_rung = True
-        self._replies.rouse(self)
+    def wake(self) -> None:
+        self.was_woken = True
+        self._replies.unblock(self)
 
     async def wait(self, timeout: float | None = None) -> None:
         self._replies.block(self, timeout)
-        self.has_rung = False
+        self.was_woken = False

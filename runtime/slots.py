@@ -1,7 +1,7 @@
 """The attempts in a worker process, each in a numbered slot."""
 
 import threading
-from _thread import allocate_lock  # by name, since gevent replaces the module's
+from _thread import allocate_lock  # imported by name, since gevent patches the module
 
 from . import wire
 from .attempt import Attempt, Handler
@@ -14,9 +14,12 @@ from .work_queue import WorkQueue
 
 
 class Slots:
-    """Takes attempts in, and passes them the supervisor's orders, even ones that arrive first."""
+    """Takes attempts from the work queue, and routes the supervisor's orders to them.
 
-    baseline: Baseline  # once the handler has loaded
+    An order that arrives before its attempt is kept until the attempt is taken.
+    """
+
+    baseline: Baseline  # set once the handler has loaded
 
     def __init__(self, work: WorkQueue, link: Uplink, replies: int, codec: Codec) -> None:
         self.work = work
@@ -25,16 +28,18 @@ class Slots:
         self._codec = codec
         self._lock = threading.Lock()
         self._active: dict[int, Attempt] = {}
-        self._early: dict[int, list[wire.Order]] = {}
+        self._early_orders: dict[int, list[wire.Order]] = {}
         self._slot = 0
         self._latest: Attempt | None = None
-        self._held_up = allocate_lock()  # it is released for each Proceed
-        self._held_up.acquire()
+        self._may_proceed = (
+            allocate_lock()
+        )  # used as a semaphore, which each Proceed frame releases
+        self._may_proceed.acquire()
 
     def take(self) -> Attempt | None:
-        """Waits for the next. None means that the process is to quit."""
-        if self._latest and self._latest.holds_up_the_line:
-            self._held_up.acquire()
+        """Waits for the next attempt. Returns None if the process is to quit."""
+        if self._latest and self._latest.must_await_proceed:
+            self._may_proceed.acquire()
         start = wire.decode(self.work.get())
         if not isinstance(start, wire.Start):
             return None
@@ -43,24 +48,24 @@ class Slots:
         with self._lock:
             self._slot = start.slot
             self._active[start.slot] = attempt
-            for frame in self._early.pop(start.slot, ()):
+            for frame in self._early_orders.pop(start.slot, ()):
                 self._pass_on(frame)
         return attempt
 
     def run(self, attempt: Attempt, handler: Handler) -> None:
         with or_exit():
-            context = self.baseline.context()  # in a variable, where stacks.py finds it
+            context = self.baseline.context()  # stacks.py finds the context in this local variable
             context.run(attempt.run, handler)
             self._vacate(attempt)
 
     async def run_async(self, attempt: Attempt, handler: Handler) -> None:
-        """Its task must have a context from the baseline."""
+        """Runs an async attempt. The calling task must have a context from `baseline.context()`."""
         with or_exit():
             await attempt.run_async(handler)
             self._vacate(attempt)
 
     def proceed(self) -> None:
-        self._held_up.release()
+        self._may_proceed.release()
 
     def pass_on(self, frame: wire.Order) -> None:
         with self._lock:
@@ -68,9 +73,9 @@ class Slots:
 
     def _pass_on(self, frame: wire.Order) -> None:
         if frame.slot > self._slot:
-            self._early.setdefault(frame.slot, []).append(frame)
+            self._early_orders.setdefault(frame.slot, []).append(frame)
         elif attempt := self._active.get(frame.slot):
-            attempt.obey(frame)
+            attempt.handle_order(frame)
 
     def _vacate(self, attempt: Attempt) -> None:
         with self._lock:

@@ -1,6 +1,6 @@
-"""What a turn has told its client so far, in no framework's terms.
+"""The text, tool calls and results that a turn has sent to its client, for any framework.
 
-It is built from the results of steps, so it is the same in every pass.
+The transcript is built from the results of steps, so it is the same in every pass.
 """
 
 from msgspec import Struct
@@ -12,8 +12,8 @@ CANCELLED = "The user cancelled this call before it gave a result."
 _LONGEST_ID = 180  # an id is also the name of a signal
 
 
-class Said(Struct, omit_defaults=True):
-    """By one step."""
+class Emitted(Struct, omit_defaults=True):
+    """What one step has sent to the client."""
 
     text: str = ""
     calls: list[ToolCall] = []
@@ -22,21 +22,21 @@ class Said(Struct, omit_defaults=True):
 
 class Transcript:
     def __init__(self) -> None:
-        self.steps: dict[str, Said] = {}
+        self.steps: dict[str, Emitted] = {}
         self.calls: dict[str, ToolCall] = {}
         self.results: dict[str, ToolResult] = {}
         self.taken_ids: set[str] = set()
 
-    def add(self, steps: dict[str, Said]) -> None:
+    def add(self, steps: dict[str, Emitted]) -> None:
         self.steps |= steps
-        for said in steps.values():
-            self.calls |= {call.id: call for call in said.calls}
-            self.results |= {result.id: result for result in said.results}
+        for emitted in steps.values():
+            self.calls |= {call.id: call for call in emitted.calls}
+            self.results |= {result.id: result for result in emitted.results}
         self.taken_ids.update(self.calls)
 
     @property
     def texts(self) -> list[str]:
-        return [said.text for said in self.steps.values() if said.text]
+        return [emitted.text for emitted in self.steps.values() if emitted.text]
 
     @property
     def open_calls(self) -> list[ToolCall]:
@@ -46,7 +46,10 @@ class Transcript:
         return call_id in self.calls and call_id not in self.results
 
     def unique_id(self, given: str | None) -> str:
-        """The model's id for a call, or another if it won't do. Some models use one for all."""
+        """Returns the model's id for a call, or a new id if that is invalid or already taken.
+
+        Some models give every call the same id.
+        """
         fits = given and len(given) <= _LONGEST_ID and given.isprintable() and "/" not in given
         found = stem = given if given and fits else "call"
         count = len(self.taken_ids)
@@ -56,14 +59,17 @@ class Transcript:
         return found
 
     def messages(self) -> list[Message]:
-        """Of a turn that ends here. Every call gets a result, or models would refuse them."""
+        """Returns the turn as chat messages, as if it ended now.
+
+        A call that is still open gets a "cancelled" result, since models refuse a call without one.
+        """
         found: list[Message] = []
-        for said in self.steps.values():
-            calls = [call_of(call.id, call.name, call.arguments) for call in said.calls]
-            if said.text or calls:
-                reply = {"role": "assistant", "content": said.text}
+        for emitted in self.steps.values():
+            calls = [call_of(call.id, call.name, call.arguments) for call in emitted.calls]
+            if emitted.text or calls:
+                reply = {"role": "assistant", "content": emitted.text}
                 found.append(reply | {"tool_calls": calls} if calls else reply)
-            for call in said.calls:
+            for call in emitted.calls:
                 result = self.results.get(call.id)
                 found.append(result_of(call.id, as_text(result.output) if result else CANCELLED))
         return found

@@ -8,17 +8,17 @@ import msgspec
 from ..errors import Violation
 from .requests import AnyMessage, Content, Item, Request, UiPart
 
-#: As OpenAI's chat completions have them, which most model servers take.
+#: A message in the form of OpenAI's chat completions, which most model servers accept.
 type Message = dict[str, Any]
 
 DENIED = "The user did not approve this call."
 
 
 def messages(message: Any) -> list[Message]:
-    """The conversation in a chat format's request, in a list of messages, or in a plain string.
+    """Returns the conversation in a chat request of any format, a list of messages, or a string.
 
-    Each has a `role` of system, user, assistant or tool. Its `content` is a string, unless it has
-    images or files. Anything else fails the run with `bad_message`.
+    Each message has a `role` of system, user, assistant or tool. Its `content` is a string, unless
+    it has images or files. Any other input fails the run with `bad_message`.
     """
     if isinstance(message, str):
         return [{"role": "user", "content": message}]
@@ -41,19 +41,20 @@ def messages(message: Any) -> list[Message]:
 
 
 def as_text(value: Any) -> str:
-    """A string as it is, and any other value as its JSON."""
+    """Returns a string unchanged, and any other value as JSON."""
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 def _from_completions(message: AnyMessage) -> Message:
     content = message.content
-    said = _said(message.role, [_text(content)] if isinstance(content, str) else content or [])
+    parts = [_text(content)] if isinstance(content, str) else content or []
+    converted = _message(message.role, parts)
     others = ("name", "tool_calls", "tool_call_id")
-    return said | {name: value for name in others if (value := getattr(message, name))}
+    return converted | {name: value for name in others if (value := getattr(message, name))}
 
 
 def _from_ui(role: str, parts: list[UiPart]) -> Iterator[Message]:
-    """One of its messages holds a whole answer, with every call and result that led to it."""
+    """Converts one AI SDK message, which holds a whole answer with all its calls and results."""
     content: list[Message] = []
     calls: list[UiPart] = []
     for part in [*parts, UiPart("step-start")]:
@@ -71,7 +72,7 @@ def _from_ui(role: str, parts: list[UiPart]) -> Iterator[Message]:
 
 def _turn(role: str, content: list[Message], calls: list[UiPart]) -> Iterator[Message]:
     made = [call_of(call.tool_call_id, call.tool, call.input or {}) for call in calls]
-    yield _said(role, content) | ({"tool_calls": made} if made else {})
+    yield _message(role, content) | ({"tool_calls": made} if made else {})
     yield from (result_of(call.tool_call_id, _ui_output(call)) for call in calls)
 
 
@@ -94,19 +95,19 @@ def _from_input(items: str | list[Item]) -> list[Message]:
         if item.type == "message":
             content = item.content or ""
             parts = [_text(content)] if isinstance(content, str) else map(_from_content, content)
-            found.append(_said(item.role, parts))
+            found.append(_message(item.role, parts))
         elif item.type == "function_call_output":
             output = item.output or ""
             parts = [_text(output)] if isinstance(output, str) else map(_from_content, output)
-            found.append(_said("tool", parts) | {"tool_call_id": item.call_id})
+            found.append(_message("tool", parts) | {"tool_call_id": item.call_id})
         elif item.type != "reasoning":
             if not found or found[-1]["role"] != "assistant":
-                found.append(_said("assistant", []))
+                found.append(_message("assistant", []))
             call_id = item.call_id or item.id or ""
             found[-1].setdefault("tool_calls", []).append(
                 call_of(call_id, item.name, item.arguments)
             )
-            if item.type == "mcp_call":  # the server has made it, so it holds its own result
+            if item.type == "mcp_call":  # the server made this call, so the item has the result too
                 error = item.error.get("content") if isinstance(item.error, dict) else item.error
                 found.append(result_of(call_id, error or item.output or ""))
     return found
@@ -120,7 +121,7 @@ def _from_content(part: Content) -> Message:
     return _text(part.text or part.refusal)
 
 
-def _said(role: str, parts: Iterable[Message]) -> Message:
+def _message(role: str, parts: Iterable[Message]) -> Message:
     content = list(parts)
     is_text = all(part.get("type") == "text" for part in content)
     return {

@@ -1,7 +1,7 @@
-"""What a step or a wait comes to, made from its record.
+"""Converts the results and errors of steps and waits to and from their stored records.
 
-A call that has just finished goes through its record too, so it gives the same with or without a
-crash in between.
+Even a call that has just finished gets its result by decoding its record, so the handler sees the
+same value with or without a crash in between.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ..errors import Fail, RunFailed, Violation, error_of, final, text_of
+from ..errors import Fail, RunFailed, Violation, error_of, mark_permanent, text_of
 from ..models import result_decoder
 from ..values import Codec, decode_json
 from ..wire import Kind, Status, Step
@@ -33,7 +33,7 @@ def result_of_wait(record: Step) -> Any:
     data = decode_json(record.result or b"null")
     if record.status != "done" and record.kind == "signal":
         problem = f"no signal {record.name!r} came in time"
-        raise final(TimeoutError(problem), "timeout", problem)
+        raise mark_permanent(TimeoutError(problem), "timeout", problem)
     if record.status != "done":
         raise _failed_run(record, record.status, data)
     if record.kind == "map_all":
@@ -45,14 +45,17 @@ def result_of_wait(record: Step) -> Any:
 
 
 def out_of_time(kind: Kind) -> tuple[Status, bytes]:
-    """What to record of a wait whose time is up."""
+    """Returns the status and result to store for a wait whose time is up."""
     if kind == "sleep":
         return "done", b"null"
     return "failed", b'{"reason":"timeout","message":"no signal came in time"}'
 
 
 def answered(kind: Kind, answers: Sequence[tuple[str, bytes]]) -> tuple[Status, bytes]:
-    """What to record of an ask or a map, given the name and data of each run's terminal event."""
+    """Returns the status and result to store for an ask or a map.
+
+    `answers` has the name and data of each asked run's terminal event.
+    """
     if kind == "map_all":
         tagged = [
             {"status": status, "result" if status == "done" else "error": msgspec.Raw(data)}
@@ -67,7 +70,7 @@ def answered(kind: Kind, answers: Sequence[tuple[str, bytes]]) -> tuple[Status, 
 
 
 def stored_failure(failure: Fail, codec: Codec) -> bytes:
-    """With its class's name, and its attributes if they are JSON values."""
+    """Encodes a `Fail`, with its class's name, and its attributes if they are JSON values."""
     error = {"reason": "fail", "message": text_of(failure)[:LONGEST_MESSAGE]}
     if type(failure) is not Fail:
         error["type"] = _name_of(type(failure))
@@ -78,7 +81,10 @@ def stored_failure(failure: Fail, codec: Codec) -> bytes:
 
 
 def _rebuilt(error: dict[str, Any]) -> Fail:
-    """Nothing is imported or called: the class must be loaded already, or a plain Fail is made."""
+    """Rebuilds a stored `Fail`, without importing anything or calling its constructor.
+
+    If its class is not already loaded, the result is a plain `Fail`.
+    """
     kind = next((one for one in _subclasses(Fail) if _name_of(one) == error.get("type")), Fail)
     failure = Fail.__new__(kind, error["message"])
     vars(failure).update(error.get("attributes", {}))
@@ -88,7 +94,7 @@ def _rebuilt(error: dict[str, Any]) -> Fail:
 def _failed_run(record: Step, status: str, data: dict[str, str]) -> RunFailed:
     error = error_of(status, data)
     cause = f"{record.name!r} asked for run {error.run}, which ended as {status}: {error.message}"
-    return final(error, error.reason, cause[-LONGEST_MESSAGE:])
+    return mark_permanent(error, error.reason, cause[-LONGEST_MESSAGE:])
 
 
 def _subclasses(kind: type[Fail]) -> Iterator[type[Fail]]:

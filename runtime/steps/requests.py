@@ -1,83 +1,84 @@
-"""What a pass awaits from the supervisor, and how it comes to be parked.
+"""Tracks the replies that a pass awaits from the supervisor, and decides when the pass parks.
 
-A call is *busy* until it returns, except while it waits for a timer, a signal or another run. When
-some call waits and none is busy, the supervisor is told that the pass is idle. It answers with
-`Park` when it wants the place. One of the waiting calls then looks whether all the handler's other
-branches wait too, and looks again now and then until they do. If so the pass is parked, and each of
-its waits raises `Parked`.
+A call of a step or a wait is *busy* until it returns, except while it waits for a timer, a signal
+or another run. When some call waits and none is busy, the pass sends `Idle` to the supervisor,
+which answers with `Park` when it wants the process for other work. One of the waiting calls then
+polls until all the handler's other tasks and threads are waiting too (branches.py). At that point
+the pass is parked, and each of its waits raises `Parked`.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
 
 from .. import wire
-from ..bells import Bell
 from ..errors import Parked
 from ..journal import Journal
+from ..wakers import Waker
 
-_FIRST_LOOK, _LAST_LOOK = 0.002, 0.25  # seconds between two looks at the branches
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25  # seconds between checks of the branches
 
-#: Given the bells of the calls that wait, it says whether all other branches wait too.
-type AllWait = Callable[[Collection[Bell]], Awaitable[bool]]
+#: Given the wakers of the waiting calls, returns whether all other branches are waiting too.
+type AllWait = Callable[[Collection[Waker]], Awaitable[bool]]
 
 
 class _Request:
-    __slots__ = ("bell", "reply")
+    __slots__ = ("reply", "waker")
 
-    def __init__(self, bell: Bell) -> None:
-        self.bell = bell
+    def __init__(self, waker: Waker) -> None:
+        self.waker = waker
         self.reply: wire.Reply | None = None
 
 
 class Requests:
-    """`take` and `wake_all` may be called from any thread."""
+    """The outstanding requests of one pass. `take` and `wake_all` may be called from any thread."""
 
     def __init__(self, journal: Journal) -> None:
-        self.parked_for: list[str] = []  # the names of the waits that it was parked in
+        # The names of the waits that were open when the pass parked.
+        self.parked_for: list[str] = []
         self.is_cancelled = False
         self.on_park: Callable[[], None] = lambda: None
         self._journal = journal
         self._pending: dict[str, _Request] = {}
         self._waits: dict[str, _Request] = {}
         self._busy = 0
-        self._changes = 0  # of that number
+        self._changes = 0  # counts the changes to `_busy`
         self._may_park = False
 
     @property
     def is_alone(self) -> bool:
-        """Whether the call that asks is the only one."""
+        """Whether the calling step is the pass's only open call."""
         return self._busy == 1 and not self._waits
 
     def take(self, frame: wire.Reply | wire.Park) -> None:
         self._may_park = type(frame) is wire.Park
         if isinstance(frame, wire.Park):
             for request in list(self._waits.values())[:1]:
-                request.bell.ring()
+                request.waker.wake()
         elif found := self._pending.get(frame.name):
             found.reply = frame
-            found.bell.ring()
+            found.waker.wake()
 
     def wake_all(self) -> None:
         for request in list(self._pending.values()):
-            request.bell.ring()
+            request.waker.wake()
 
     def check(self) -> None:
-        """Raises if no call can go on."""
+        """Raises if the pass is parked or has ended."""
         if self._journal.is_parked:
             raise Parked
         self._journal.check_open()
 
     def count_busy(self, change: int) -> None:
-        """Call it with the journal's lock."""
+        """Adjusts the number of busy calls, and reports `Idle`. Call it with the journal's lock."""
         self._busy += change
         self._changes += 1
         self._may_park = False
         if self._waits and not self._busy and self._journal.is_open:
             self._journal.report(wire.Idle(self._journal.slot))
 
-    def send(self, bell: Bell, name: str, frame: wire.Recall | wire.Record | wire.Wait) -> None:
-        """Call it with the journal's lock, and then await `reply` or `end_of_wait`."""
-        self._pending[name] = _Request(bell)
+    def send(self, waker: Waker, name: str, frame: wire.Recall | wire.Record | wire.Wait) -> None:
+        """Sends a request. Call it with the journal's lock, then await `reply` or `end_of_wait`."""
+        self._pending[name] = _Request(waker)
         self._journal.report(frame)
 
     async def reply(self, name: str) -> wire.Step | None:
@@ -86,13 +87,13 @@ class Requests:
             while request.reply is None:
                 if not self._journal.is_open:
                     raise asyncio.CancelledError
-                await request.bell.wait()
+                await request.waker.wait()
         finally:
             del self._pending[name]
         return _step_in(request.reply)
 
     async def end_of_wait(self, name: str, all_wait: AllWait) -> wire.Step | None:
-        request, journal, pause = self._pending[name], self._journal, _FIRST_LOOK
+        request, journal, pause = self._pending[name], self._journal, _SHORTEST_PAUSE
         with journal.lock:
             self._waits[name] = request
             self.count_busy(-1)
@@ -103,8 +104,8 @@ class Requests:
                 if self._may_park:
                     await self._park_if(all_wait)
                 self.check()
-                await request.bell.wait(pause if self._may_park else None)
-                pause = min(pause * 2, _LAST_LOOK)
+                await request.waker.wait(pause if self._may_park else None)
+                pause = min(pause * 2, _LONGEST_PAUSE)
         finally:
             with journal.lock:
                 del self._pending[name], self._waits[name]
@@ -115,7 +116,7 @@ class Requests:
         journal = self._journal
         with journal.lock:
             changes, waits = self._changes, list(self._waits.values())
-        if not await all_wait([request.bell for request in waits]):
+        if not await all_wait([request.waker for request in waits]):
             return
         with journal.lock:
             has_moved = self._changes != changes or any(request.reply for request in waits)

@@ -1,4 +1,4 @@
-"""Stands where the supervisor would: starts each pass of a run, answers it, and cuts it off."""
+"""A fake supervisor: starts each pass of a run, answers its frames, and injects faults."""
 
 import asyncio
 import threading
@@ -8,19 +8,21 @@ from typing import Any, NoReturn
 
 from .. import loading, wire
 from ..attempt import Attempt, Handler
-from ..bells import LoopBell, ThreadBell
 from ..errors import Violation
 from ..events import DONE, FAILED
 from ..values import Codec, decode_json
+from ..wakers import LoopWaker, ThreadWaker
 from .record import HandlerRaised, Record
 from .waits import Waits
 
-_PATIENCE = 0.25  # seconds, after which a pass that can't park has its waits ended in place
+_PARK_TIMEOUT = (
+    0.25  # seconds; if a pass can't park by then, its waits are ended without parking it
+)
 
 
 @dataclass
 class Faults:
-    """Each is a number of events or a step's name, until it has happened."""
+    """When to inject each fault: an event count or a step's name. None once it has happened."""
 
     crash_after: int | str | None
     crash_in: str | None
@@ -41,7 +43,10 @@ class Run:
         self._record, self._waits, self._faults = record, waits, faults
 
     def finish(self, max_wakes: int) -> None:
-        """Raises HandlerRaised."""
+        """Runs passes until the run ends or stays parked.
+
+        Raises HandlerRaised if the handler does.
+        """
         outcome, wakes = self._record.outcome, 0
         outcome.attempts = 1
         while True:
@@ -78,7 +83,10 @@ class Run:
         outcome.status, outcome.reason, outcome.message = FAILED, reason, message
 
     def _one_pass(self) -> wire.Ending | None:
-        """None if it crashed. A class is built again for each, as in another process."""
+        """Runs one pass, and returns its ending, or None if it crashed.
+
+        A handler that is a class is instantiated for each pass, as it would be in a new process.
+        """
         handler = loading.build(self._handler, self._options)
         link = _Link(self._record, self._waits, self._faults, self._message)
         if handler.is_async:
@@ -98,14 +106,15 @@ async def _run_async(attempt: Attempt, handler: Handler) -> None:
 
 
 class _Link:
-    """The other end of one pass."""
+    """Plays the supervisor for one pass, as the attempt's `Uplink` and its `WakerFactory`."""
 
     forked = False
 
     def __init__(self, record: Record, waits: Waits, faults: Faults, message: bytes) -> None:
         self.attempt = Attempt(record.start(message), record.state, self, self, Codec())
         self.ending: wire.Ending | None = None
-        self.error: Exception | None = None  # of a stand-in
+        # An error from a stand-in worker, to raise after the pass.
+        self.error: Exception | None = None
         self._record, self._waits, self._faults = record, waits, faults
         self._lock = threading.RLock()
         self._has_crashed = False
@@ -113,11 +122,11 @@ class _Link:
         self._timer: threading.Timer | None = None
         self._reached(len(record.log))
 
-    def for_thread(self) -> ThreadBell:
-        return ThreadBell()
+    def for_thread(self) -> ThreadWaker:
+        return ThreadWaker()
 
-    def for_task(self) -> LoopBell:
-        return LoopBell()
+    def for_task(self) -> LoopWaker:
+        return LoopWaker()
 
     def event(self, use: wire.Use, data: bytes) -> None:
         with self._lock:
@@ -141,7 +150,7 @@ class _Link:
             ):
                 raise asyncio.CancelledError  # a process that was killed calls no more steps
 
-    def break_off(self, error: BaseException) -> NoReturn:
+    def abort(self, error: BaseException) -> NoReturn:
         raise error
 
     def _answer(self, frame: wire.Report) -> None:
@@ -154,8 +163,8 @@ class _Link:
             self._waits.begin(frame)
             self._open_waits.add(frame.name)
         elif isinstance(frame, wire.Idle):
-            self.attempt.obey(wire.Park(1))
-            self._timer = threading.Timer(_PATIENCE, self._settle_in_place)
+            self.attempt.handle_order(wire.Park(1))
+            self._timer = threading.Timer(_PARK_TIMEOUT, self._settle_in_place)
             self._timer.start()
         elif isinstance(frame, wire.Ending):
             self.ending = frame
@@ -171,7 +180,9 @@ class _Link:
                 self._crash()
 
     def _reply(self, name: str) -> None:
-        self.attempt.obey(wire.Reply(1, name, self._record.steps.get(name), not self._has_crashed))
+        self.attempt.handle_order(
+            wire.Reply(1, name, self._record.steps.get(name), not self._has_crashed)
+        )
 
     def _reached(self, point: int | str) -> None:
         faults = self._faults
@@ -180,15 +191,15 @@ class _Link:
             self._crash()
         elif point == faults.cancel_after:
             faults.cancel_after = None
-            self.attempt.obey(wire.Cancel(1))
+            self.attempt.handle_order(wire.Cancel(1))
 
     def _crash(self) -> None:
         self._has_crashed = True
-        self.attempt.obey(wire.Cancel(1))
+        self.attempt.handle_order(wire.Cancel(1))
 
 
 def _finishes_a_step(frame: wire.Report) -> str | None:
-    """Its name, if so."""
+    """Returns the step's name if this frame records a finished step."""
     if isinstance(frame, wire.Record) and frame.step.kind == "step":
         return None if frame.step.status in wire.UNFINISHED else frame.step.name
     return None

@@ -16,7 +16,7 @@ from ..api.client import AsyncClient
 from ..api.finding import Row
 from ..core.errors import NotFound
 from . import run_views
-from .talking import say, with_client
+from .client_calls import say, with_client
 
 _DELETED_AT_ONCE = 50
 
@@ -39,20 +39,20 @@ def list_runs(
 
 
 def delete(config: Path, worker: str, session: str | None, prefix: str | None) -> int:
-    """Deletes that session, or else those with the prefix. Returns how many were deleted."""
+    """Deletes `session`, or else all sessions with the prefix. Returns how many were deleted."""
     columns = progress.SpinnerColumn(), "deleted {task.completed:,} sessions"
     bar = progress.Progress(
         *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
     )
-    task, turns = bar.add_task(""), asyncio.Semaphore(_DELETED_AT_ONCE)
+    task, semaphore = bar.add_task(""), asyncio.Semaphore(_DELETED_AT_ONCE)
 
     async def delete_one(client: AsyncClient, name: str) -> None:
         try:
-            with suppress(NotFound):  # it has gone by itself
+            with suppress(NotFound):  # the session was removed after it was listed
                 await client.session(worker, name).delete()
                 bar.advance(task)
         finally:
-            turns.release()
+            semaphore.release()
 
     async def delete_all(client: AsyncClient) -> int:
         if session is not None:
@@ -61,7 +61,7 @@ def delete(config: Path, worker: str, session: str | None, prefix: str | None) -
         try:
             async with asyncio.TaskGroup() as deletions:
                 async for row in client.sessions(worker, prefix or ""):
-                    await turns.acquire()
+                    await semaphore.acquire()
                     deletions.create_task(delete_one(client, row["session"]))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None

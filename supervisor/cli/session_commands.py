@@ -15,7 +15,7 @@ from ..core.sending import IF_BUSY
 from ..core.units import duration, moment, moment_or_age
 from .options import config_option, json_option, names_in, text_option, worker_argument
 from .remote import ANSWER_TIMEOUT, call
-lazy from . import finding, mapping, run_views, talking, views
+lazy from . import client_calls, finding, mapping, run_views, views
 
 _priority_option = click.option(
     "--priority", type=int, metavar="N", help="Higher goes first. Default: 0."
@@ -26,7 +26,7 @@ _traceparent_option = click.option(
 _from_option = click.option(
     "--from", "first", type=click.IntRange(0), metavar="ID", help="Start with this id."
 )
-_prefix_option = click.option("--prefix", metavar="TEXT", help="Those whose names start with it.")
+_prefix_option = click.option("--prefix", metavar="TEXT", help="Only names with this prefix.")
 _limit_option = click.option(
     "--limit", type=click.IntRange(0), default=100, show_default=True, help="0 is for all."
 )
@@ -36,15 +36,16 @@ def _time_or_age(text: str) -> datetime:
     return moment_or_age(text, datetime.now(UTC))
 
 
-@click.command(context_settings={"ignore_unknown_options": True})  # -1 is a message
+# So that a message like -1 is not taken for an option.
+@click.command(context_settings={"ignore_unknown_options": True})
 @worker_argument
 @click.argument("session", metavar="SESSION|--job", required=False)
 @click.argument("message", metavar="[JSON]", required=False)
 @click.option("--job", is_flag=True, help="Send it as a job, in place of naming a session.")
 @_priority_option
 @click.option("--if-busy", type=click.Choice(IF_BUSY), help="If the session has open runs.")
-@click.option("--delay", type=duration, metavar="DURATION", help="Hold it back, as for 4h.")
-@click.option("--at", type=moment, metavar="TIME", help="Or until then, in RFC 3339.")
+@click.option("--delay", type=duration, metavar="DURATION", help="Deliver after a delay, like 4h.")
+@click.option("--at", type=moment, metavar="TIME", help="Deliver at this RFC 3339 time.")
 @_traceparent_option
 @json_option
 @text_option
@@ -62,8 +63,8 @@ def send(
     """Send a message and print the run's events.
 
     JSON is null if left out, and is read from standard input if it is "-". The exit status is 0
-    only if the run ends as done. Ctrl-C does not cancel it. With --delay or --at, it only prints
-    the run's id.
+    only if the run ends as done. Ctrl-C does not cancel the run. With --delay or --at, it prints
+    only the run's id.
     """
     if job and message is not None:
         raise click.UsageError("a job has no session; write `send WORKER --job JSON`")
@@ -73,10 +74,10 @@ def send(
         advice = "put a name, such as s1, before the JSON, or add --job"
         raise click.UsageError(f"SESSION is missing; {advice}")
     if options["delay"] is not None or options["at"] is not None:
-        run = talking.send_later(config, worker, session, _body(message), **options)
+        run = client_calls.send_later(config, worker, session, _body(message), **options)
         return click.echo(json.dumps({"run": run}) if as_json else run)
-    show = talking.printer(as_json, text)
-    sys.exit(talking.send(config, worker, session, _body(message), show, **options))
+    show = client_calls.printer(as_json, text)
+    sys.exit(client_calls.send(config, worker, session, _body(message), show, **options))
 
 
 @click.command("map")
@@ -110,7 +111,7 @@ def _body(argument: str | None) -> bytes:
 @worker_argument
 @click.argument("session")
 @_from_option
-@click.option("--run", metavar="RUN", help="That run's events alone.")
+@click.option("--run", metavar="RUN", help="Print only this run's events.")
 @click.option("-f", "--follow", is_flag=True, help="Wait for more, even when the session is idle.")
 @json_option
 @text_option
@@ -119,17 +120,19 @@ def events(
     worker: str, session: str, as_json: bool, text: bool, config: Path, **which: Any
 ) -> None:
     """Print a session's events, until it is idle."""
-    talking.events(config, worker, session, talking.printer(as_json, text), **which)
+    client_calls.events(config, worker, session, client_calls.printer(as_json, text), **which)
 
 
 @click.command()
 @worker_argument
 @click.argument("session")
-@click.option("--run", metavar="RUN", help="That run, instead of the current one.")
+@click.option("--run", metavar="RUN", help="Cancel this run, not the current one.")
 @config_option
 def cancel(worker: str, session: str, run: str | None, config: Path) -> None:
     """Cancel a session's current run."""
-    click.echo("cancelled" if talking.cancel(config, worker, session, run) else "nothing to cancel")
+    click.echo(
+        "cancelled" if client_calls.cancel(config, worker, session, run) else "nothing to cancel"
+    )
 
 
 @click.command("dead-letters")
@@ -140,7 +143,7 @@ def cancel(worker: str, session: str, run: str | None, config: Path) -> None:
     metavar="[list|retry|purge [WORKER]]",
 )
 @click.argument("worker", required=False, metavar="", shell_complete=names_in("workers"))
-@click.option("--run", metavar="RUN", help="Retry that run alone.")
+@click.option("--run", metavar="RUN", help="Retry only this run.")
 @click.option("--fresh", is_flag=True, help="Retry without the checkpoint and the steps.")
 @json_option
 @config_option
@@ -149,8 +152,9 @@ def dead_letters(
 ) -> None:
     """List, retry or purge failed runs and refused messages.
 
-    Alone it lists those of every worker; for one, write `dead-letters list WORKER`. A retry sends
-    a failed run's message again, as a new run that starts from the last checkpoint.
+    With no arguments it lists the dead letters of every worker. For one worker, write
+    `dead-letters list WORKER`. A retry sends a failed run's message again, as a new run that starts
+    from the last checkpoint.
     """
     if (run or fresh) and action != "retry":
         raise click.UsageError(f"{'--run' if run else '--fresh'} goes with retry")
@@ -184,7 +188,7 @@ def list_sessions(worker: str, prefix: str | None, limit: int, as_json: bool, co
 @json_option
 @config_option
 def show_session(worker: str, session: str, as_json: bool, config: Path) -> None:
-    """Show a session: how it stands, its state and its latest runs."""
+    """Show a session: its status, its state and its latest runs."""
     found = call(config, "show_session", timeout=ANSWER_TIMEOUT, worker=worker, session=session)
     click.echo(json.dumps(found) if as_json else run_views.session_text(found))
 
@@ -198,7 +202,7 @@ def delete_sessions(worker: str, session: str | None, prefix: str | None, config
     """Cancel a session's runs and erase it, or all those with a prefix."""
     if (session is None) == (prefix is None):
         raise click.UsageError("name either a SESSION or a --prefix")
-    if prefix == "":  # as from a shell's variable that is not set
+    if prefix == "":  # probably an unset shell variable
         raise click.UsageError("--prefix is empty, which would erase all of the worker's sessions")
     count = finding.delete(config, worker, session, prefix)
     click.echo(f"deleted {count:,} session{'s' * (count != 1)}")
@@ -209,16 +213,18 @@ def delete_sessions(worker: str, session: str | None, prefix: str | None, config
 @click.argument("session")
 @click.argument("name")
 @click.argument("value", metavar="[JSON]", required=False)
-@click.option("--run", metavar="RUN", help="That run, instead of the current one.")
+@click.option("--run", metavar="RUN", help="Signal this run, not the current one.")
 @config_option
 def signal(
     worker: str, session: str, name: str, value: str | None, run: str | None, config: Path
 ) -> None:
-    """Give a value to a run that waits for NAME, or that will.
+    """Give a value to a run that waits for NAME, now or later.
 
     JSON is null if left out, and is read from standard input if it is "-".
     """
-    click.echo(f"signalled run {talking.signal(config, worker, session, name, _body(value), run)}")
+    click.echo(
+        f"signalled run {client_calls.signal(config, worker, session, name, _body(value), run)}"
+    )
 
 
 @click.group()
@@ -266,7 +272,7 @@ def show_run(run: str, first: int, as_json: bool, config: Path) -> None:
 @config_option
 def run_events(run: str, first: int | None, as_json: bool, text: bool, config: Path) -> None:
     """Print a run's events, until it ends."""
-    talking.run_events(config, run, talking.printer(as_json, text), first)
+    client_calls.run_events(config, run, client_calls.printer(as_json, text), first)
 
 
 @runs.command("cancel")
@@ -274,7 +280,7 @@ def run_events(run: str, first: int | None, as_json: bool, text: bool, config: P
 @config_option
 def cancel_run(run: str, config: Path) -> None:
     """Cancel a run."""
-    click.echo("cancelled" if talking.cancel_run(config, run) else "nothing to cancel")
+    click.echo("cancelled" if client_calls.cancel_run(config, run) else "nothing to cancel")
 
 
 @runs.command("signal", context_settings={"ignore_unknown_options": True})
@@ -283,8 +289,8 @@ def cancel_run(run: str, config: Path) -> None:
 @click.argument("value", metavar="[JSON]", required=False)
 @config_option
 def signal_run(run: str, name: str, value: str | None, config: Path) -> None:
-    """Give a value to a run that waits for NAME, or that will."""
-    talking.signal_run(config, run, name, _body(value))
+    """Give a value to a run that waits for NAME, now or later."""
+    client_calls.signal_run(config, run, name, _body(value))
     click.echo(f"signalled run {run}")
 
 

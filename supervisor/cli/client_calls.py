@@ -1,4 +1,4 @@
-"""The commands that talk to sessions and runs: the Python client, on the state folder's socket."""
+"""Carries out the session and run commands, with the Python client on the node's Unix socket."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from .text import printable
 
 type Printer = Callable[[list[LoggedEvent]], None]
 
-SILENCE = 1.0  # seconds with no event, after which `send` looks for a reason
+SILENCE = 1.0  # seconds with no event, after which `send` checks that the worker is running
 
 
 def printer(as_json: bool, text: bool) -> Printer:
@@ -51,7 +51,10 @@ def printer(as_json: bool, text: bool) -> Printer:
 def send(
     config: Path, worker: str, session: str | None, body: bytes, show: Printer, **options: Any
 ) -> int:
-    """With no session it is a job."""
+    """Sends a message, as a job if `session` is None, and prints its events.
+
+    Returns the exit status.
+    """
     message, run = value_in(body), None
 
     def explain(fate: str) -> None:
@@ -91,18 +94,20 @@ def send_later(config: Path, worker: str, session: str | None, body: bytes, **op
 
 def signal(config: Path, worker: str, session: str, name: str, body: bytes, run: str | None) -> str:
     value = value_in(body)
-    return _at(config, worker, session, lambda to: to.signal(name, value, run=run))
+    return _with_session(config, worker, session, lambda to: to.signal(name, value, run=run))
 
 
 def events(
     config: Path, worker: str, session: str, show: Printer, first: int | None, **which: Any
 ) -> None:
     after = None if first is None else first - 1
-    _at(config, worker, session, lambda to: _show_all(to.event_pages(after, **which), show))
+    _with_session(
+        config, worker, session, lambda to: _show_all(to.event_pages(after, **which), show)
+    )
 
 
 def cancel(config: Path, worker: str, session: str, run: str | None) -> bool:
-    return _at(config, worker, session, lambda to: to.cancel(run))
+    return _with_session(config, worker, session, lambda to: to.cancel(run))
 
 
 def run_events(config: Path, run: str, show: Printer, first: int | None) -> None:
@@ -120,7 +125,7 @@ def signal_run(config: Path, run: str, name: str, body: bytes) -> None:
 
 
 def explain_silence(config: Path, worker: str, what: str) -> None:
-    """Says why nothing happens, if the worker is not running."""
+    """Prints why there is no output yet, if the reason is that the worker is not running."""
     with contextlib.suppress(Error):
         if why := _why_not_running(config, worker):
             say(f"{what}: {why}")
@@ -152,7 +157,7 @@ def _why_not_running(config: Path, worker: str) -> str | None:
 
 
 def _command(config: Path, *words: str) -> str:
-    """One to suggest, which can be pasted."""
+    """Formats a command to suggest to the user, quoted so that it can be pasted into a shell."""
     file = () if config == Path(DEFAULT_FILE) else ("-c", str(config))
     return f"`{shlex.join(['supervisord-lite', *words, *file])}`"
 
@@ -161,7 +166,9 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def _at[T](config: Path, worker: str, session: str, use: Callable[[Address], Awaitable[T]]) -> T:
+def _with_session[T](
+    config: Path, worker: str, session: str, use: Callable[[Address], Awaitable[T]]
+) -> T:
     return with_client(config, lambda client: use(client.session(worker, session)), worker)
 
 
@@ -186,5 +193,5 @@ def with_client[T](
     with socket_address(folder.http_socket) as address:
         try:
             return asyncio.run(talk(address))
-        except Unavailable as error:  # the client would name a URL that means nothing here
+        except Unavailable as error:  # the client's message would name a placeholder URL
             raise no_answer(folder) if error.reason == "unreachable" else error from None
