@@ -6,9 +6,12 @@ import os
 import re
 import resource
 import subprocess
+import time
+import traceback
 from pathlib import Path
 
 import click
+import pytest
 from figures import BENCHMARKS
 
 HERE = Path(__file__).parent
@@ -44,15 +47,25 @@ def main(names, list_them, plot):
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     print("| work | unit | supervisord-lite | beside | theirs | advantage | target |")
     print("| --- " * 7 + "|")
-    figures = []
+    figures, failed = [], []
     for name, function in BENCHMARKS.items():
-        for figure in function() if not names or {name, suites[name]} & set(names) else ():
-            print(row(figure), flush=True)
-            figures.append(figure)
+        if names and not {name, suites[name]} & set(names):
+            continue
+        began = time.monotonic()
+        try:
+            for figure in function():
+                print(row(figure), flush=True)
+                figures.append(figure)
+        except Exception, pytest.fail.Exception:  # the rest of a long run is still worth having
+            traceback.print_exc()
+            failed.append(name)
+        click.echo(f"{name} took {time.monotonic() - began:.0f} s", err=True)
     if plot:
         bars = [(f"{f.work} ({f.peer})", f.advantage) for f in figures if PEERS.search(f.peer)]
         command = [Path(os.environ["PEERS_VENV"]) / "bin" / "python", HERE / "plot.py", plot]
         subprocess.run(command, input=json.dumps(bars), text=True, check=True)
+    if failed:
+        raise click.ClickException(f"these failed: {', '.join(failed)}")
     return None
 
 

@@ -111,7 +111,7 @@ class Attempt:
         for order in early:
             self.handle_order(order)
         blocking = Blocking(self._streams, self._wakers)
-        return Pass(self._calls, blocking, start.session, start.run, start.attempt)
+        return Pass(self._calls, blocking, start)
 
     async def _in_a_task(self, current: Pass, call: Callable[[], Any]) -> wire.Ending:
         current.driver = driver = Async(self._streams, self._wakers, self._calls)

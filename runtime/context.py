@@ -20,6 +20,7 @@ from .journal import Source
 from .steps.calls import Calls
 from .steps.drivers import Driver
 from .wakers import run_now
+from .wire import Start
 
 type Call = Coroutine[Any, Any, Any]
 
@@ -27,14 +28,13 @@ type Call = Coroutine[Any, Any, Any]
 class Pass:
     """The data of one pass, which `Context` and `AsyncContext` both wrap."""
 
-    __slots__ = ("attempt", "blocking", "calls", "driver", "result", "run", "session")
+    __slots__ = ("attempt", "blocking", "calls", "driver", "result", "retry_of", "run", "session")
 
-    def __init__(
-        self, calls: Calls, blocking: Driver, session: str, run: str, attempt: int
-    ) -> None:
+    def __init__(self, calls: Calls, blocking: Driver, start: Start) -> None:
         self.calls = calls
         self.blocking = self.driver = blocking
-        self.session, self.run, self.attempt = session, run, attempt
+        self.session, self.run, self.attempt = start.session, start.run, start.attempt
+        self.retry_of = start.retry_of
         self.result: Any = None
 
 
@@ -182,6 +182,11 @@ class BaseContext:
     ) -> Call:
         asks = ((worker, None, message) for message in messages)
         return self._pass.calls.wait(driver, name, "map_all" if all_of_them else "map", asks=asks)
+
+
+def retry_of(ctx: BaseContext) -> str | None:
+    """Returns the id of the dead letter that the run retries, for the built-in handlers."""
+    return ctx._pass.retry_of
 
 
 def commit_item(ctx: BaseContext, key: str, value: Any) -> None:

@@ -7,6 +7,7 @@ provider's SDK has its own classes.
 
 import contextlib
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from email.utils import parsedate_to_datetime
 
@@ -32,19 +33,30 @@ async def classify_error(
             return failure
         if retry_in(cause) is not None:
             return cause
-        status, summary = _status(cause), f"{type(cause).__name__}: {text_of(cause)}"
+        status = _status(cause)
         if _is_temporary(cause, status):
             attempt, seconds = await count_attempts(), _retry_after(cause)
             if seconds is None:
                 seconds = min(2 ** (attempt - 1), _LONGEST_BACKOFF)
             if attempt >= _MOST_ATTEMPTS:
-                return Fail(f"gave up after {attempt} attempts. {summary}")
+                return _http_failure(cause, f"gave up after {attempt} attempts. ")
             if seconds > _LONGEST_WAIT:
-                return Fail(f"gave up, as the server asks for a wait of {seconds:.0f} s. {summary}")
+                return _http_failure(
+                    cause, f"gave up, as the server asks for a wait of {seconds:.0f} s. "
+                )
             return Retry(seconds)
-        if status or isinstance(cause, permanent_errors):
-            return Fail(summary)
+        if status:
+            return _http_failure(cause)
+        if isinstance(cause, permanent_errors):
+            return Fail(f"{type(cause).__name__}: {text_of(cause)}")
     return error
+
+
+def _http_failure(error: Exception, preface: str = "") -> Fail:
+    """Clients see a `Fail`. The error's text can hold a key, so that goes only to the run's log."""
+    traceback.print_exception(error)
+    status = _status(error)
+    return Fail(preface + type(error).__name__ + (f": HTTP {status}" if status else ""))
 
 
 def _causes(error: BaseException | None) -> Iterator[Exception]:

@@ -19,7 +19,7 @@ import msgspec
 
 from .. import chat
 from ..chat import Message
-from ..context import AsyncContext, commit_item
+from ..context import AsyncContext, commit_item, retry_of
 from ..errors import Violation
 
 _ASKED, _TURNS, _DRAFT = "agent.asked", "agent.turns", "agent.draft"
@@ -44,7 +44,11 @@ class History[Item]:
         self._asked: list[str] = list(state.get(_ASKED, ()))
         self._turns: list[str] = list(state.get(_TURNS, ()))
         draft = state.get(_DRAFT)
-        self._drafted = draft["steps"] if draft and draft["run"] == ctx.run else -1
+        # The finished steps that this turn's draft has, or -1 if there is no such draft. The retry
+        # of a dead letter takes over that run's draft, and commits it again as its own.
+        self._drafted = -1
+        if draft and draft["run"] in (ctx.run, retry_of(ctx)):
+            self._drafted = draft["steps"] if draft["run"] == ctx.run else 0
         self._unfinished: list[list[Message]] = []  # turns that only the draft has
         if draft:
             self._restore_draft(draft)
@@ -115,7 +119,7 @@ class History[Item]:
         """
         self._truncate(draft["kept"])
         self._unfinished = list(draft["earlier"])
-        if draft["last"] and draft["run"] != self._ctx.run:
+        if draft["last"] and self._drafted < 0:
             self._unfinished.append(draft["last"])
 
     def _align_with(self, request: Any) -> list[list[Message]]:

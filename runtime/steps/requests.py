@@ -5,9 +5,12 @@ or another run. When some call waits and none is busy, the pass sends `Idle` to 
 which answers with `Park` when it wants the process for other work. One of the waiting calls then
 polls until all the handler's other tasks and threads are waiting too (branches.py). At that point
 the pass is parked, and each of its waits raises `Parked`.
+
+A call can be cancelled before its reply comes, like the loser of a race. That reply is dropped.
 """
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Collection
 
 from .. import wire
@@ -39,6 +42,8 @@ class Requests:
         self.on_park: Callable[[], None] = lambda: None
         self._journal = journal
         self._pending: dict[str, _Request] = {}
+        self._abandoned: dict[str, int] = {}  # replies still to come for cancelled steps, by name
+        self._matching = threading.Lock()  # held while a reply is matched with its request
         self._waits: dict[str, _Request] = {}
         self._busy = 0
         self._changes = 0  # counts the changes to `_busy`
@@ -54,9 +59,12 @@ class Requests:
         if isinstance(frame, wire.Park):
             for request in list(self._waits.values())[:1]:
                 request.waker.wake()
-        elif found := self._pending.get(frame.name):
-            found.reply = frame
+        elif found := self._match(frame):
             found.waker.wake()
+        elif self._waits and not self._busy:
+            # The supervisor takes each reply to end the idleness, so report that again.
+            with self._journal.lock:
+                self.count_busy(0)
 
     def wake_all(self) -> None:
         for request in list(self._pending.values()):
@@ -89,7 +97,10 @@ class Requests:
                     raise asyncio.CancelledError
                 await request.waker.wait()
         finally:
-            del self._pending[name]
+            with self._matching:
+                del self._pending[name]
+                if request.reply is None:
+                    self._abandoned[name] = self._abandoned.get(name, 0) + 1
         return _step_in(request.reply)
 
     async def end_of_wait(self, name: str, all_wait: AllWait) -> wire.Step | None:
@@ -111,6 +122,16 @@ class Requests:
                 del self._pending[name], self._waits[name]
                 self.count_busy(+1)
         return _step_in(request.reply)
+
+    def _match(self, reply: wire.Reply) -> _Request | None:
+        """Gives the reply to its request, unless that was cancelled."""
+        with self._matching:
+            if self._abandoned.get(reply.name):
+                self._abandoned[reply.name] -= 1
+                return None
+            if found := self._pending.get(reply.name):
+                found.reply = reply
+            return found
 
     async def _park_if(self, all_wait: AllWait) -> None:
         journal = self._journal

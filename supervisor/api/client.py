@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, suppress
 from datetime import datetime
@@ -36,6 +37,7 @@ from .jobs import WorkerAddress
 from .window import OpenMaps
 
 _BLOCK = "1d"
+_STEADY = 1.0  # seconds; a stream that lasts this long was working, even if it had no events
 _NDJSON = {"Accept": "application/x-ndjson"}
 
 #: What the answer to a message gives of its run.
@@ -182,7 +184,12 @@ class _Remote:
         return await self._call("GET", "/state")
 
     async def delete(self) -> None:
-        await self._call("DELETE", "")
+        request = self._link.request("DELETE", self._path)
+        try:
+            await self._link.insist(request, lasting=False, streamed=False)
+        except errors.NotFound:  # an earlier try, whose answer was lost, may have done it
+            if not request.was_repeated:
+                raise
 
     def _home_of(self, run: str) -> _Remote:
         """Where the run of a message that was sent here can be read."""
@@ -243,7 +250,7 @@ class _Remote:
         A proxy can end one cleanly at any point, and only a 204 says that a session has no more.
         """
         at_an_end = False  # of a run
-        again = False
+        again, retries = False, self._link.retries()
         while True:
             if exchange is None:
                 wanted = {"from": cursor, "run": run, "follow": int(follow)}
@@ -258,7 +265,7 @@ class _Remote:
                     if at_an_end and error.reason == "unknown_session":
                         return  # it was deleted, with nothing after the cursor
                     raise
-            began_at, again = cursor, False
+            began_at, again, opened_at = cursor, False, time.monotonic()
             try:
                 async with aclosing(exchange):
                     async for record in _records(exchange):
@@ -272,7 +279,9 @@ class _Remote:
             except Interrupted:
                 again = True
             except PASSING as error:
-                await self._link.retries().after(error)
+                if cursor != began_at or time.monotonic() - opened_at > _STEADY:
+                    retries = self._link.retries()  # the node was reached, so patience starts over
+                await retries.after(error)
             exchange = None
 
 

@@ -26,8 +26,9 @@ _MISTAKES = ("ModuleNotFoundError", "ImportError", "SyntaxError", "AttributeErro
 def check_everything(config: Config) -> None:
     for name, problem in asyncio.run(_import_problems(config)).items():
         worker = config.workers[name]
+        is_a_mistake = problem.startswith(_MISTAKES)
         problem = f"can't load {worker.handler} from {config.directory}: {problem}"
-        if not worker.depends_on or problem.partition(": ")[2].startswith(_MISTAKES):
+        if is_a_mistake or not worker.depends_on:
             raise ConfigError(f"{config.path}: worker.{name}.handler: {problem}")
         _warn(f"worker.{name}.handler: {problem}; it may need its depends_on to be running")
     for warning in warnings_about(config):

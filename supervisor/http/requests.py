@@ -99,7 +99,7 @@ def _with_plus(text: str) -> str:
     return re.sub(r"(?<=:\d\d)(\.\d+)? (?=\d\d:?\d\d$)", r"\1+", text)
 
 
-def terms(request: Request) -> Terms:
+def terms(request: Request, if_busy: IfBusy = "wait") -> Terms:
     """They are checked further when a message is made with them."""
     return Terms(
         idempotency=request.headers.get("idempotency-key"),
@@ -108,7 +108,7 @@ def terms(request: Request) -> Terms:
         delay=parameter(request, "delay", duration),
         at=parameter(request, "at", timestamp),
         priority=parameter(request, "priority", integer) or 0,
-        if_busy=cast("IfBusy", request.query_params.get("if_busy", "wait")),
+        if_busy=cast("IfBusy", request.query_params.get("if_busy", if_busy)),
         traceparent=tracing.parsed(",".join(request.headers.getlist("traceparent"))),
     )
 

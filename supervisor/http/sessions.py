@@ -17,6 +17,7 @@ from ..core.errors import BadRequest, Forbidden, RunFailed, Unavailable
 from ..core.outcomes import raw_result_of
 from ..core.records import key_of, name_of
 from ..core.rights import Right
+from ..core.sending import IfBusy
 from ..core.urls import session_path
 from ..sessions.service import Message, Sessions, messages
 from . import requests
@@ -89,8 +90,9 @@ class SessionRoutes:
         if not allowed:
             raise Forbidden("forbidden", "this request may not use that session")
 
-    def message(self, request: Request, key: str, body: bytes) -> Message:
-        return messages.to_session(key, body, requests.terms(request))
+    def message(self, request: Request, key: str, body: bytes, if_busy: IfBusy = "wait") -> Message:
+        """`if_busy` applies unless the request has its own."""
+        return messages.to_session(key, body, requests.terms(request, if_busy))
 
     async def send(self, request: Request, message: Message, body: Body) -> Response:
         """Answers with the run's id, its result or its events, as the request asks."""

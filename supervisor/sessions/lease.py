@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from ..config import Settings
-from ..core.clocks import skew
-from ..ids import new_id, node_time
+from ..core.clocks import measure_skew
+from ..ids import new_id
 from ..store.port import Store, StoreError
 from ..store.read_pool import in_own_thread
 
@@ -106,8 +106,7 @@ class Lease:
         known, serving = map(" ".join, self._holder.workers())
 
         def announce() -> float:
-            # The quicker of two readings, so that connecting does not count as skew.
-            _, measured = min(self._measure_skew(), self._measure_skew())
+            measured = measure_skew(self._store.now)
             self._store.nodes.check_format()
             self._store.nodes.announce(
                 self.node, self._name, known, serving, measured, length, self.schedules
@@ -115,13 +114,6 @@ class Lease:
             return measured
 
         self.skew = await in_own_thread(announce)
-
-    def _measure_skew(self) -> tuple[float, float]:
-        """How long the store took to tell its time, and the skew by that."""
-        asked = time.monotonic()
-        now = self._store.now()
-        took = time.monotonic() - asked
-        return took, skew(node_time(), now) - took / 2
 
     def _lapse(self) -> None:
         log.error("this node could not renew its lease, and is stopping its runs")

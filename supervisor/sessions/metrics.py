@@ -30,7 +30,7 @@ class Metrics:
     def note(self, commit: Commit) -> None:
         self.commits.add(commit.seconds)
         for grant in commit.grants:
-            if (run := grant.work.run).attempts == 1 and run.submitted:
+            if (run := grant.work.run).attempts == 1 and run.submitted and not run.waking:
                 # The store's clock can step back, and a histogram's sum must not.
                 self.queued[grant.session.worker].add(max(commit.now - run.submitted, 0))
         for run in commit.ended:

@@ -44,6 +44,6 @@ def _in_order(store: Store, ids: Sequence[str]) -> Iterator[Outcome | None]:
     """Reads little more than is taken from it, as most of the runs may still be open."""
     start, count = 0, _FIRST_LOOK
     while some := ids[start : start + count]:
-        found = store.runs.outcomes(set(filter(str.isalnum, some)), _SMALL)
+        found = store.runs.outcomes(set(some), _SMALL)
         yield from map({outcome.run: outcome for outcome in found}.get, some)
         start, count = start + count, count * 2

@@ -52,7 +52,7 @@ class Queries:
 
     async def find(self, run_id: str) -> list[Run]:
         """The run with that id, or none. Its session may have been deleted."""
-        return await self._read(self._store.runs.get, [run_id] if run_id.isalnum() else [])
+        return await self._read(self._store.runs.get, [run_id])
 
     async def key_of_run(self, run_id: str) -> str:
         """Of the session that has or had the run."""

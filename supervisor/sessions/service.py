@@ -178,7 +178,7 @@ class Sessions:
     async def cancel_all(self, ids: Sequence[str], permit: Permit | None = None) -> list[str]:
         """Returns those that were open, once their cancels are on disk."""
         engine = self._engine
-        found = await engine.read(engine.store.runs.get, set(filter(str.isalnum, ids)))
+        found = await engine.read(engine.store.runs.get, set(ids))
         await _check_all(permit, found)
         stops = [
             do.Stop(run.key, run.id, do.CANCELLED, gentle=True) for run in found if not run.ended
@@ -217,8 +217,6 @@ class Sessions:
             check_name(name, "signal's name", 200)
         except Violation as error:
             raise BadRequest("bad_signal_name", str(error)) from None
-        if run is not None and not run.isalnum():
-            raise Conflict("no_open_run", f"{run!r} is not a run's id")
         outcome: Run | Error = await self._engine.commits.ask(do.Signal(key, run, name, value))
         if isinstance(outcome, Error):
             raise outcome

@@ -4,10 +4,10 @@ Each is one transaction. So what is read is the store at one moment, and a load 
 killed leaves nothing behind, not even the schema.
 """
 
-import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 
+from ..core.clocks import measure_skew
 from .note import identity_of
 from .pg_connection import Connection
 from .pg_errors import failures
@@ -48,15 +48,8 @@ class _Schema:
 
     @property
     def skew(self) -> float:
-        """By the quickest of a few readings."""
-
-        def reading() -> tuple[float, float]:
-            asked = time.time()
-            [(now,)] = self._connection.fetch(f"SELECT {POSTGRES_NOW}")
-            took = time.time() - asked
-            return took, now - (asked + took / 2)
-
-        return min(reading() for _ in range(3))[1]
+        """The seconds by which the store's clock is ahead of this machine's."""
+        return -measure_skew(lambda: self._connection.fetch(f"SELECT {POSTGRES_NOW}")[0][0])
 
     def names(self, *tables: Table) -> str:
         return ", ".join(f'"{self._schema}".{table.name}' for table in tables)

@@ -48,5 +48,13 @@ def test_an_error_that_would_come_again_fails_the_run(error):
     assert type(ending(error)) is Fail
 
 
+@pytest.mark.parametrize("status", [404, 500])
+def test_the_text_of_an_http_error_is_logged_and_kept_from_the_client(status, capsys):
+    failure = ending(refusal(status, "for url 'https://shop.test/?key=secret'"), attempts=10)
+    assert str(failure).endswith(f"HTTPStatusError: HTTP {status}")
+    assert "secret" not in str(failure)
+    assert "key=secret" in capsys.readouterr().err
+
+
 def test_an_unknown_error_stays_a_crash():
     assert ending(error := KeyError("bug")) is error

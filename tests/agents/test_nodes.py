@@ -122,6 +122,18 @@ def test_an_approval_waits_with_no_process_outlasts_a_restart_and_pays_once(node
     assert "too dear" in having("output", seen)[-1]["output"]
 
 
+def test_the_retry_of_a_dead_letter_takes_its_turn_up_again(node, models):
+    message = script(look_up("tea"), pay(5), "Settled.")
+    node.ask("w/late", "hello")
+    dead = node.send("w/late", message, timeout="3s")
+    node.wait_run("w/late", dead, "failed")
+    retry = node.http.post(f"/runs/{dead}/retry").json()["run"]
+    node.signal("w/late", "p1", True)
+    assert finished(node, "w/late", retry)[1] == "Settled."
+    assert said(models.requests[-1], "user") == ["hello", message]
+    assert len(said(models.requests[-1], "tool")) == 2
+
+
 def test_after_a_hand_off_tools_wait_and_ask_through_a_kill(node, models, shop):
     calls = [("whoami", {}), ("order", {"item": "tea"}), ("consult", {"question": "why"})]
     run = node.send("w/team", message := script(*shop.HAND_OFF, {"calls": calls}, "So be it."))
@@ -211,7 +223,10 @@ def test_a_429_waits_as_long_as_it_is_told_in_the_same_process(node, models):
 
 def test_a_400_fails_at_once_and_leaves_the_conversation_as_it_was(node, models):
     response = node.post("w/bad", script(look_up("tea"), {"errors": [(400, {})]}), wait=1)
-    assert (response.status_code, "scripted 400" in response.text) == (422, True)
+    assert (response.status_code, "HTTP 400" in response.text) == (422, True)
+    assert "scripted 400" not in response.text
+    [run] = node.get("w/bad/runs")["runs"]
+    assert "scripted 400" in node.cli("runs", "show", run["run"]).stdout
     assert (models.indexes(), node.lines("calls")) == ([0, 1], ["look_up tea"])
     assert node.ask("w/bad", "hello") == "You said hello"
     assert said(models.requests[-1], "user") == ["hello"]

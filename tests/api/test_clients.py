@@ -10,7 +10,14 @@ import psutil
 import pytest
 
 from harness import free_port, wait_for
-from supervisord_lite.supervisor import AsyncClient, BadRequest, Client, Unauthorized, Unavailable
+from supervisord_lite.supervisor import (
+    AsyncClient,
+    BadRequest,
+    Client,
+    NotFound,
+    Unauthorized,
+    Unavailable,
+)
 
 CONFIG = """
 [worker.chat]
@@ -117,6 +124,35 @@ async def test_a_sessions_stream_that_is_cut_between_two_runs_goes_on(launch):
         assert [event.data async for event in client.session("count", "s").events()] == counts
 
 
+@pytest.mark.anyio
+async def test_a_delete_whose_answer_is_lost_succeeds(launch):
+    class LosesOneAnswer(httpx2.AsyncHTTPTransport):
+        has_lost = False
+
+        async def handle_async_request(self, request):
+            response = await super().handle_async_request(request)
+            if self.has_lost:
+                return response
+            self.has_lost = True
+            await response.aclose()
+            raise httpx2.ReadError("lost")
+
+    node = launch(CONFIG)
+    node.ask("count/s")
+    async with AsyncClient(node.url, "test-token", transport=LosesOneAnswer()) as client:
+        await client.session("count", "s").delete()
+        with pytest.raises(NotFound):
+            await client.session("count", "s").delete()
+
+
+@pytest.mark.anyio
+async def test_patience_runs_out_if_every_stream_is_cut_before_it_says_anything():
+    empty = httpx2.MockTransport(lambda _: httpx2.Response(200))
+    async with AsyncClient("http://127.0.0.1", patience=0.1, transport=empty) as client:
+        with pytest.raises(Unavailable, match="ended early"):
+            await anext(client.session("chat", "s").events())
+
+
 def test_a_sessions_stream_ends_with_its_deletion(launch):
     node = launch('[worker.chat]\nhandler = "basics:chat_async"')
     with Client(node.url, token="test-token") as client:
@@ -198,6 +234,11 @@ def test_a_client_runs_out_of_patience_and_leaves_no_thread():
     assert set(threading.enumerate()) <= before
     with pytest.raises(RuntimeError, match="closed"):
         session.ask()
+
+
+def test_a_bad_url_is_shown_without_its_password():
+    with pytest.raises(BadRequest, match=r"^'\.\.\.@localhost:port' is not a URL"):
+        AsyncClient("http://me:secret@localhost:port")
 
 
 @pytest.mark.parametrize("url", ["127.0.0.1:9911", "localhost:9911", "http://localhost:port", ""])

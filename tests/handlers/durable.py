@@ -86,6 +86,23 @@ async def any_of(ctx, names):
     return {tasks[task]: task.result() for task in done}
 
 
+async def waits_after_a_race(ctx, message):
+    """The loser's time comes while the run lingers in its last wait."""
+    loser = asyncio.create_task(ctx.sleep("loser", 0.2))
+    await ctx.sleep("winner", 0.01)
+    loser.cancel()
+    return await ctx.wait("go")
+
+
+async def cancels_a_finished_step(ctx, message):
+    async def work_and_be_cancelled():
+        asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+        return work("a")
+
+    await asyncio.wait([asyncio.create_task(ctx.step("a", work_and_be_cancelled))])
+    return await ctx.step("a", work, "again")
+
+
 async def never_parks(ctx, message):
     """One of its tasks is always at work."""
     waiting = asyncio.create_task(ctx.wait("go"))

@@ -3,11 +3,16 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 
 from harness import shown, wait_for
 from harness.stores import stored
+from supervisord_lite.runtime import wire
+from supervisord_lite.supervisor.core.records import Step
+from supervisord_lite.supervisor.sessions.dispatch.steps import StepRecorder
+from supervisord_lite.supervisor.sessions.rules import commands as do
 from supervisord_lite.supervisor.store.schema import SIGNALS, STEPS
 
 APPROVAL = [["step", "plan"], ["emit", "asking"], ["wait", "approval"], ["step", "pay"]]
@@ -108,6 +113,34 @@ def test_any_of_a_runs_waits_wakes_it(start):
     node.wait_run("w/s", run, "parked")
     node.signal("w/s", "no", 1)
     assert node.wait_run("w/s", run, "done")["result"] == {"no": 1}
+
+
+def test_a_run_parks_though_the_cancelled_loser_of_a_race_has_ended_since(start):
+    node = start(config='[worker.w]\nhandler = "durable:waits_after_a_race"\n')
+    run = node.send("w/s")
+    assert node.wait_run("w/s", run, "parked")["waiting_for"] == "signal:go"
+    node.signal("w/s", "go", 1)
+    assert node.wait_run("w/s", run, "done")["result"] == 1
+    assert 'queue_seconds_count{worker="w"} 1.0' in node.http.get("/metrics").text
+
+
+def test_a_step_that_is_cancelled_as_it_is_stored_gives_its_result_to_the_next_call(start):
+    node = start(config='[worker.w]\nhandler = "durable:cancels_a_finished_step"\n')
+    assert (node.ask("w/s"), node.lines("calls")) == ("A", ["a"])
+
+
+def test_waits_that_end_together_are_answered_in_the_order_of_their_replay():
+    names, submitted, replies = [f"wait {number}" for number in range(20)], [], []
+    recorder = SimpleNamespace(submit=lambda _, reply: submitted.append(reply))
+    recorder.has_finished_a_step = False
+    channel = SimpleNamespace(control=replies.append)
+    steps = StepRecorder(do.Claim("w/s", 1), "run", recorder, channel, 1, lambda: None)
+    for name in names:
+        steps.take(wire.Wait(1, name))
+    steps.flush()
+    ended = [Step("run", name, n, "sleep", "done", turn=7) for n, name in enumerate(names)]
+    submitted[0](do.Records(ended[::-1]))
+    assert [reply.name for reply in replies] == names
 
 
 def test_a_send_before_a_wait_is_delivered_then_and_once(start):

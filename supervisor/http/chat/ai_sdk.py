@@ -73,10 +73,8 @@ class AiSdk:
             continued = continued_by(text)
             if continued and (stream := await self._pass_on_approvals(reader, continued)):
                 return stream
-            message = self._gate.message(request, key, text)
-            if "if_busy" not in request.query_params:
-                # The page shows one answer at a time, and has abandoned the previous one.
-                message.if_busy = "cancel"
+            # The page shows one answer at a time, and has abandoned the previous one.
+            message = self._gate.message(request, key, text, if_busy="cancel")
             run = await self._sessions.stream(reader, message)
         stream = _Stream(self._sessions, reader, run, continued)
         logged = _LogSummary() if run.id == message.run else await _look_ahead(self._sessions, run)

@@ -129,6 +129,7 @@ class ClaimedRun:
             lane=lane,
             traceparent=work.run.traceparent,
             has_line=has_line,
+            retry_of=work.run.retry_of,
         )
         if saved := work.checkpoint:
             start.progress, start.tail_from = saved.progress, saved.tail_from

@@ -10,6 +10,7 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -173,8 +174,10 @@ class StepRecorder:
     def _looked(self, command: do.Await, found: do.Records | None) -> None:
         self._looks -= 1
         self._is_polling &= command.new is not None
-        over = {step.name: step.for_the_handler for step in found.steps} if found else {}
-        for name in self._waits.intersection(over if found else command.names):
+        # In the order in which a later pass replays them, so that a race keeps its winner.
+        ended = sorted(found.steps, key=attrgetter("turn", "number")) if found else []
+        over = {step.name: step.for_the_handler for step in ended}
+        for name in [name for name in (over if found else command.names) if name in self._waits]:
             self._waits.remove(name)
             self._recorder.has_finished_a_step |= bool(found)
             self._reply(name, over.get(name), counts=bool(found))

@@ -45,6 +45,10 @@ class Claim(NamedTuple):
     key: str
     number: int
 
+    def keys_with(self, sends: Sends | None) -> Sequence[str]:
+        """The claimed session, and those that the sends go to."""
+        return (self.key, *sends.keys) if sends else (self.key,)
+
 
 class Command(Struct, gc=False):
     def keys(self) -> Sequence[str]:
@@ -244,7 +248,7 @@ class Progress(OwnerCommand):
     step: str | None = None  # that the events belong to
 
     def keys(self) -> Sequence[str]:
-        return (self.claim.key, *self.sends.keys) if self.sends else (self.claim.key,)
+        return self.claim.keys_with(self.sends)
 
     def runs(self) -> Sequence[tuple[str, str]]:
         return ((self.run, self.claim.key),) if self.started is not None or self.checkpoint else ()
@@ -297,7 +301,7 @@ class SaveSteps(StepCommand):
     streams: bool = False  # they are about to log events
 
     def keys(self) -> Sequence[str]:
-        return (self.claim.key, *self.sends.keys) if self.sends else (self.claim.key,)
+        return self.claim.keys_with(self.sends)
 
     def runs(self) -> Sequence[tuple[str, str]]:
         return ((self.run, self.claim.key),) if self.is_first or self.sends else ()
@@ -322,7 +326,7 @@ class Await(StepCommand):
     only_ending: bool = False  # all were looked at before, so only the answered or due are read
 
     def keys(self) -> Sequence[str]:
-        return (self.claim.key, *self.asks.keys) if self.asks else (self.claim.key,)
+        return self.claim.keys_with(self.asks)
 
     def size(self) -> int:
         return self.asks.size if self.asks else 0
@@ -355,7 +359,7 @@ class Settle(OwnerCommand):
         return self.started is not None and self.at - self.started > _LONG_RUN
 
     def keys(self) -> Sequence[str]:
-        return (self.claim.key, *self.sends.keys) if self.sends else (self.claim.key,)
+        return self.claim.keys_with(self.sends)
 
     def size(self) -> int:
         sent = self.sends.size if self.sends else 0

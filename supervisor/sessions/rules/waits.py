@@ -104,11 +104,11 @@ def park(unit: UnitOfWork, session: Session, run: Run, command: do.Park) -> None
 
 def signal(unit: UnitOfWork, session: Session, command: do.Signal) -> Run | Error:
     store, name = unit.store, command.name
-    run = (
-        unit.open_run(command.run) if command.run else next(iter(unit.open_runs(session, 1)), None)
-    )
+    if command.run is None:
+        run, which = next(iter(unit.open_runs(session, 1)), None), "it has no open run"
+    else:
+        run, which = unit.open_run(command.run), f"run {command.run!r} is not open"
     if run is None or not session.has(run):
-        which = f"run {command.run} is not open" if command.run else "it has no open run"
         return Conflict("no_open_run", f"{session.key!r} can't take a signal, as {which}")
     waits = [wait for wait in store.steps.get(run.id, [name]) if wait.kind == "signal"]
     taken = [wait.result for wait in waits if wait.status == "done" and wait.result]

@@ -166,9 +166,7 @@ class Reader:
         # In this order, a run with no first id yet has no event before the session's next id.
         store = self._read.store
         [head] = store.sessions.get([self.key]) or [Session(self.key, worker_of(self.key))]
-        return head, next(
-            iter(store.runs.get([run_id] if run_id and run_id.isalnum() else [])), None
-        )
+        return head, next(iter(store.runs.get([run_id] if run_id else [])), None)
 
     async def _read_page(self) -> list[Batch]:
         if self.feed.head and self.cursor < self.feed.head.first_id:

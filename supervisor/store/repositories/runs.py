@@ -118,7 +118,7 @@ class Runs(Repository):
         self._db.write_each(self._ADD, [(*astuple(run), False, body) for run, body in runs])
 
     def get(self, ids: Collection[str]) -> list[Run]:
-        return list(starmap(Run, self._db.select_each(self._GET, singles(ids))))
+        return list(starmap(Run, self._db.select_each(self._GET, singles(_well_formed(ids)))))
 
     def save(self, runs: Sequence[Run]) -> None:
         self._db.write_each(self._SAVE, list(map(_changes_of, runs)))
@@ -146,7 +146,7 @@ class Runs(Repository):
         return priority, count
 
     def outcomes(self, ids: Collection[str], longest: int) -> list[Outcome]:
-        rows = [(run, longest) for run in ids]
+        rows = [(run, longest) for run in _well_formed(ids)]
         return list(starmap(Outcome, self._db.select_each(self._OUTCOME, rows)))
 
     def delayed(self, key: str, limit: int) -> list[Run]:
@@ -209,3 +209,8 @@ def _decoded(record: bytes | None) -> Crashes:
         return json.decode(record, type=Crashes) if record else Crashes()
     except DecodeError, UnicodeError:
         raise damaged("a run's record of its crashes can't be decoded") from None
+
+
+def _well_formed(ids: Collection[str]) -> list[str]:
+    """Callers can give any text as an id, even text that the database can't encode."""
+    return list(filter(str.isalnum, ids))
