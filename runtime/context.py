@@ -28,13 +28,13 @@ type Call = Coroutine[Any, Any, Any]
 class Pass:
     """The data of one pass, which `Context` and `AsyncContext` both wrap."""
 
-    __slots__ = ("attempt", "blocking", "calls", "driver", "result", "retry_of", "run", "session")
+    __slots__ = ("attempt", "blocking", "calls", "driver", "first_run", "result", "run", "session")
 
     def __init__(self, calls: Calls, blocking: Driver, start: Start) -> None:
         self.calls = calls
         self.blocking = self.driver = blocking
         self.session, self.run, self.attempt = start.session, start.run, start.attempt
-        self.retry_of = start.retry_of
+        self.first_run = start.first_run or start.run
         self.result: Any = None
 
 
@@ -58,6 +58,11 @@ class BaseContext:
     def run(self) -> str:
         """The run's id, the same in every attempt."""
         return self._pass.run
+
+    @property
+    def first_run(self) -> str:
+        """The id of the message's first run. It differs from `run` in a dead letter's retry."""
+        return self._pass.first_run
 
     @property
     def attempt(self) -> int:
@@ -184,9 +189,9 @@ class BaseContext:
         return self._pass.calls.wait(driver, name, "map_all" if all_of_them else "map", asks=asks)
 
 
-def retry_of(ctx: BaseContext) -> str | None:
-    """Returns the id of the dead letter that the run retries, for the built-in handlers."""
-    return ctx._pass.retry_of
+def is_step_ahead(ctx: BaseContext, name: str) -> bool:
+    """Whether an earlier pass stored that step, and this one has yet to call it."""
+    return ctx._pass.calls.journal.steps.is_ahead(name)
 
 
 def commit_item(ctx: BaseContext, key: str, value: Any) -> None:

@@ -108,7 +108,7 @@ class Start(Struct):
     traceparent: str | None = None
     # More runs may be queued behind this one, so after a `CutShort` ending wait for `Proceed`.
     has_line: bool = False
-    retry_of: str | None = None  # the dead letter that this run retries
+    first_run: str | None = None  # if this retries a dead letter, the first run of its message
 
 
 class Proceed(Struct):

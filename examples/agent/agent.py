@@ -24,7 +24,7 @@ async def agent(ctx: AsyncContext, task: Task) -> str:
         return "nobody answered"
     if approved is not True:
         return "dropped"
-    path = await ctx.step("publish", publish, text, key=f"{ctx.run}:publish")
+    path = await ctx.step("publish", publish, text, key=f"{ctx.first_run}:publish")
     ctx.send("audit", "published", {"session": ctx.session, "path": path})
     return "published"
 

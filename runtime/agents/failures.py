@@ -6,11 +6,13 @@ provider's SDK has its own classes.
 """
 
 import contextlib
+import sys
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from email.utils import parsedate_to_datetime
 
+from ..attempt import describe
 from ..errors import Fail, Retry, failure_in, retry_in, text_of
 
 _MOST_ATTEMPTS = 10  # consecutive attempts, with no step finished between them
@@ -44,6 +46,7 @@ async def classify_error(
                 return _http_failure(
                     cause, f"gave up, as the server asks for a wait of {seconds:.0f} s. "
                 )
+            print(f"trying again in {seconds:.3g} s: {describe(cause)[0]}", file=sys.stderr)
             return Retry(seconds)
         if status:
             return _http_failure(cause)

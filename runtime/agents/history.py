@@ -19,7 +19,7 @@ import msgspec
 
 from .. import chat
 from ..chat import Message
-from ..context import AsyncContext, commit_item, retry_of
+from ..context import AsyncContext, commit_item
 from ..errors import Violation
 
 _ASKED, _TURNS, _DRAFT = "agent.asked", "agent.turns", "agent.draft"
@@ -47,7 +47,7 @@ class History[Item]:
         # The finished steps that this turn's draft has, or -1 if there is no such draft. The retry
         # of a dead letter takes over that run's draft, and commits it again as its own.
         self._drafted = -1
-        if draft and draft["run"] in (ctx.run, retry_of(ctx)):
+        if draft and draft["first_run"] == ctx.first_run:
             self._drafted = draft["steps"] if draft["run"] == ctx.run else 0
         self._unfinished: list[list[Message]] = []  # turns that only the draft has
         if draft:
@@ -104,6 +104,7 @@ class History[Item]:
     def _commit_draft(self, answered: list[Message]) -> None:
         draft = {
             "run": self._ctx.run,
+            "first_run": self._ctx.first_run,
             "steps": self._drafted,
             "kept": len(self._turns),
             "earlier": self._unfinished,

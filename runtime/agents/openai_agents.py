@@ -186,7 +186,9 @@ def _as_step(tool: agents.Tool) -> agents.Tool:
                     raise error  # Fail and Retry are meant for the run, not for the model
             return output, [ToolResult(call_id, output, "error" if raised else "success")]
 
-        return await turn.call_tool(f"tool:{call_id}", work, is_step=tool.name not in turn.no_step)
+        if refusal := await turn.earlier_refusal(call_id, step := f"tool:{call_id}"):
+            return refusal
+        return await turn.call_tool(step, work, is_step=tool.name not in turn.no_step)
 
     made = copy.copy(tool)
     made.on_invoke_tool = invoke

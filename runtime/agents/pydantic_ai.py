@@ -10,7 +10,7 @@ with needs("pydantic-ai"):
     import copy
     from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
     from contextlib import asynccontextmanager
-    from dataclasses import dataclass, replace
+    from dataclasses import dataclass, field, replace
     from typing import Any
 
     import pydantic_ai as ai
@@ -108,12 +108,13 @@ def _split_turns(
 @dataclass
 class _Durability(AbstractCapability[Any]):
     turn: Turn
+    deferred: set[str] = field(default_factory=set)
 
     def get_wrapper_model(self, model: Model) -> Model:
         return _Model(model, self.turn)
 
     def get_wrapper_toolset(self, toolset: ai.AbstractToolset[Any]) -> ai.AbstractToolset[Any]:
-        return _Toolset(toolset, self.turn)
+        return _Toolset(toolset, self.turn, self.deferred)
 
     async def handle_deferred_tool_calls(
         self, ctx: ai.RunContext[Any], *, requests: ai.DeferredToolRequests
@@ -181,6 +182,7 @@ class _Model(WrapperModel):
 @dataclass
 class _Toolset(ai.WrapperToolset[Any]):
     turn: Turn
+    deferred: set[str]  # the ids of the calls whose first step has asked for approval
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: ai.RunContext[Any], tool: Any
@@ -201,9 +203,16 @@ class _Toolset(ai.WrapperToolset[Any]):
             outcome = {"return": stored, "is_bare": whole is not value}
             return outcome, [ToolResult(call_id, stored["return_value"])]
 
-        step = f"tool:{call_id}" + RESUMED * ctx.tool_call_approved
+        # The name depends only on stored results, so a deploy can't make a finished call run again.
+        step = f"tool:{call_id}" + RESUMED * (call_id in self.deferred)
+        if refusal := await self.turn.earlier_refusal(call_id, step):
+            return refusal
         match await self.turn.call_tool(step, work, is_step=name not in self.turn.no_step):
+            case {"approval": _} if ctx.tool_call_approved and call_id not in self.deferred:
+                self.deferred.add(call_id)
+                return await self.call_tool(name, tool_args, ctx, tool)
             case {"approval": metadata}:
+                self.deferred.add(call_id)
                 raise ai.ApprovalRequired(metadata)
             case {"retry": message}:
                 raise ai.ModelRetry(message)

@@ -28,10 +28,10 @@ def context() -> AsyncContext:
 
 
 def idempotency_key() -> str:
-    """Returns a key for this tool call, which stays the same after a crash or an approval."""
+    """Returns a key for this tool call, the same after a crash, an approval or a retry."""
     place = _place()
     call = re.sub(f"({RESUMED})+$", "", place.name)
-    return f"{place.ctx.run}:{call}"
+    return f"{place.ctx.first_run}:{call}"
 
 
 def _place() -> Place:

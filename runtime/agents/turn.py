@@ -9,6 +9,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,7 +18,7 @@ from pydantic_core import to_jsonable_python
 from ..chat import Approval, ToolCall, ToolResult
 from ..chat.conversation import DENIED, as_text
 from ..chat.parts import Part
-from ..context import AsyncContext
+from ..context import AsyncContext, is_step_ahead
 from ..errors import Fail, Retry, Violation
 from ..steps.branches import ONLY_COORDINATES
 from .failures import classify_error
@@ -57,6 +58,7 @@ class Turn:
         self._emitted: dict[str, dict[str, Emitted]] = {}  # each unfinished step's output
         self._requests = 0
         self._checks: Counter[str] = Counter()
+        self._answers: dict[str, Answer] = {}  # to approvals, by the call's id
         self._may_park = False
 
     def history[Item](self, form: Format[Item]) -> History[Item]:
@@ -168,27 +170,30 @@ class Turn:
         is_refusal: Callable[[ToolCall, Answer], bool] = lambda _, answer: not answer.is_yes,
     ) -> list[Answer]:
         """Asks the user to approve all the calls at once, and waits for every answer."""
-
-        async def ask() -> None:
-            for call in calls:
-                if call.id not in self.transcript.calls:
-                    # The model did not make this call, so keep it out of the transcript.
-                    self.ctx.emit(call)
-            for call in calls:
-                self.emit(Approval(call.id))
-
-        await self.step(f"ask:{calls[0].id}", ask)
+        unanswered = [call for call in calls if call.id not in self._answers]
+        for call in unanswered:
+            await self.step(f"ask:{call.id}", partial(self._ask, call))
         self.save_draft()
-        answers = []
-        for call in calls:
+        for call in unanswered:
             answer = Answer(await self.ctx.wait(call.id))
             if is_refusal(call, answer):
                 answer = answer._replace(reason=await self._reason(call))
                 denial = ToolResult(call.id, answer.refusal, "denied")
                 await self.emit_in_step(f"deny:{call.id}", [denial])
                 self.save_draft()
-            answers.append(answer)
-        return answers
+            self._answers[call.id] = answer
+        return [self._answers[call.id] for call in calls]
+
+    async def earlier_refusal(self, call_id: str, step: str) -> str | None:
+        """Awaits an approval that was asked for before a deploy, though today's code needs none.
+
+        Call it before the tool's step. It returns the text for the model if the call is refused.
+        """
+        if not is_step_ahead(self.ctx, f"ask:{call_id}") or is_step_ahead(self.ctx, step):
+            return None
+        call = self.transcript.calls[call_id]
+        [answer] = await self.outside_steps(step, lambda: self.approve([call]))
+        return None if answer.is_yes else answer.refusal
 
     def save_draft(self) -> None:
         if self._history:
@@ -213,6 +218,12 @@ class Turn:
     def fail(self) -> None:
         if self._history:
             self._history.drop_draft()
+
+    async def _ask(self, call: ToolCall) -> None:
+        if call.id not in self.transcript.calls:
+            # The model did not make this call, so keep it out of the transcript.
+            self.ctx.emit(call)
+        self.emit(Approval(call.id))
 
     async def _reason(self, call: ToolCall) -> str | None:
         try:

@@ -29,7 +29,8 @@ def messages(message: Any) -> list[Message]:
         raise Violation("bad_message", f"the message is not a chat request: {error}") from None
     given = request.messages if request.messages is not None else request.message
     if given is None and request.input is None:
-        raise Violation("bad_message", "a chat request needs `messages`, `message` or `input`")
+        problem = "a chat request needs `messages`, `message` or `input`"
+        raise Violation("bad_message", f'{problem}; or send just a string, like "hello"')
     found = [{"role": "system", "content": request.instructions}] if request.instructions else []
     if given is None:
         return found + _from_input(request.input or [])

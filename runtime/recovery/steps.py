@@ -53,6 +53,10 @@ class Steps:
             self._provisional = None
         return record
 
+    def is_ahead(self, name: str) -> bool:
+        """Whether the pass was given a finished record of that name, and has yet to use it."""
+        return name in self._ahead and name not in self.unfinished
+
     def may_be_stored(self, name: str) -> bool:
         """Whether the store may have a record that this pass was not given."""
         return self._has_earlier or name in self._raised

@@ -21,6 +21,7 @@ from ..config import DEFAULT_FILE
 from ..core.errors import BadRequest, Error, NotFound, Unavailable
 from .remote import ANSWER_TIMEOUT, call, connect, no_answer
 from .text import printable
+lazy from .tables import waited_for
 
 type Printer = Callable[[list[LoggedEvent]], None]
 
@@ -59,6 +60,9 @@ def send(
 
     def explain(fate: str) -> None:
         explain_silence(config, worker, f"the message {fate}")
+        with contextlib.suppress(Error):
+            if session and (why := _why_held_up(config, worker, session, run)):
+                say(f"the message {fate}: {why}")
 
     async def converse(client: AsyncClient) -> LoggedEvent:
         nonlocal run
@@ -94,7 +98,13 @@ def send_later(config: Path, worker: str, session: str | None, body: bytes, **op
 
 def signal(config: Path, worker: str, session: str, name: str, body: bytes, run: str | None) -> str:
     value = value_in(body)
-    return _with_session(config, worker, session, lambda to: to.signal(name, value, run=run))
+
+    async def send_signal(client: AsyncClient) -> str:
+        signalled = await client.session(worker, session).signal(name, value, run=run)
+        await _note_other_waits(client, signalled, name)
+        return signalled
+
+    return with_client(config, send_signal, worker)
 
 
 def events(
@@ -121,7 +131,21 @@ def cancel_run(config: Path, run: str) -> bool:
 
 def signal_run(config: Path, run: str, name: str, body: bytes) -> None:
     value = value_in(body)
-    with_client(config, lambda client: client.run(run).signal(name, value))
+
+    async def send_signal(client: AsyncClient) -> None:
+        await client.run(run).signal(name, value)
+        await _note_other_waits(client, run, name)
+
+    with_client(config, send_signal)
+
+
+async def _note_other_waits(client: AsyncClient, run: str, name: str) -> None:
+    """A signal may come before its wait, so one with a mistaken name would pass in silence."""
+    with contextlib.suppress(NotFound):  # the run has ended and expired
+        waits = [one for one in (await client.run(run).info())["steps"] if one["kind"] == "signal"]
+        awaited = [repr(one["name"]) for one in waits if one["status"] == "waiting"]
+        if awaited and name not in {one["name"] for one in waits}:
+            say(f"note: the run is waiting for {', '.join(awaited[:5])}, and not yet for {name!r}")
 
 
 def explain_silence(config: Path, worker: str, what: str) -> None:
@@ -135,8 +159,12 @@ def value_in(body: bytes) -> Any:
     try:
         return decode_json(CODEC.message_from(body))
     except Violation as error:
-        structured = body.lstrip().startswith((b"{", b"["))
-        advice = "" if structured else "; a string needs its own quotes: '\"hi\"'"
+        if body.strip().lower() in (b"true", b"false", b"yes", b"no"):
+            advice = "; write true or false, in lower case and with no quotes"
+        elif body.lstrip().startswith((b"{", b"[")):
+            advice = ""
+        else:
+            advice = "; a string needs its own quotes: '\"hi\"'"
         raise BadRequest("bad_json", f"{error}{advice}") from None
 
 
@@ -154,6 +182,15 @@ def _why_not_running(config: Path, worker: str) -> str | None:
     notes = (row.get("note") for row in rows if row["kind"] != "schedule")
     why = next(filter(None, notes), "it is loading")
     return f"{worker} is not ready, as {why}; see {_command(config, 'status')}"
+
+
+def _why_held_up(config: Path, worker: str, session: str, run: str | None) -> str | None:
+    found = call(config, "show_session", timeout=ANSWER_TIMEOUT, worker=worker, session=session)
+    if found["waiting_for"] and found["run"] != run:
+        return (
+            f"run {found['run']} is ahead of it, and waits for {waited_for(found['waiting_for'])}"
+        )
+    return None
 
 
 def _command(config: Path, *words: str) -> str:
@@ -179,7 +216,7 @@ def _recipient(client: AsyncClient, worker: str, session: str | None) -> Recipie
 def with_client[T](
     config: Path, use: Callable[[AsyncClient], Awaitable[T]], worker: str | None = None
 ) -> T:
-    connection, folder = connect(config)
+    connection, folder = connect(config, wait_for_start=True)
     connection.close()
     if not folder.http_socket.exists():
         if worker is None:

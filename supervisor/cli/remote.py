@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,26 @@ from ..core.errors import Error
 from ..folder import StateFolder
 
 ANSWER_TIMEOUT = 10.0  # seconds, for queries; commands that do work have no timeout
+_TIME_TO_START = 1.0  # seconds
 
 
-def connect(config: Path, timeout: float | None = None) -> tuple[socket.socket, StateFolder]:
-    folder, connection = StateFolder(find_state_dir(config)), socket.socket(socket.AF_UNIX)
+def connect(
+    config: Path, timeout: float | None = None, *, wait_for_start: bool = False
+) -> tuple[socket.socket, StateFolder]:
+    """With `wait_for_start`, a supervisor that was started just now is given a moment to listen."""
+    folder = StateFolder(find_state_dir(config))
+    give_up_at = time.monotonic() + _TIME_TO_START * wait_for_start
+    while True:
+        try:
+            return _connect(folder, timeout), folder
+        except Error as error:
+            if error.reason != "no_supervisor" or time.monotonic() >= give_up_at:
+                raise
+        time.sleep(_TIME_TO_START / 50)
+
+
+def _connect(folder: StateFolder, timeout: float | None) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(timeout)
     try:
         with socket_address(folder.socket) as address:
@@ -30,7 +47,7 @@ def connect(config: Path, timeout: float | None = None) -> tuple[socket.socket, 
             f"no supervisor is running on {folder.path}; start one with `supervisord-lite run`"
         )
         raise Error("no_supervisor", problem) from None
-    return connection, folder
+    return connection
 
 
 def call(config: Path, command: str, *, timeout: float | None = None, **arguments: Any) -> Any:

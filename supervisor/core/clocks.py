@@ -4,8 +4,6 @@ Both are seconds since 1970 and plain floats at run time. To the type checker th
 comparing or subtracting across them is an error. Timers use neither: they are monotonic.
 """
 
-import time
-from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Self
 
@@ -27,21 +25,6 @@ if TYPE_CHECKING:
 
 else:
     NodeTime = StoreTime = float
-
-
-def measure_skew(store_now: Callable[[], StoreTime]) -> float:
-    """Returns the seconds by which this machine's clock is ahead of the store's.
-
-    It takes the quicker of two readings, so that the time to connect does not count as skew.
-    """
-
-    def reading() -> tuple[float, float]:
-        asked = time.monotonic()
-        now = store_now()
-        took = time.monotonic() - asked
-        return took, time.time() - took / 2 - float(now)
-
-    return min(reading(), reading())[1]
 
 
 def rfc3339(instant: NodeTime | StoreTime | None) -> str | None:

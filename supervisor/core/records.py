@@ -102,6 +102,7 @@ class Run(Struct, gc=False):
     idempotency: str | None = None
     digest: bytes | None = None  # the message's hash, if the run has an idempotency key
     retry_of: str | None = None  # the dead letter that this run retries
+    first_run: str | None = None  # if it is a retry, the first run of its message
     deadline: StoreTime | None = None  # set by the caller
     accepted: NodeTime | None = None
     submitted: StoreTime | None = None

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from ..config import Settings
-from ..core.clocks import measure_skew
 from ..ids import new_id
 from ..store.port import Store, StoreError
 from ..store.read_pool import in_own_thread
+from ..store.skew import measure_skew
 
 log = logging.getLogger("supervisord_lite")
 

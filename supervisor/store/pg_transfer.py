@@ -7,7 +7,6 @@ killed leaves nothing behind, not even the schema.
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 
-from ..core.clocks import measure_skew
 from .note import identity_of
 from .pg_connection import Connection
 from .pg_errors import failures
@@ -23,6 +22,7 @@ from .pg_start import (
 )
 from .port import StoreError
 from .schema import FORMAT, NODES, SECRET, check_format
+from .skew import measure_skew
 from .sql import POSTGRES_NOW, Table
 from .transfer import (
     CARRIED,

@@ -56,5 +56,10 @@ def test_the_text_of_an_http_error_is_logged_and_kept_from_the_client(status, ca
     assert "key=secret" in capsys.readouterr().err
 
 
+def test_the_cause_of_a_retry_is_logged(capsys):
+    ending(refusal(500, "the bank is down"))
+    assert capsys.readouterr().err == "trying again in 1 s: HTTPStatusError: the bank is down\n"
+
+
 def test_an_unknown_error_stays_a_crash():
     assert ending(error := KeyError("bug")) is error

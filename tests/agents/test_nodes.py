@@ -122,8 +122,27 @@ def test_an_approval_waits_with_no_process_outlasts_a_restart_and_pays_once(node
     assert "too dear" in having("output", seen)[-1]["output"]
 
 
+@pytest.mark.parametrize("answer", [True, False])
+def test_an_approval_holds_through_a_deploy_that_no_longer_asks_for_one(node, models, answer):
+    def wait_until_parked_for(call):
+        wait_for(lambda: node.get(f"w/deploy/runs/{run}")["waiting_for"] == f"signal:{call}")
+
+    (node.folder / "deployed").unlink(missing_ok=True)
+    first, second = f"first-{answer}", f"second-{answer}"
+    run = node.send("w/deploy", script(pay(5, first), pay(6, second), "Settled."))
+    node.signal("w/deploy", first, True)
+    wait_until_parked_for(second)
+    node.touch("deployed")
+    node.signal("w/deploy", second, answer)
+    seen, result = finished(node, "w/deploy", run)
+    assert (result, models.indexes()) == ("Settled.", [0, 1, 2])
+    assert node.lines("calls") == ["pay 5", "pay 6"][: 1 + answer]
+    assert outcomes(seen) == {first: "success", second: "success" if answer else "denied"}
+    assert len(having("output", seen)) == 2
+
+
 def test_the_retry_of_a_dead_letter_takes_its_turn_up_again(node, models):
-    message = script(look_up("tea"), pay(5), "Settled.")
+    message = script(pay(5), ("key", {}), "Settled.")
     node.ask("w/late", "hello")
     dead = node.send("w/late", message, timeout="3s")
     node.wait_run("w/late", dead, "failed")
@@ -131,7 +150,8 @@ def test_the_retry_of_a_dead_letter_takes_its_turn_up_again(node, models):
     node.signal("w/late", "p1", True)
     assert finished(node, "w/late", retry)[1] == "Settled."
     assert said(models.requests[-1], "user") == ["hello", message]
-    assert len(said(models.requests[-1], "tool")) == 2
+    paid, key = said(models.requests[-1], "tool")
+    assert (paid, key.partition(":")[0]) == ("paid 5", dead)
 
 
 def test_after_a_hand_off_tools_wait_and_ask_through_a_kill(node, models, shop):

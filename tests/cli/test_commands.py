@@ -228,6 +228,23 @@ def test_with_no_supervisor_the_status_is_3(make_node, args):
     assert "no supervisor is running" in result.stderr
 
 
+def test_a_parked_run_is_named_to_those_who_send_behind_it_or_signal_another_name(launch):
+    node = launch(worker("w", "durable:script"))
+    run = node.send("w/s", [["wait", "go"]])
+    node.wait_run("w/s", run, "parked")
+    command = [LAUNCHER, "send", "w", "s", "[]"]
+    with subprocess.Popen(
+        command, cwd=node.folder, env=os.environ | ENV, stderr=subprocess.PIPE, text=True
+    ) as sender:
+        assert f"run {run} is ahead of it, and waits for the signal 'go'" in next(sender.stderr)
+        assert (
+            "waiting for 'go', and not yet for 'og'" in node.cli("runs", "signal", run, "og").stderr
+        )
+        assert "write true or false" in node.cli("runs", "signal", run, "go", "True").stderr
+        assert node.cli("sessions", "signal", "w", "s", "go", "true").stderr == ""
+    assert sender.returncode == 0
+
+
 @pytest.mark.parametrize("words", ["-c FILE stop we", "stop -c FILE we"])
 def test_the_shell_completes_names_from_the_file(node, words):
     line = "supervisord-lite " + words.replace("FILE", str(node.folder / "supervisord-lite.toml"))

@@ -4,19 +4,20 @@ LangGraph has no hook around a task, so each node's runnable is wrapped. The wra
 graph, and does nothing when the graph is run without `durable`.
 
 A task's own id comes from a random checkpoint id, so it differs in each pass. A step is therefore
-named after the task's position: the enclosing task, the superstep, the node, and the task's index
-among LangGraph's `Send`s.
+named after the task's position: the enclosing task, the node, the task's index among LangGraph's
+`Send`s, and how many times that position has been visited. The superstep's own number would change
+when a deploy adds or removes a node, and finished steps would then run again.
 """
 
 import asyncio
 import hashlib
 import inspect
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.constants import START
 from langgraph.errors import GraphInterrupt
@@ -81,6 +82,8 @@ class Tasks:
         self._seen = {message.id for message in earlier}
         self._outputs: dict[str, list[str]] = {}
         self._resumes: Counter[str] = Counter()
+        # For each node and position: the number of each visit, by its superstep.
+        self._visits: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
 
     async def run(self, node: Runnable[Any, Any], state: Any, config: RunnableConfig) -> Any:
         name = self._name(config["metadata"])
@@ -94,8 +97,10 @@ class Tasks:
         async def call_tool(at: int, call: Any) -> Any:
             given = state if len(calls) == 1 else [call]
             is_step = call["name"] not in self.turn.no_step
+            if refusal := await self.turn.earlier_refusal(call["id"], step := f"{name}.{at}"):
+                return {MESSAGES: [ToolMessage(refusal, tool_call_id=call["id"], status="error")]}
             return await self._step(
-                f"{name}.{at}", lambda: node.ainvoke(given, config), config, is_step, call["id"]
+                step, lambda: node.ainvoke(given, config), config, is_step, call["id"]
             )
 
         if len(calls) == 1:
@@ -110,7 +115,9 @@ class Tasks:
             *_, parent, _ = task["langgraph_checkpoint_ns"].split("|")
             place.append(parent if parent.isdigit() else "")
         digest = hashlib.blake2b(repr(place).encode(), digest_size=6).hexdigest()
-        return f"{task['langgraph_node'][:100]}-{task['langgraph_step']}-{digest}"
+        visits = self._visits[node := task["langgraph_node"], digest]
+        visit = visits.setdefault(task["langgraph_step"], len(visits) + 1)
+        return f"{node[:100]}-{visit}-{digest}"
 
     async def _step(
         self, name: str, work: Work, config: RunnableConfig, is_step: bool, call: str | None = None

@@ -129,7 +129,7 @@ class ClaimedRun:
             lane=lane,
             traceparent=work.run.traceparent,
             has_line=has_line,
-            retry_of=work.run.retry_of,
+            first_run=work.run.first_run,
         )
         if saved := work.checkpoint:
             start.progress, start.tail_from = saved.progress, saved.tail_from

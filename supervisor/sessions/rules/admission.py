@@ -148,6 +148,7 @@ class Admission:
     def _take_over(self, session: Session, dead: Run, retry: Run) -> None:
         """The retry gets the trace, and the idempotency key unless that was reused."""
         dead.dead, dead.retried_as, retry.retry_of = False, retry.id, dead.id
+        retry.first_run = dead.first_run or dead.id
         retry.traceparent = retry.traceparent or dead.traceparent
         if dead.idempotency and self._by_key[dead.key, dead.idempotency].id == dead.id:
             retry.idempotency, retry.digest = dead.idempotency, dead.digest

@@ -77,6 +77,15 @@ async def give_up(how: str) -> str:
     return "open again"
 
 
+def deployed(old, new):
+    """Acts as if `new` had been deployed once the file `deployed` is there."""
+
+    async def handler(ctx, message):
+        return await (new if Path("deployed").exists() else old)(ctx, message)
+
+    return handler
+
+
 def by_session(default, **others):
     """A session's name picks the handler, so that one process serves all of them."""
 

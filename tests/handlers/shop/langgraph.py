@@ -7,7 +7,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 
 from supervisord_lite.runtime.agents.langgraph import durable
 
-from . import OPTIONS, PROMPT, TOOLS, Receipt, by_session, pay
+from . import OPTIONS, PROMPT, TOOLS, Receipt, by_session, deployed, pay
 
 
 def whoami(runtime: ToolRuntime[str]) -> str:
@@ -44,6 +44,9 @@ structured = durable(make(response_format=ToolStrategy(Receipt)))
 on_responses = durable(make(chat_model(use_responses_api=True)))
 _team = StateGraph(MessagesState).add_node("shop", make()).add_edge(START, "shop")
 team = durable(_team.compile(), **OPTIONS)
-all_of_them = by_session(support, structured=structured, team=team)
+trusting = durable(create_agent(chat_model(), [pay], system_prompt=PROMPT))
+all_of_them = by_session(
+    support, deploy=deployed(support, trusting), structured=structured, team=team
+)
 HAND_OFF = []
 RECEIPT = {"calls": [["Receipt", {"cents": 5}]]}

@@ -3,7 +3,7 @@ from openai import AsyncOpenAI
 
 from supervisord_lite.runtime.agents.openai_agents import durable
 
-from . import OPTIONS, PROMPT, TOOLS, Receipt, by_session, pay
+from . import OPTIONS, PROMPT, TOOLS, Receipt, by_session, deployed, pay
 
 
 def whoami(run: RunContextWrapper[str]) -> str:
@@ -24,6 +24,11 @@ support = durable(make(), **OPTIONS)
 structured = durable(make(output_type=Receipt))
 on_responses = durable(make("scripted"))
 team = durable(Agent("desk", model="scripted", handoffs=[make()]), **OPTIONS)
-all_of_them = by_session(support, structured=structured, team=team)
+trusting = durable(
+    Agent("shop", instructions=PROMPT, model=make().model, tools=[function_tool(pay)])
+)
+all_of_them = by_session(
+    support, deploy=deployed(support, trusting), structured=structured, team=team
+)
 HAND_OFF = [("transfer_to_shop", {})]
 RECEIPT = {"text": '{"cents": 5}'}

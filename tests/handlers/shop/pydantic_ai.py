@@ -2,7 +2,7 @@ from pydantic_ai import Agent, FunctionToolset, ModelRetry, RunContext, Tool
 
 from supervisord_lite.runtime.agents.pydantic_ai import durable
 
-from . import OPTIONS, PROMPT, TOOLS, Receipt, by_session, pay
+from . import OPTIONS, PROMPT, TOOLS, Receipt, by_session, deployed, pay
 
 
 def whoami(run: RunContext[str]) -> str:
@@ -27,6 +27,9 @@ support = durable(make(), **OPTIONS)
 structured = durable(make(output_type=Receipt))
 on_responses = durable(make("openai-responses:scripted"))
 team = durable(make(toolsets=[FunctionToolset([clerk])]), **OPTIONS)
-all_of_them = by_session(support, structured=structured, team=team)
+trusting = durable(Agent("openai-chat:scripted", system_prompt=PROMPT, tools=[pay]))
+all_of_them = by_session(
+    support, deploy=deployed(support, trusting), structured=structured, team=team
+)
 HAND_OFF = [("clerk", {})]
 RECEIPT = {"calls": [["final_result", {"cents": 5}]]}

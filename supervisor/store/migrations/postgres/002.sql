@@ -71,6 +71,7 @@ INSERT INTO crashes
 ALTER TABLE runs
     DROP streak,
     ADD retry_of text COLLATE "C",
+    ADD first_run text COLLATE "C",
     ADD times_out_at float8,
     ADD error bytea,
     ADD retried_as text COLLATE "C",

@@ -51,6 +51,7 @@ CREATE TABLE runs (
     idempotency TEXT,
     digest BLOB,
     retry_of TEXT,
+    first_run TEXT,
     deadline REAL,
     accepted REAL,
     submitted REAL,
