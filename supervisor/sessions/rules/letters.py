@@ -37,6 +37,11 @@ class Message(Struct, gc=False):
     priority: int = 0
     traceparent: str | None = None
 
+    @property
+    def has_new_session(self) -> bool:
+        """True of a job that is named after its run, since no one has been told that id yet."""
+        return self.job and self.key.endswith(self.run)
+
 
 class Letter(NamedTuple):
     """One message from a handler."""

@@ -31,7 +31,11 @@ class Transaction:
         for command in commands:
             keys.update(command.keys())
             run_ids.update(command.runs())
-        self.unit = unit = UnitOfWork(store, policy, cache, keys, run_ids)
+        messages = [
+            m for command in commands if type(command) is do.Accept for m in command.messages
+        ]
+        new_keys = [message.key for message in messages if message.has_new_session]
+        self.unit = unit = UnitOfWork(store, policy, cache, keys, run_ids, new_keys)
         self.deliveries = Deliveries(unit)
         self.grants: list[Grant] = []
         self.unclaimed: set[str] = set()  # workers that may have sessions left to claim
@@ -40,9 +44,6 @@ class Transaction:
         self._not_locked = keys - unit.sessions.keys()
         self._cutoffs: dict[str, StoreTime] = {}
         self._logs: list[do.KeepLog] = []
-        messages = [
-            m for command in commands if type(command) is do.Accept for m in command.messages
-        ]
         self._admission = Admission(unit, messages)
         self._deliver_first(commands, messages)
         self.outcomes = [self._apply(command) for command in commands]

@@ -11,7 +11,18 @@ from supervisord_lite.runtime.events import TERMINAL
 from supervisord_lite.runtime.values import EMPTY_STATE
 
 from ...core.clocks import NodeTime, StoreTime
-from ...core.records import Backlog, Batch, Checkpoint, Crashes, Notice, Part, Run, Session, Work
+from ...core.records import (
+    Backlog,
+    Batch,
+    Checkpoint,
+    Crashes,
+    Notice,
+    Part,
+    Run,
+    Session,
+    Work,
+    worker_of,
+)
 from ...store.failures import damaged
 from ...store.port import Store
 from .cache import Cache, Cached
@@ -29,8 +40,12 @@ class UnitOfWork:
         cache: Cache,
         keys: Collection[str],
         run_ids: Mapping[str, str],
+        new_keys: Collection[str],
     ) -> None:
-        """Locks those sessions that no one else has locked. `run_ids` gives each run's session."""
+        """Locks those sessions that no one else has locked.
+
+        `run_ids` gives each run's session. The sessions in `new_keys` are known not to be stored.
+        """
         self.store = store
         self.policy = policy
         self.sessions: dict[str, Session] = {}
@@ -61,6 +76,8 @@ class UnitOfWork:
         self._changed_runs: dict[str, Run] = {}
         self._parked_or_woken: dict[str, Session] = {}
         self._removed: list[Session] = []
+        if not store.shared:  # a shared store needs a row to lock, even for a new session
+            self.sessions |= {key: Session(key, worker_of(key)) for key in new_keys}
         self.lock(keys)
         self.look_up(run_ids)
         self._last_in_line = self.now = store.now()
