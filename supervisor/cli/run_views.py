@@ -27,14 +27,14 @@ def sessions_table(sessions: list[Row]) -> str:
 
 def runs_table(runs: list[Row]) -> str:
     def line(run: Row) -> list[str]:
-        error, seconds = run["error"], run["times"]["execution_s"]
+        error, times = run["error"], run["times"]["store"]
         remark = f"waits for {waited_for(run['waiting_for'])}" if run["waiting_for"] else ""
         return [
             run["run"],
             cell(key_of(run["worker"], run["session"])),
             run["status"],
-            when(run["times"]["store"]["submitted"]),
-            "" if seconds is None else show_duration(max(seconds, 0)),
+            when(times["submitted"]),
+            _time_between(times["claimed"], times["settled"]),
             cell(_shortened(f"{error['reason']}: {error['message']}") if error else remark),
         ]
 
@@ -112,7 +112,6 @@ def _logged(entry: Row) -> str:
 
 def _step(step: Row) -> list[str]:
     started, finished = step["times"]["started"], step["times"]["finished"]
-    took = finished and datetime.fromisoformat(finished) - datetime.fromisoformat(started)
     outcome = step["error"]["message"] if step["error"] else ""
     if step["status"] == "done":
         outcome = json.dumps(step["result"], ensure_ascii=False)
@@ -121,9 +120,16 @@ def _step(step: Row) -> list[str]:
         step["kind"],
         step["status"],
         when(started),
-        show_duration(max(took.total_seconds(), 0)) if finished else "",
+        _time_between(started, finished),
         cell(_shortened(outcome)),
     ]
+
+
+def _time_between(start: str | None, end: str | None) -> str:
+    if not (start and end):
+        return ""
+    took = datetime.fromisoformat(end) - datetime.fromisoformat(start)
+    return show_duration(max(took.total_seconds(), 0))
 
 
 def _excerpt(value: object) -> str:

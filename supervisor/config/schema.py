@@ -247,6 +247,10 @@ class Config(Struct, frozen=True):
         known, found = [*self.services, *self.groups], list[str]()
         for name in names:
             if name not in (*known, ALL):
+                if schedule := self.schedules.get(name):
+                    what = "send a message to" if schedule.worker else "start"
+                    advice = f"to do its work now, {what} {schedule.target!r}"
+                    raise NotFound("unknown_name", f"{name!r} is a schedule; {advice}")
                 raise NotFound("unknown_name", no_such_name(name, known))
             found += self.services if self.means_all(name) else self.services_in(name)
         return list(dict.fromkeys(found))

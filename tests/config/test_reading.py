@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from harness import ROOT
-from supervisord_lite.supervisor import ConfigError
+from supervisord_lite.supervisor import ConfigError, NotFound
 from supervisord_lite.supervisor.config import Program, Worker, find_state_dir, load
 
 WORKER = '[worker.w]\nhandler = "m:f"\n'
@@ -237,3 +237,9 @@ def test_a_relative_path_in_a_deleted_folder_is_explained(tmp_path, monkeypatch)
     tmp_path.rmdir()
     with pytest.raises(ConfigError, match="current folder was deleted"):
         load("supervisord-lite.toml")
+
+
+def test_a_command_that_names_a_schedule_is_told_what_to_do(read):
+    config = read(WORKER + '[schedule.nightly]\nevery = "1d"\nworker = "w"\n')
+    with pytest.raises(NotFound, match="a schedule; to do its work now, send a message to 'w'"):
+        config.named("nightly")

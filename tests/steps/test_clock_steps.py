@@ -5,6 +5,9 @@ from datetime import datetime
 import pytest
 
 from harness import wait_for
+from supervisord_lite.supervisor.store import schema, sqlite_clock
+from supervisord_lite.supervisor.store.sql import Table
+from supervisord_lite.supervisor.store.transfer import store_times
 
 SCRIPT = '[worker.w]\nhandler = "durable:script"\n'
 HOUR = 3600
@@ -44,3 +47,13 @@ def test_a_delayed_run_shows_when_it_is_due_by_the_new_clock(launch):
     before = due()
     restart(node, HOUR)
     assert due() - before == pytest.approx(HOUR, abs=1)
+
+
+def test_every_stored_time_moves_with_the_clock_unless_it_is_of_the_past():
+    """A new column of times must be put in one of the two lists."""
+    past = {"sweep_at", "used_at", "submitted", "claimed", "settled", "recorded_at", "refused_at"}
+    tables = [one for one in vars(schema).values() if isinstance(one, Table)]
+    tables.remove(schema.NODES)  # it is emptied at each start
+    times = {(table.name, column) for table in tables for column in store_times(table)}
+    moved = {(table.name, column) for table, column, _ in sqlite_clock._TIMERS}
+    assert {column for _, column in times - moved} == past
