@@ -1,1 +1,1 @@
-"""Mailboxes, runs, logs and their readers. Adapters outside use `service.py` alone."""
+"""Sessions' mailboxes, runs, event logs and readers. Adapters import only `service.py`."""

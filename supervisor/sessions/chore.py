@@ -1,4 +1,4 @@
-"""Work that is done again and again in the background."""
+"""Background tasks that repeat, and a throttle for their writes."""
 
 import asyncio
 import math
@@ -12,7 +12,10 @@ _AFTER_FAILURE = 0.25  # seconds
 
 
 class Chore:
-    """Runs its step again after the seconds that the step returns, or when it is woken."""
+    """Calls `step` in a loop.
+
+    Each call returns the seconds until the next; `wake` ends that early.
+    """
 
     def __init__(self, step: Callable[[], Awaitable[float]]) -> None:
         self._step = step
@@ -37,7 +40,7 @@ class Chore:
                 try:
                     self.wake_within(await self._step())
                 except Unavailable, StoreError:
-                    self.wake_within(_AFTER_FAILURE)  # the committer reports the store's troubles
+                    self.wake_within(_AFTER_FAILURE)  # the committer logs store failures
                 await self._woken.wait()
         finally:
             self._cancel_timer()
@@ -49,7 +52,10 @@ class Chore:
 
 
 async def throttled[T](write: Awaitable[T]) -> T:
-    """Rests as long as it took, which leaves the writer half of its time at least."""
+    """Awaits a write and then sleeps for as long as it took.
+
+    So a background task uses at most half of the writer's time.
+    """
     began = time.monotonic()
     outcome = await write
     await asyncio.sleep(time.monotonic() - began)

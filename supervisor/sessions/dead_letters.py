@@ -11,28 +11,31 @@ from .engine import Engine
 from .lists import Page, Place, cursor_of, place_of
 from .queries import View
 
-_ALWAYS_COUNTED = 1000  # failed runs
-_COUNTED_A_SECOND = 5000  # past those, on average
+_ALWAYS_COUNTED = 1000  # up to this many failed runs are counted afresh on every call
+_COUNTED_A_SECOND = 5000  # a larger count is cached for one second per this many runs
 
 
 class DeadLetters:
     def __init__(self, engine: Engine) -> None:
         self._letters = engine.store.dead_letters
         self._read = engine.read
-        self._large_counts: dict[str, tuple[int, float]] = {}  # by worker, each with its expiry
+        self._large_counts: dict[str, tuple[int, float]] = {}  # each worker's count and its expiry
 
     async def of_worker(self, worker: str, limit: int) -> View:
-        """Its counts, and up to `limit` of each kind."""
+        """Returns the worker's counts, with up to `limit` failed runs and `limit` refusals."""
         counts, (runs, _) = await self.counts(worker), await self.failed([worker], None, limit)
         return counts | {"letters": runs + await self.refused([worker], limit)}
 
     async def counts(self, worker: str, most: int | None = None) -> View:
-        """Each failed run takes time to count, so `most` can stop that count."""
+        """Counts the dead letters. Counting failed runs is slow, so it stops at `most` of them."""
         failed, refused, dropped = await self._read(self._letters.count, worker, most)
         return {"worker": worker, "failed": failed, "refused": refused, "dropped": dropped}
 
     async def recent_counts(self, worker: str) -> View:
-        """For a caller that polls. A large count is used again, for longer the larger it is."""
+        """Like `counts`, for a caller that polls.
+
+        A large count is cached, for a time in proportion to its size.
+        """
         counts = await self.counts(worker, _ALWAYS_COUNTED)
         if counts["failed"] < _ALWAYS_COUNTED:
             self._large_counts.pop(worker, None)

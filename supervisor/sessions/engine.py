@@ -1,7 +1,7 @@
-"""Puts the parts of sessions/ together on one store, and starts and stops them.
+"""Assembles the parts of sessions/ on one store, and starts and stops them.
 
-The parts meet in two places only. They ask for changes through the commit queue, and the engine
-tells them what each commit has done, whether this node made it or another.
+The parts communicate in only two ways. They ask for changes through the commit queue, and the
+engine tells them what each commit has done, whether this node made it or another.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ from .streams.feeds import Feeds
 from .streams.watcher import Watcher
 from .waiting_room import WaitingRoom
 
-_LAST_COMMIT = 5.0  # seconds that a stop waits for a store that is failing
+_LAST_COMMIT = 5.0  # seconds that shutdown waits for the last commits, if the store is failing
 
 type Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
@@ -52,7 +52,7 @@ class Engine:
             raise StartError(f"can't read the store: {error}") from None
         self.store = store
         self.accepting = True
-        # A removed worker keeps its scheduler, closed, as its runs may still be ending.
+        # A removed worker's scheduler is closed but kept, as its runs may still be ending.
         self.schedulers: dict[str, Scheduler] = {}
         self.metrics = Metrics()
         self.read = ReadPool(store)
@@ -68,7 +68,7 @@ class Engine:
         )
         self._watcher = Watcher(self.read, self.feeds, self)
         self._spool = spool
-        self._lapses = 0  # of the lease, as of the last claim
+        self._lapses = 0  # the lease's count of lapses when claims were last granted
         self._tasks: list[asyncio.Task[None]] = []
 
     def configure(self, workers: Mapping[str, Worker]) -> None:
@@ -83,7 +83,7 @@ class Engine:
         self.maintenance.workers_changed()
 
     def set_failure(self, worker: str, failure: str | None) -> None:
-        """Says why none of the worker's processes will start, or that one may again."""
+        """Records why none of the worker's processes will start. None clears the failure."""
         if failure != self.schedulers[worker].failure:
             self.schedulers[worker].failure = failure
             self.maintenance.workers_changed()
@@ -110,7 +110,7 @@ class Engine:
             scheduler.close()
 
     async def stop(self) -> None:
-        """Call it once the processes have ended."""
+        """Commits what is queued and gives up the lease. Call it once the processes have ended."""
         self.refuse_new_work()
         with contextlib.suppress(TimeoutError, Error, StoreError):
             async with asyncio.timeout(_LAST_COMMIT):
@@ -122,7 +122,7 @@ class Engine:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    # For the committer.
+    # Called by the committer (`CommitListener`).
 
     def wants(self, worker: str) -> int | None:
         scheduler = self.schedulers.get(worker)
@@ -130,7 +130,8 @@ class Engine:
 
     def publish(self, commit: Commit) -> None:
         if commit.grants:
-            # A claim that was made across a lapse of the lease may be freed by others at any time.
+            # If the lease lapsed while these claims were being made, another node may release them
+            # at any time.
             lapses, self._lapses = self._lapses, self.lease.lapses
             is_safe = lapses == self._lapses and self.lease.held
             for worker, grants in groupby(commit.grants, attrgetter("session.worker")):
@@ -150,7 +151,7 @@ class Engine:
         for feed in self.feeds.among(self.feeds if key is None else [key]):
             feed.fail(error)
 
-    # For the watcher.
+    # Called by the watcher (`Listener`).
 
     def claimed_among(self, keys: Collection[str] | None) -> Iterator[str]:
         for scheduler in self.schedulers.values():
@@ -168,7 +169,7 @@ class Engine:
             if scheduler := self.schedulers.get(session.worker):
                 scheduler.observe(session)
 
-    # For the lease.
+    # Called by the lease (`Holder`).
 
     def workers(self) -> tuple[list[str], list[str]]:
         known = self.policy.workers

@@ -1,4 +1,4 @@
-"""This node's lease: it may run sessions only while that holds.
+"""This node's lease. The node may run sessions only while it holds the lease.
 
 The lease is a time in the store, after which other nodes may take this node's claims over. The node
 renews it often. If it can't, it stops its runs by its own clock well before that time.
@@ -19,11 +19,12 @@ from ..store.skew import measure_skew
 
 log = logging.getLogger("supervisord_lite")
 
-# Parts of the lease, counted on this node's monotonic clock from before it asked for it.
+# Fractions of the lease's length. They are measured on this node's monotonic clock, from just
+# before it asked for the renewal.
 _RENEW = 0.2
-_TRY_AGAIN = 0.4  # after this long with no answer
+_TRY_AGAIN = 0.4  # a renewal that has had no answer for this long is tried again
 _STOP_RUNS = 0.8
-_KILL_WORKERS = 0.9  # by the guardian, in case this process is frozen
+_KILL_WORKERS = 0.9  # the guardian kills the workers then, in case this process is frozen
 
 SKEW_WARNING = 1.0
 
@@ -32,10 +33,10 @@ class Holder(Protocol):
     """The rest of the node, as its lease sees it."""
 
     def workers(self) -> tuple[Iterable[str], Iterable[str]]:
-        """Those that it knows, and those that it can run."""
+        """Returns the workers that the node has configured, and those of them that it can run."""
 
     def fence(self) -> None:
-        """Stops all its runs at once."""
+        """Stops all of the node's runs at once."""
 
 
 class Lease:
@@ -46,12 +47,12 @@ class Lease:
         holder: Holder,
         kill_workers_at: Callable[[float], None],
     ) -> None:
-        """`kill_workers_at` gives a monotonic time to a process that acts if this one is frozen."""
+        """`kill_workers_at` tells the guardian when to kill the workers, as a monotonic time."""
         self.node = new_id()
         self.length = settings.lease if store.shared else math.inf
         self.lapses = 0
         self.skew = 0.0
-        self.schedules = ""  # what each renewal declares of them
+        self.schedules = ""  # this node's schedules, which each renewal declares to other nodes
         self._holder = holder
         self._kill_workers_at = kill_workers_at
         self._store = store
@@ -89,7 +90,7 @@ class Lease:
             if self._given_up:
                 return
             try:
-                # One connection that has gone silent must not cost the lease.
+                # Without a timeout, one hung connection would make the lease lapse.
                 async with asyncio.timeout(self.length * _TRY_AGAIN):
                     await self.renew()
                 delay = self.length * _RENEW

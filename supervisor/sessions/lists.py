@@ -11,7 +11,7 @@ from .engine import Engine
 from .queries import Queries, View
 
 type Page = tuple[list[View], str | None]
-type Place = tuple[StoreTime, str]  # of a run in a list: a time, and its id
+type Place = tuple[StoreTime, str]  # a run's position in a list: a time and the run's id
 
 _RUN_CURSOR = re.compile(r"(\d+\.\d+)-([0-9a-z]+)")
 _END_OF_TIME = StoreTime(1e18)  # not infinity, which PostgreSQL is given as null
@@ -25,9 +25,9 @@ class Lists:
         self._read = engine.read
 
     async def sessions(self, worker: str, prefix: str, after: str | None, limit: int) -> Page:
-        """In the order of their names."""
+        """Lists the worker's sessions whose names start with `prefix`, in order of name."""
         if _UNSTORABLE.search(prefix + (after or "")):
-            raise BadRequest("bad_parameter", "a session's name is UTF-8 with no NUL")
+            raise BadRequest("bad_parameter", "a session's name must be UTF-8 with no NUL")
         first, end = key_range(worker, prefix)
         if after is not None:
             first = max(first, key_after(key_of(worker, after)))
@@ -48,13 +48,13 @@ class Lists:
         before: str | None,
         limit: int,
     ) -> Page:
-        """Newest first, of those workers or of all. `since` is in seconds since 1970."""
+        """Lists the runs of those workers, or of all, newest first. `since` is a Unix time."""
         if status is not None and status not in LISTED_STATUSES:
             problem = f"{status!r} is not one of {', '.join(LISTED_STATUSES)}"
             raise BadRequest("bad_parameter", f"status: {problem}")
         store, place = self._store, place_of(before)
 
-        def look() -> Page:
+        def read_page() -> Page:
             among = store.lists.workers() if workers is None else workers
             earliest = StoreTime(0) if since is None else store.instant(since)
             statuses = LISTED_STATUSES if status is None else [status]
@@ -69,7 +69,7 @@ class Lists:
             ]
             return views, cursor_of(places[limit - 1]) if len(places) > limit else None
 
-        return await self._read(look)
+        return await self._read(read_page)
 
 
 def cursor_of(place: Place) -> str:
@@ -80,5 +80,5 @@ def place_of(cursor: str | None) -> Place:
     if cursor is None:
         return _END_OF_TIME, ""
     if not (parts := _RUN_CURSOR.fullmatch(cursor)):
-        raise BadRequest("bad_cursor", "before: take it from the `next` of the page before")
+        raise BadRequest("bad_cursor", "before: not a valid cursor; use the previous page's `next`")
     return StoreTime(float(parts[1])), parts[2]

@@ -1,7 +1,7 @@
-"""What no request sets off: timers, deliveries, notices, lost owners, orphans and retention.
+"""Background work: timers, deliveries, notices, dead nodes' claims, orphans and retention.
 
-Each chore reads the store to find what is due, and asks for a command. The command's rule checks
-again under the session's lock, so several nodes may do the same chore at once.
+Each periodic task reads the store to find what is due, and submits a command for it. The command's
+rule checks again under the session's lock, so several nodes may safely run the same task at once.
 """
 
 import asyncio
@@ -30,11 +30,11 @@ from .rules.portions import portion
 
 _AT_ONCE = 500
 _DELIVERIES_AT_ONCE = 200  # sessions
-_COMPACTIONS = 64  # after one step of a sweep, at most
+_COMPACTIONS = 64  # the most compaction steps after one step of a sweep
 # The rest are seconds.
-_HORIZON = 1.0  # between looks for timers that other nodes have set
-_HELD_UP = 0.25  # after which a chore goes on without a session that is locked
-_ERASING = 1.0  # that a DELETE waits for its rows to go
+_HORIZON = 1.0  # the longest time between polls for timers, which other nodes may set
+_HELD_UP = 0.25  # how long a task waits for a locked session before it goes on without it
+_ERASING = 1.0  # how long a DELETE waits for the session's rows to be removed
 _NEVER = 3600
 
 
@@ -54,10 +54,11 @@ class Maintenance:
         self._store = read.store
         self._commits = commits
         self._committer = committer
-        self._asked: set[tuple[type, str]] = set()  # commands not yet answered, by kind and subject
-        self._unknown_since: dict[str, float] = {}  # by worker
-        # Commits that erased a session since the files were last scrubbed. It starts at 1, as the
-        # last node may have been killed in between.
+        self._asked: set[tuple[type, str]] = set()  # unanswered commands, by type and subject
+        # When each worker was first seen to be configured on no node.
+        self._unknown_since: dict[str, float] = {}
+        # The number of commits that erased a session since the files were last scrubbed. It starts
+        # at 1, as the previous node may have been killed between an erasure and its scrub.
         self._erasures = 1
         self._timers = Chore(self._fire_timers)
         self._deliveries = Chore(self._deliver)
@@ -142,19 +143,19 @@ class Maintenance:
                 continue
             keys = await self._read(self._store.deliveries.deliverable, worker, _DELIVERIES_AT_ONCE)
             moved = await throttled(self._submit_once({key: do.Deliver(key) for key in keys}))
-            if keys:  # if none moved, the worker is at its limits
+            if keys:  # if no delivery moved, the worker is at its limits
                 delay = min(delay, 0 if any(moved) else _HELD_UP / 5)
         return delay
 
     async def _notify(self) -> float:
-        """Applies the notices that their own transactions could not."""
+        """Applies the notices that could not be applied by the transactions that created them."""
         keys = await self._read(self._store.notices.keys, _DELIVERIES_AT_ONCE)
         if await throttled(self._submit_once({key: do.Notify(key) for key in keys})):
             return 0
         return _HELD_UP if keys else 2.0 if self._store.shared else _NEVER
 
     async def _free_abandoned(self) -> float:
-        """Ends the claims of nodes whose lease has run out."""
+        """Releases the claims of nodes whose lease has expired."""
 
         def abandoned() -> dict[str, do.Release]:
             sessions = self._store.sessions.abandoned(self._store.now(), _AT_ONCE)
@@ -167,7 +168,10 @@ class Maintenance:
         return _HELD_UP if self._store.shared or releases else _NEVER
 
     def _first_runs(self, sessions: list[Session]) -> list[Run]:
-        """Without those that are damaged, which must not keep the rest claimed. It blocks."""
+        """Reads each session's first open run, and blocks.
+
+        Damaged runs are left out, so that they don't stop the other sessions from being released.
+        """
         try:
             return self._store.runs.open(sessions, 1)
         except StoreDamaged:
@@ -176,7 +180,7 @@ class Maintenance:
             return self._first_runs(sessions[:half]) + self._first_runs(sessions[half:])
 
     async def _fail_orphans(self) -> float:
-        """Ends what waits for a worker that no node has, and what was for a lost node's caller."""
+        """Fails the runs of workers that no node has, and cancels runs tied to a dead node."""
         store, policy = self._store, self._policy
         if store.shared:
             totals = await self._read(
@@ -202,7 +206,11 @@ class Maintenance:
         return 0 if await self._submit_once(commands) else min(self._lease.length / 5, 2)
 
     def _long_unknown(self, workers: set[str]) -> set[str]:
-        """A node that gains a worker in a reload says so only when it next renews its lease."""
+        """Returns those of the workers that have been unknown for a whole lease.
+
+        The delay is needed because a node that gains a worker in a reload announces that only when
+        it next renews its lease.
+        """
         now = time.monotonic()
         grace = self._lease.length if self._store.shared else 0
         self._unknown_since = {name: self._unknown_since.get(name, now) for name in workers}
@@ -211,7 +219,8 @@ class Maintenance:
     async def _sweep(self) -> float:
         steps = await self._read(self._expired)
         swept = [await throttled(self._submit_once(step)) for step in steps]
-        # It keeps up with the sweep, as SQLite searches all its free pages for each it gives back.
+        # Compaction must keep up with the sweep, since SQLite searches all of its free pages for
+        # each page that it returns to the file system.
         for _ in range(_COMPACTIONS):
             if not (compacting := await throttled(self._compact())):
                 break
@@ -221,10 +230,14 @@ class Maintenance:
         return min(max(min(keeps, default=60) / 4, 0.25), 1 if self._erasures else 30)
 
     def _expired(self) -> list[Mapping[str, do.Command]]:
-        """One step of retention for each worker that has any to take. It blocks."""
+        """Returns the commands for one step of retention, for each worker that needs one.
+
+        Blocks.
+        """
         store, policy = self._store, self._policy
         now, others = self._other_nodes()
-        theirs = _known_to(others).difference(policy.workers)  # only they know how long to keep
+        # Workers that only other nodes have, whose retention settings this node does not know.
+        theirs = _known_to(others).difference(policy.workers)
         steps: list[Mapping[str, do.Command]] = []
         for worker in set(store.sessions.workers()) - theirs:
             before = max(now + -policy.worker(worker).keep_events, StoreTime(0))
@@ -235,12 +248,12 @@ class Maintenance:
         return [step for step in steps if step]
 
     def _discards(self, worker: str, before: StoreTime) -> dict[str, do.Discard]:
-        """For one step's worth of the runs that failed by then. It blocks."""
+        """Returns one batch of commands to discard runs that failed by `before`. Blocks."""
         failed = self._store.dead_letters.failed_by(worker, before, retention.SESSIONS_AT_ONCE)
         return {run.id: do.Discard(run.key, run.id) for run in portion(failed)}
 
     async def _compact(self) -> bool:
-        """Gives a little free space back. Returns True if there is more."""
+        """Returns a little free space to the file system. Returns True if there is more to do."""
         erasures = self._erasures
         if await self._committer.call(self._store.compact):
             return True
@@ -253,11 +266,11 @@ class Maintenance:
         return now, [node for node in nodes if node.id != self._lease.node]
 
     async def _submit_once(self, commands: Mapping[str, do.Command]) -> list[Any]:
-        """Asks for each, by its subject, unless that is still unanswered from an earlier time.
+        """Submits the commands, except any whose type and subject match one still unanswered.
 
-        Returns an outcome for each that it asked for. An application can keep a session locked for
-        long, and the rest must not wait for that one, so an outcome that is late is None. So is
-        that of a command that the store refuses.
+        Returns an outcome for each command submitted. An application can keep a session locked for
+        a long time, and the other commands must not wait for that one, so a late outcome is
+        returned as None. So is the outcome of a command that the store refuses.
         """
         asked = {(type(command), subject): command for subject, command in commands.items()}
         answers = [self._ask(name, asked[name]) for name in asked if name not in self._asked]

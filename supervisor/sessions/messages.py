@@ -1,7 +1,7 @@
-"""Checks a caller's terms, and makes the messages for sessions, for jobs and for batches of jobs.
+"""Checks a caller's options, and builds the messages for sessions, jobs and batches of jobs.
 
 A job's session is named after its run. With an idempotency key it is named after the key instead,
-so a repeated request reaches the same session, where the usual rule for keys finds its run.
+so a repeated request reaches the same session, where the usual idempotency check finds its run.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ from .rules.letters import Message, job_name
 
 
 def to_session(key: str, body: bytes, terms: Terms) -> Message:
-    """`body` comes from `Sessions.encode` or the codec."""
+    """Builds a message to a named session. `body` comes from `Sessions.encode` or the codec."""
     _check(terms)
     return _message(key, new_id(), body, terms, job=False)
 
@@ -35,9 +35,10 @@ def job(worker: str, body: bytes, terms: Terms) -> Message:
 def batch(
     worker: str, texts: Iterable[bytes], first: int, terms: Terms, codec: Codec
 ) -> list[Message]:
-    """Jobs that are numbered from `first`. The same key, number and body are the same job.
+    """Builds jobs numbered from `first`. The same key, number and body identify the same job.
 
-    It stops before a message that is not JSON within the limits, and raises if that is the first.
+    The list stops before the first text that is not valid JSON or is over a limit. If that is the
+    very first text, the error is raised.
     """
     _check(terms)
     label = _label(terms)
@@ -49,10 +50,11 @@ def batch(
             if jobs:
                 break
             raise refusal_of(error) from None
-        # With the number in second place, a batch's rows are neighbours in the store's indexes.
+        # The number comes before the body's digest so that a batch's rows are adjacent in the
+        # store's indexes.
         jobs.append(_job(worker, label and f"{label}-{number:09}-{_digest(body, 6)}", body, terms))
     if not jobs:
-        raise BadRequest("bad_request", "a batch needs a line of JSON for each job")
+        raise BadRequest("bad_request", "the batch is empty; send one line of JSON for each job")
     return jobs
 
 
@@ -91,7 +93,7 @@ def _check(terms: Terms) -> None:
     if terms.idempotency is not None:
         check_idempotency_key(terms.idempotency)
     if terms.timeout is not None and not 0 <= terms.timeout <= LONGEST:
-        raise BadRequest("bad_parameter", "a timeout is between zero and 100 years")
+        raise BadRequest("bad_parameter", "the timeout must be between zero and 100 years")
     check_priority(terms.priority)
     check_if_busy(terms.if_busy)
     if terms.delay is not None or terms.at is not None:
@@ -102,7 +104,7 @@ def _check_delay(terms: Terms) -> None:
     if terms.delay is not None and terms.at is not None:
         raise BadRequest("bad_parameter", "give a message `delay` or `at`, and not both")
     if not 0 <= (terms.delay or max((terms.at or 0) - time.time(), 0)) <= LONGEST:
-        raise BadRequest("bad_parameter", "a delay is between zero and 100 years")
+        raise BadRequest("bad_parameter", "the delay must be between zero and 100 years")
     if terms.if_busy != "wait":
         problem = f"if_busy={terms.if_busy} acts at once, so it can't go with `delay` or `at`"
         raise BadRequest("bad_parameter", problem)

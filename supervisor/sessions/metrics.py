@@ -1,4 +1,4 @@
-"""Counts what only a commit knows, for /metrics."""
+"""Collects the metrics that come from commits: commit times, queue times and ended runs."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict

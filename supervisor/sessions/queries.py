@@ -22,7 +22,7 @@ from .streams.reader import unknown_run, unknown_session
 
 type View = dict[str, Any]
 
-_PAGE_BYTES = 2**23  # of messages, in one page of runs
+_PAGE_BYTES = 2**23  # bytes of messages and results in one page of runs
 _STEPS_A_PAGE = 1000
 _RESULTS_AT_ONCE = 4
 _RUNS_AT_ONCE = 50
@@ -51,11 +51,11 @@ class Queries:
         raise unknown_run(run_id)
 
     async def find(self, run_id: str) -> list[Run]:
-        """The run with that id, or none. Its session may have been deleted."""
+        """Returns a list of the run with that id, if any. Its session may have been deleted."""
         return await self._read(self._store.runs.get, [run_id])
 
     async def key_of_run(self, run_id: str) -> str:
-        """Of the session that has or had the run."""
+        """Returns the key of the run's session, even if that session has been deleted."""
         for run in await self.find(run_id):
             return run.key
         raise no_such_run(run_id)
@@ -115,14 +115,14 @@ class Queries:
         )
 
     async def inspect_session(self, key: str) -> View:
-        """With the state that its handler keeps, and its latest runs."""
+        """Describes the session, and adds its handler's state and its latest runs."""
         latest, _ = await self.runs_before(key, None, _LATEST_RUNS)
         return await self.describe(key) | {"data": await self.state(key), "runs": latest}
 
     async def runs_before(
         self, key: str, number: int | None, limit: int
     ) -> tuple[list[View], int | None]:
-        """Outlines of a session's runs, newest first, and the `number` for the page after."""
+        """Returns outlines of a session's runs, newest first, and `number` for the next page."""
         session = await self.session(key)
         end = session.next_seq if number is None else min(number, session.next_seq)
         runs = await self._read(self._store.lists.runs_of, session, end, limit + 1)
@@ -143,7 +143,7 @@ class Queries:
         return await self._read(self._store.sessions.count_parked, worker, most)
 
     async def inspect_run(self, run_id: str, steps_from: int = 0) -> View:
-        """Any run by its id, with its last crash and what it logged. Those are for operators."""
+        """Describes any run, and adds its last crash and its logs, which only operators may see."""
         for run in await self.find(run_id):
             with suppress(NotFound):
                 view = await self.describe_run(run.key, run_id, steps_from)
@@ -156,33 +156,34 @@ class Queries:
         raise no_such_run(run_id)
 
     async def runs(self, key: str, start: int, limit: int) -> tuple[list[View], int | None]:
-        """A page of them, oldest first, and where the next one starts."""
+        """Returns a page of the session's runs, oldest first, and where the next page starts."""
         session = await self.session(key)
         runs = await self._read(
             self._store.runs.page, [key], max(start, session.first_seq), limit + 1
         )
         views = await self._read(self._views, session, runs[:limit])
-        # With no views, the whole page has expired since it was listed.
+        # If there are no views, the whole page has expired since it was listed.
         rest = [run for run in runs if run.seq > views[-1]["number"]] if views else runs[limit:]
         return views, rest[0].seq if rest else None
 
     async def live_run(self, key: str) -> Run | None:
         """The first open run that is not being cancelled, or else the last to log anything."""
 
-        def look(session: Session) -> Run | None:
+        def find_live(session: Session) -> Run | None:
             store = self._store
             if runs := store.runs.open([session], 2):
                 return runs[-1] if runs[0].id == session.cancelling else runs[0]
-            last = store.log.read({key: session.next_id - 1}, 1)[:1]  # it may be in a packed row
+            # The row may hold several batches.
+            last = store.log.read({key: session.next_id - 1}, 1)[:1]
             runs = store.runs.get([batch.run for batch in last])
             return next(filter(session.has_events_of, runs), None)
 
         for session in await self._read(self._store.sessions.get, [key]):
-            return await self._read(look, session)
+            return await self._read(find_live, session)
         return None
 
     async def newest_runs(self, key: str) -> AsyncIterator[Run]:
-        """Those whose events are kept, from the newest back."""
+        """Yields the session's runs whose events have not expired, newest first."""
         for session in await self._read(self._store.sessions.get, [key]):
             for end in range(session.next_seq, session.first_seq, -_RUNS_AT_ONCE):
                 start = max(end - _RUNS_AT_ONCE, session.first_seq)
@@ -211,10 +212,13 @@ class Queries:
                     yield batch.before(end)
 
     async def signals(self, run: Run, names: Collection[str]) -> dict[str, bytes | None]:
-        """The values of those that have come. None is for a wait that ended without its signal."""
+        """Returns the values of the named signals that have arrived.
 
-        def look() -> dict[str, bytes | None]:
-            # In this order, as a wait that takes its signal removes it.
+        The value is None if the run's wait for that signal ended without it.
+        """
+
+        def read_values() -> dict[str, bytes | None]:
+            # Read the signals before the waits, since a wait removes the signal that it takes.
             stored = self._store.signals.get(run.id, names)
             waits = [one for one in self._store.steps.get(run.id, names) if one.kind == "signal"]
             over = (wait for wait in waits if wait.status != "waiting")
@@ -222,12 +226,12 @@ class Queries:
                 wait.name: wait.result if wait.status == "done" else None for wait in over
             }
 
-        return await self._read(look) if names else {}
+        return await self._read(read_values) if names else {}
 
     async def artifact(
         self, key: str, run: str, name: str
     ) -> tuple[View, Callable[[int, int], AsyncIterator[bytes]]]:
-        """What its event said of it, and a function that gives its bytes between two offsets."""
+        """Returns the artifact's metadata, and a function that streams a range of its bytes."""
         await self.run(key, run)
         read = self._store.artifacts.read
         found = await self._read(read, run, name, 0, 1) if name.isprintable() else []
@@ -240,7 +244,7 @@ class Queries:
             raise Expired("expired", "the artifact expired during its download")
 
         async def content(start: int, stop: int) -> AsyncIterator[bytes]:
-            # All parts but the last are as long as the first, so an offset tells its part.
+            # All parts but the last are the same size, so division finds the part for an offset.
             skipped, offset = divmod(start, len((await parts(1, 1))[0])) if start else (0, 0)
             number, left = 1 + skipped, stop - start
             while left:
@@ -266,7 +270,7 @@ class Queries:
         ]
 
     async def _steps(self, run: Run, start: int) -> View:
-        """A page of them, and the path of the next."""
+        """Returns a page of the run's steps, and the URL path of the next page."""
         page = self._store.steps.page
         steps, following = (
             await self._read(page, run.id, start, _STEPS_A_PAGE, _PAGE_BYTES)
@@ -280,7 +284,7 @@ class Queries:
         }
 
     def _views(self, session: Session, runs: list[Run]) -> list[View]:
-        """Of as many as fit in a page."""
+        """Returns views of as many of the runs as fit in a page."""
         views: list[View] = []
         size = 0
         for start in range(0, len(runs), _RESULTS_AT_ONCE):
@@ -340,7 +344,7 @@ class Queries:
 
 
 def _held_as(session: Session) -> str | None:
-    """Why its first open run is out of line, if it is."""
+    """Returns why the session can't be claimed for now: "parked", "backoff" or None."""
     return "parked" if session.is_parked else session.waiting_for
 
 
@@ -369,7 +373,10 @@ def _log_view(log: RunLog) -> list[View]:
 
 
 def _jsonable(value: Any) -> Any:
-    """State holds more than JSON can: bytes become base64, and keys and infinities strings."""
+    """Converts a state to values that JSON can hold.
+
+    Bytes become base64, and keys and non-finite floats become strings.
+    """
     if isinstance(value, dict):
         return {str(_jsonable(key)): _jsonable(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""A message on its way in, and what its sender waits for."""
+"""A caller's message that is waiting to be accepted, with the future that the caller awaits."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from .streams.reader import Reader
 
 
 class Sender:
-    """Its future gets the run, once that is on disk."""
+    """A caller who only sends. The future resolves to the run, once the run is on disk."""
 
     __slots__ = ("future", "message", "timer", "waits_for_room")
 
@@ -24,7 +24,7 @@ class Sender:
         self.timer: asyncio.TimerHandle | None = None
 
     def reply(self, outcome: Run | Error) -> None:
-        """It is called in the same step of the event loop in which the commit is published."""
+        """Answers the caller, in the same step of the event loop that publishes the commit."""
         if isinstance(outcome, Error):
             resolve(self.future, outcome)
         elif not self.future.done():
@@ -34,15 +34,20 @@ class Sender:
         self.future.set_result(run)
 
     def _feed_will_see_all_of(self, run: Run, feed: Feed) -> bool:
-        """Whether the feed has yet to see all of the run.
+        """Whether all of the run's events are still to come, so that the feed will see each.
 
-        Not so for a repeated request, or if another node's later commit was heard of first.
+        That is false for a repeated request, and if the feed has already heard of a later commit by
+        another node.
         """
         return run.id == self.message.run and run.last_id is None and not feed.ahead
 
 
 class Asker(Sender):
-    """Its future gets the terminal event. If that may have been missed, it gets the run or None."""
+    """A caller who waits for the result.
+
+    The future resolves to the run's terminal event. If the feed may have missed that event, it
+    resolves to the run or None instead, and the caller reads the store.
+    """
 
     __slots__ = ("feed", "on_accepted")
 
@@ -54,7 +59,7 @@ class Asker(Sender):
         self.on_accepted = on_accepted
 
     def _accepted(self, run: Run) -> None:
-        self.message.body = b""  # the store has it now, and the wait may be long
+        self.message.body = b""  # frees memory: the body is stored, and the wait may be long
         if self.on_accepted:
             self.on_accepted()
         if self._feed_will_see_all_of(run, self.feed):
@@ -64,7 +69,7 @@ class Asker(Sender):
 
 
 class Streamer(Sender):
-    """Points a reader at the run before that can log anything."""
+    """A caller who streams the run. The reader is attached before the run can log anything."""
 
     __slots__ = ("reader",)
 

@@ -1,4 +1,4 @@
-"""What can be done to sessions. HTTP, the command line and Python are adapters over this."""
+"""The operations on sessions. HTTP, the command line and the Python API are adapters over them."""
 
 import asyncio
 import math
@@ -47,7 +47,7 @@ type Permit = Callable[[str], Awaitable[object]]
 
 
 class Sessions:
-    """`block` is always the seconds for which a message may wait for room in its mailbox."""
+    """The service. In every method, `block` is the seconds to wait for room in a full mailbox."""
 
     def __init__(self, engine: Engine) -> None:
         self.limits = engine.policy.limits
@@ -66,12 +66,12 @@ class Sessions:
 
     @property
     def chat_workers(self) -> list[str]:
-        """Those that the chat formats serve."""
+        """The workers that can be reached through the chat formats."""
         return [name for name, worker in self._engine.policy.workers.items() if worker.chat]
 
     @property
     def can_write(self) -> bool:
-        """Whether the store takes this node's commits."""
+        """Whether this node holds its lease, and the store is accepting its commits."""
         return self._engine.lease.held and not self._engine.committer.failure
 
     @property
@@ -93,7 +93,7 @@ class Sessions:
         self._engine.store.adopt(connection)
 
     def key(self, worker: str, session: str) -> str:
-        """The key by which the other methods know a session."""
+        """Checks both names, and returns the key by which the other methods identify a session."""
         self.check_worker(worker)
         try:
             self._codec.check_session_name(session)
@@ -108,20 +108,23 @@ class Sessions:
             raise refusal_of(error) from None
 
     def tie_to_this_node(self, message: Message) -> None:
-        """Has its run given up if this node is lost, for a caller who could not come back to it."""
+        """Marks the message so that its run is cancelled if this node is lost.
+
+        This is for a caller who has no way to reconnect to the run through another node.
+        """
         message.caller = self._engine.lease.node
 
     async def send(self, message: Message, block: float = 0) -> Run:
-        """Returns once it is on disk."""
+        """Puts the message in its mailbox, and returns its run once that is on disk."""
         run: Run = await self._offer(Sender(message), block)
         return run
 
     async def ask(
         self, message: Message, block: float = 0, on_accepted: Callable[[], None] | None = None
     ) -> Batch:
-        """Sends it, and returns the run's terminal event.
+        """Sends the message, waits for its run to end, and returns the run's terminal event.
 
-        If it repeats an earlier message, `message.run` becomes that one's run.
+        If the message repeats an earlier one, `message.run` is set to the earlier run's id.
         """
         feeds = self._engine.feeds
         feed = feeds.hold(message.key)
@@ -138,9 +141,9 @@ class Sessions:
     async def stream(
         self, reader: Reader, message: Message, block: float = 0, cursor: int | None = None
     ) -> Run:
-        """Sends it, and points the reader at the run before that can log anything.
+        """Sends the message, and attaches the reader to its run before the run can log anything.
 
-        The cursor is for a request that is repeated, and whose run is not new.
+        `cursor` is used only if the request repeats an earlier one, whose run already exists.
         """
         run: Run = await self._offer(Streamer(message, reader), block)
         if reader.run is None:
@@ -148,7 +151,10 @@ class Sessions:
         return run
 
     async def send_some(self, batch: Sequence[Message]) -> list[Run]:
-        """Accepts one worker's jobs until one is refused. Raises the refusal of the first alone."""
+        """Accepts one worker's jobs in order until one is refused, and returns the accepted runs.
+
+        Raises the refusal only if the very first job is refused.
+        """
         self._check_accepting(batch[0].key)
         command = do.Accept(batch, note_refusals=False, until_refused=True)
         outcomes: list[Run | Error] = await self._engine.commits.ask(command)
@@ -159,7 +165,10 @@ class Sessions:
     async def outcomes(
         self, ids: Sequence[str], seconds: float | None = None, permit: Permit | None = None
     ) -> list[Outcome]:
-        """Waits that long for the first run. Gives it, and some that follow it and have ended."""
+        """Returns the outcomes of the first run and of some that follow it and have ended.
+
+        Waits up to `seconds` for the first run to end, and returns an empty list if it does not.
+        """
         engine = self._engine
         while True:
             page = await engine.read(read_outcomes, engine.store, ids)
@@ -173,10 +182,10 @@ class Sessions:
             except TimeoutError:
                 return []
             except NotFound, Expired:
-                pass  # the next look says so
+                pass  # the next read of the outcomes raises the right error
 
     async def cancel_all(self, ids: Sequence[str], permit: Permit | None = None) -> list[str]:
-        """Returns those that were open, once their cancels are on disk."""
+        """Cancels the runs. Returns the ids of those that were open, once that is on disk."""
         engine = self._engine
         found = await engine.read(engine.store.runs.get, set(ids))
         await _check_all(permit, found)
@@ -187,7 +196,10 @@ class Sessions:
         return [run.id for runs in stopped for run in runs]
 
     async def send_together(self, together: Sequence[Message], connection: object = None) -> None:
-        """All are accepted or none is. With a connection, that is part of its transaction."""
+        """Accepts all of the messages or none.
+
+        With a connection, they become part of the application's transaction on that connection.
+        """
         engine = self._engine
         for message in together:
             self._check_accepting(message.key)
@@ -206,13 +218,16 @@ class Sessions:
         return Reader(key, engine.feeds, engine.read, paced=is_paced)
 
     async def cancel(self, key: str, run: str | None = None) -> Run | None:
-        """Returns the run once the cancel is on disk, or None if it had ended already."""
+        """Cancels that run, or else the session's first open run.
+
+        Returns the run once the cancel is on disk, or None if it had already ended.
+        """
         await (self.queries.session(key) if run is None else self.queries.run(key, run))
         stopped = await self._engine.commits.ask(do.Stop(key, run, do.CANCELLED, gentle=True))
         return stopped[0] if stopped else None
 
     async def signal(self, key: str, name: str, value: bytes, run: str | None = None) -> Run:
-        """For that run, or the current one. Returns it once the signal is on disk."""
+        """Signals that run, or else the current one. Returns the run once the signal is on disk."""
         try:
             check_name(name, "signal's name", 200)
         except Violation as error:
@@ -231,7 +246,7 @@ class Sessions:
             while not (deletion.done or deletion.stopping):
                 deletion = await engine.commits.ask(do.Delete(key, gentle=True))
             if deletion.stopping:
-                # Not for ever: its owner may be gone, or unable to commit.
+                # The wait is bounded, as the run's owner may be gone or unable to commit.
                 with suppress(TimeoutError, NotFound):
                     async with asyncio.timeout(
                         engine.policy.worker(worker_of(key)).stop.timeout + 1
@@ -249,7 +264,10 @@ class Sessions:
     async def retry_dead_letters(
         self, worker: str, only: str | None = None, *, fresh: bool = False
     ) -> list[Run]:
-        """Sends the failed runs' messages again: `fresh`, or each from its last checkpoint."""
+        """Sends the failed runs' messages again, and returns the new runs.
+
+        Each resumes from its last checkpoint, unless `fresh` is set.
+        """
         store, read, retries = self._engine.store, self._engine.read, []
         if only is None:
             dead = await read(store.dead_letters.runs, worker, self.limits.waiting_messages)
@@ -259,7 +277,7 @@ class Sessions:
             for body in (await read(store.runs.messages, [run.id])).values():
                 message = Message(run.key, new_id(), body, node_time(), retry_of=run.id)
                 message.priority, message.fresh = run.priority, fresh
-                with suppress(NotFound):  # it is not a dead letter, or no longer
+                with suppress(NotFound):  # the run is not, or is no longer, a dead letter
                     retries.append(await self.send(message, math.inf))
         return retries
 
@@ -275,7 +293,11 @@ class Sessions:
             self._engine.waiting_room.leave(sender)
 
     async def _ending(self, feed: Feed, run_id: str) -> Batch:
-        """Listens first and looks second, so that the end can't slip through in between."""
+        """Waits for the run to end, and returns its terminal event.
+
+        It subscribes to the feed before it reads the store, so an ending that comes between the two
+        is not missed.
+        """
         engine = self._engine
         if engine.feeds.closed:
             raise engine.feeds.closed

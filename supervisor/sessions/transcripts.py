@@ -1,7 +1,8 @@
 """Pages of a session's events for a person to read, from any place and in either direction.
 
 A stream leaves it to its client to obey rewinds. A page in the middle of a log does not hold the
-rewinds that come after it, so each of its batches says from which id on it has been voided.
+rewinds that come after it, so each of its batches has `voided_from`: the lowest id from which a
+later rewind voids that run's events.
 """
 
 from collections.abc import Sequence
@@ -27,10 +28,10 @@ class Transcripts:
     async def page(
         self, key: str, run_id: str | None, start: int | None, before: int | None, limit: int
     ) -> View:
-        """Up to `limit` ids from `start` on, or else those before `before`, or else the latest.
+        """Returns up to `limit` events: from `start` on, or else before `before`, or else the last.
 
-        The page has the ids from `start` to before `end`, of those kept from `first_id` to before
-        `next_id`. With `run_id` it has only that run's events. Each value is given as JSON text.
+        The page covers the ids in [`start`, `end`), out of those still stored, [`first_id`,
+        `next_id`). With `run_id` it has only that run's events. Each value is given as JSON text.
         """
         session = await self._queries.session(key)
         first, following = 0, session.next_id
@@ -61,9 +62,9 @@ class Transcripts:
         }
 
     async def _forwards(self, key: str, start: int, end: int) -> list[Batch]:
-        """It stops short of `end` if the page is full."""
+        """Reads the events from `start` to `end`, and stops early if the page is full."""
         batches, size = [], 0
-        with suppress(Expired):  # since the session was read; the next request will say so
+        with suppress(Expired):  # they expired just now; the next request will say so
             async for batch in self._read.between(key, start, end):
                 if batch.first_id >= end or size >= _PAGE_BYTES:
                     break
@@ -72,13 +73,17 @@ class Transcripts:
         return batches
 
     async def _backwards(self, key: str, start: int, end: int) -> list[Batch]:
-        """The log is only read forwards, so it starts later until the page reaches `end`."""
+        """Reads a page that ends at `end`.
+
+        The log can only be read forwards, so if the page fills up early, it is read again from a
+        later start.
+        """
         while (batches := await self._forwards(key, start, end)) and batches[-1].last_id + 1 < end:
             start = end - (batches[-1].last_id + 1 - start)
         return batches
 
     def _rewinds(self, session: Session, batches: Sequence[Batch]) -> list[Batch]:
-        """From the first of these to the end of their runs."""
+        """Reads the rewind events between the first batch and the end of the batches' runs."""
         if not (runs := self._store.runs.get({batch.run for batch in batches})):
             return []
         end = max(session.next_id if run.last_id is None else run.last_id for run in runs)
@@ -86,7 +91,10 @@ class Transcripts:
 
 
 def _views(batches: Sequence[Batch], rewinds: list[Batch]) -> list[View]:
-    """Goes backwards, keeping for each run the lowest id that a later rewind has named."""
+    """Builds the batches' views, each with its `voided_from`.
+
+    It goes from the newest back, tracking for each run the lowest id that a later rewind names.
+    """
     views: list[View] = []
     voided_from: dict[str, int] = {}
     for batch in reversed(batches):

@@ -1,4 +1,9 @@
-"""Offers callers' messages to the store, and keeps those who wait for room in order."""
+"""Submits callers' messages for commit, and queues the callers who wait for mailbox room.
+
+Each session with waiting callers has a first-in, first-out line. When a commit makes room in the
+mailbox, as many messages as fit are offered from the front of the line. Those that are refused go
+back to the front. A caller whose time runs out gets one last try.
+"""
 
 import asyncio
 import math
@@ -13,8 +18,10 @@ from .rules.policy import Policy
 from .senders import Sender
 from .streams.feeds import Feed, Feeds
 
-_LOOK_AGAIN = 0.25  # seconds; a worker's own limits ease without any change to this session
-_MORE_ROOM = 0.005  # seconds that a long line waits for more than a little room
+# Seconds between retries, since room under a worker's overall limits can appear without any change
+# to this session.
+_RETRY_AFTER = 0.25
+_MORE_ROOM = 0.005  # seconds that a long line waits for more room, so as to offer more at once
 
 
 class WaitingRoom:
@@ -25,15 +32,21 @@ class WaitingRoom:
         self._lines: dict[str, _Line] = {}
 
     def enter(self, sender: Sender, block: float) -> None:
-        """Waits up to `block` seconds for room. Call `leave` afterwards, whatever came of it."""
+        """Offers the message, which may wait up to `block` seconds for room.
+
+        Always call `leave` afterwards, whatever the outcome.
+        """
         sender.waits_for_room = block > 0
         if block and sender.message.if_busy == "wait":
             self._join_line(sender, block)
-        else:  # one that cancels the session's runs must not wait for them to end
+        else:  # skips the line: a message with if_busy="cancel" must not wait for the runs to end
             self._offer_once(sender, block)
 
     def leave(self, sender: Sender) -> bool:
-        """Takes it out of its line. False if it is not there, or is being committed."""
+        """Removes the sender from its line.
+
+        Returns False if it is not there or is being committed.
+        """
         sender.waits_for_room = False
         if sender.timer:
             sender.timer.cancel()
@@ -54,7 +67,7 @@ class WaitingRoom:
     def _join_line(self, sender: Sender, block: float) -> None:
         key = sender.message.key
         if key not in self._lines:
-            feed = self._feeds.hold(key)  # so that it hears of the session's changes
+            feed = self._feeds.hold(key)  # so that the line is told of the session's changes
             self._lines[key] = _Line(feed, self._commits, self._policy, self._close_line)
         if block < math.inf:
             sender.timer = asyncio.get_running_loop().call_later(block, self._give_up, sender)
@@ -80,7 +93,7 @@ class WaitingRoom:
 
 
 class _Line:
-    """One session's waiting senders. Only its front is offered, so nobody overtakes."""
+    """One session's waiting senders. Only those at the front are offered, so none overtakes."""
 
     def __init__(
         self, feed: Feed, commits: CommitQueue, policy: Policy, on_empty: Callable[[Feed], None]
@@ -92,13 +105,13 @@ class _Line:
         self._on_empty = on_empty
         self._offered: list[Sender] = []
         self._timer: asyncio.Handle | None = None
-        self._gathering = False  # the timer is the short one
+        self._gathering = False  # whether `_timer` is the `_MORE_ROOM` wait
         self._loop = asyncio.get_running_loop()
 
     def join(self, sender: Sender) -> None:
         self.senders[sender] = None
         if not self._offered and not self._timer:
-            self._timer = self._loop.call_soon(self._offer)  # others may join in this step
+            self._timer = self._loop.call_soon(self._offer)  # lets more senders join first
 
     def leave(self, sender: Sender) -> bool:
         found = sender in self.senders
@@ -157,6 +170,6 @@ class _Line:
         if not self.senders:
             self._offer()
             return
-        self._offer_after(_LOOK_AGAIN)
+        self._offer_after(_RETRY_AFTER)
         if not refused:
             self.offer_if_room()

@@ -1,17 +1,18 @@
-"""Commits whatever has arrived since the last commit, and then publishes what happened.
+"""The group commit loop: commits the commands that have arrived, and publishes the result.
 
 There is one commit at a time, so batches grow with the load, and an idle node commits a command as
 soon as it comes. Nothing is acknowledged or shown before its commit has returned.
 
-A quick store would commit each token of its live streams by itself, and spend all its time on that.
-So after a commit of several sessions' events, further events wait: a few times as long as it took,
-or longer if there are many streams. The ends of long runs wait with them.
+On a fast store, each token of each live stream would get a commit of its own, and the node would do
+little else. So after a commit of several sessions' events, further events are *gathered*: they wait
+a few times as long as that commit took, or longer if there are many streams. The `Settle` that ends
+a long run waits with them.
 
 When a commit fails, callers are told so. Reports from handlers are kept, and tried again until the
-store works. If the answer to COMMIT itself was lost, the committer first asks the store whether
-the commit happened. On a full disk, and only then, commands that can free space go ahead of the
-rest, though a cancelled run may lose its last reports by that. If the store works but refuses
-something in the commit, `quarantine.py` finds out what.
+store works. If the answer to COMMIT itself was lost, the committer first asks the store whether the
+commit happened. On a full disk, and only then, commands that can free space go ahead of the rest,
+though a cancelled run may lose its last reports by that. If the store works but refuses something
+in the commit, `quarantine.py` finds the command or claim at fault.
 """
 
 import asyncio
@@ -37,7 +38,7 @@ from .writer import Writer
 log = logging.getLogger("supervisord_lite")
 
 _QUICK_BYTES = 2**20
-_GATHERING_RATIO = 6  # of the wait for more events to the time that the last commit took
+_GATHERING_RATIO = 6  # events are gathered for this many times the last commit's duration
 _GATHERING_FOR_A_STREAM, _LONGEST_GATHERING = 0.0005, 0.02  # seconds
 _AFTER_FAILURE = 0.2  # seconds
 
@@ -46,10 +47,10 @@ class Audience(Sufferers, Protocol):
     """The rest of the node, as the committer sees it."""
 
     def wants(self, worker: str) -> int | None:
-        """See `Wants`. The writer's thread may call it."""
+        """Implements `Wants` of rules/claims.py. It may be called on the writer's thread."""
 
     def publish(self, commit: Commit) -> None:
-        """Called in the same step of the event loop as the commands' replies, just before them."""
+        """Takes a finished commit, just before its commands are answered in the same loop step."""
 
 
 class Committer:
@@ -62,9 +63,9 @@ class Committer:
         audience: Audience,
         stuck: dict[str, Error],
     ) -> None:
-        """It keeps `stuck` up to date with the sessions that the store won't let go on, and why."""
+        """The committer keeps `stuck` up to date: the sessions that the store refuses, and why."""
         self.failure: str | None = None  # why the store is not taking commits
-        self._is_full = False  # that is why
+        self._is_full = False  # whether that failure is a full disk
         self._store = store
         self._node = node
         self._policy = policy
@@ -73,7 +74,8 @@ class Committer:
         self._cache = Cache(policy.limits.state)
         self._quarantine = Quarantine(queue, audience, stuck)
         self._writer = Writer(store, node)
-        # Where transactions can overlap, a large one holds no other up.
+        # A shared store runs transactions concurrently, so a large command gets a second writer and
+        # holds up no other commit.
         self._large_writer = Writer(store, node + SECOND_WRITER) if store.shared else None
 
     async def call[T](self, function: Callable[..., T], *args: Any) -> T:
@@ -86,7 +88,7 @@ class Committer:
             async with asyncio.TaskGroup() as tasks:
                 while True:
                     if woken.is_set():
-                        await asyncio.sleep(0)  # the last commit may not have let anything else run
+                        await asyncio.sleep(0)  # the last commit may never have yielded
                     await woken.wait()
                     woken.clear()
                     await self._commit_what_waits(tasks)
@@ -146,7 +148,8 @@ class Committer:
             )
             return transaction
 
-        began, probing = time.monotonic(), bool(self.failure)  # only a write shows that it works
+        # Only a write shows that a failing store works again.
+        began, probing = time.monotonic(), bool(self.failure)
         is_small = sum(map(attrgetter("size"), entries)) < _QUICK_BYTES
         on_the_loop = is_small and writer.is_quick
         try:
@@ -185,11 +188,11 @@ class Committer:
         try:
             return writer.write(apply, probing)
         except StoreConflict:
-            self._cache.doubt()  # so this time nothing is assumed
+            self._cache.doubt()  # so the second try reads the rows instead
             return writer.write(apply, probing)
 
     async def _probe(self, writer: Writer) -> StoreError | None:
-        """The error, if the store does not even take a commit that changes nothing."""
+        """Tries an empty commit. Returns the error if the store fails even that."""
 
         def empty() -> Transaction:
             return Transaction(self._store, self._node, self._policy, self._cache, [])
@@ -197,21 +200,25 @@ class Committer:
         try:
             await writer.call(self._write, writer, empty, True)
         except StoreError as error:
-            writer.in_doubt = None  # nothing depends on it
+            writer.in_doubt = None  # it does not matter whether an empty commit happened
             return error
         return None
 
     async def _recover(
         self, writer: Writer, entries: list[Entry], error: StoreError, *, freeing: bool
     ) -> Transaction | None:
-        """The transaction, if it did commit. If not, `entries` keeps what is to be tried again."""
+        """Handles a failed commit.
+
+        Returns its transaction if it turns out to have committed. Otherwise returns None, and
+        leaves in `entries` only those that are to be tried again.
+        """
         if not self.failure:
             log.error("the store is failing; new messages are refused until it works: %s", error)
         self.failure, self._is_full = str(error), isinstance(error, StoreFull)
         self._cache.clear()
         self._queue.woken.set()
         refusal = for_callers(error, "nothing was changed")
-        if isinstance(error, StoreRefused):  # waiting will not mend it
+        if isinstance(error, StoreRefused):  # a refusal won't go away with time
             self._audience.tell_waiters(None, for_callers(error))
         while writer.in_doubt:
             try:
@@ -226,7 +233,8 @@ class Committer:
                 await asyncio.sleep(_AFTER_FAILURE)
         again = []
         for entry in entries:
-            # Another command may have failed the batch, so one that can free space is tried apart.
+            # Another command may have caused the failure, so a command that can free space is tried
+            # again without the others.
             apart = self._is_full and not freeing and entry.command.when_store_is_full()
             if not entry.may_fail or (entry.reply and apart):
                 again.append(entry)

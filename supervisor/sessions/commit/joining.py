@@ -17,18 +17,22 @@ _LONGEST_WAIT = 5.0  # seconds, for a session that another transaction has locke
 
 
 class _Locked(Exception):
-    """Rolls the savepoint back, which frees the sessions that it did get."""
+    """Another transaction has locked a session. Raising this releases the locks already taken."""
 
 
 async def accept_within(
     store: Store, policy: Policy, connection: object, command: Accept
 ) -> list[Run | Error]:
-    """By the rules of the node's own commits. Nodes hear of it when the application commits."""
+    """Applies the command in the connection's transaction, by the same rules as a group commit.
+
+    Nodes are notified of the messages when the application commits.
+    """
     loan = store.adopt(connection)
 
     def accept() -> list[Run | Error]:
-        # New sessions' rows are committed first, empty. Making one takes a lock that other new
-        # sessions share, and the application may keep its transaction open for long.
+        # Empty rows for new sessions are committed first, in a transaction of their own. Creating a
+        # row takes a lock that other new sessions need too, and the application may keep its
+        # transaction open for a long time.
         keys = set(command.keys())
         if new := keys.difference(found.key for found in store.sessions.get(keys) if found.exists):
             with store.transaction():
@@ -56,4 +60,4 @@ async def accept_within(
             await asyncio.sleep(pause := min(pause * 1.2, 0.05))
         except StoreError as error:
             raise for_callers(error) from None
-    raise Unavailable("session_locked", "another transaction is holding one of these sessions")
+    raise Unavailable("session_locked", "another transaction has locked one of these sessions; try again")

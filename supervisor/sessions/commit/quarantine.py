@@ -1,9 +1,9 @@
 """Finds the command or the claim that the store refuses, so that the rest can go on.
 
-A store that works may still refuse one thing every time: a row on a damaged page, or a value past
-a limit of the server's. That fails the whole group commit, and so would trying it again. So after
-a refusal the committer is *careful* for a while. It commits commands and claims apart, and half as
-many after each refusal, until the culprit is refused alone. Then:
+A store that works may still refuse one thing every time: a row on a damaged page, or a value past a
+limit of the server's. That fails the whole group commit, and so would trying it again. So after a
+refusal the committer is *careful* for a while. It commits commands and claims separately, and half
+as many after each refusal, until the culprit is refused alone. Then:
 
 - A caller's command is answered with the error.
 - A run's report fails that run. Its later reports are dropped, or its log would have a gap.
@@ -27,21 +27,21 @@ from ..rules.claims import Selection
 from .queue import CommitQueue, Entry
 
 TRY_AGAIN = 3.0  # seconds
-_CAREFUL_FOR = 1.0  # seconds after a refusal
+_CAREFUL_FOR = 1.0  # seconds for which the committer stays careful after a refusal
 _MOST_STUCK = 100  # sessions; with more, it is the store as a whole that is failing
 _NO_LIMIT = 2**20
 
 
 class Sufferers(Protocol):
     def interrupt(self, claim: do.Claim) -> None:
-        """Stops the claim's attempt, if it has one, and has the claim given up."""
+        """Stops the claim's attempt, if there is one, and then releases the claim."""
 
     def tell_waiters(self, key: str | None, error: Error) -> None:
-        """Raises it in the readers and callers that wait on that session, or on any."""
+        """Raises the error in the readers and callers waiting on that session (None: on any)."""
 
 
 class Portion:
-    """How many things to try at once: half as many after a refusal, and twice after a success."""
+    """How many commands or claims to commit at once. A refusal halves it; a success doubles it."""
 
     def __init__(self) -> None:
         self.size = _NO_LIMIT
@@ -70,7 +70,7 @@ class Quarantine:
         return Selection(self._stuck, self.claims.size if careful else None)
 
     def screen(self, entries: list[Entry]) -> None:
-        """Replaces the reports of the runs that are to fail."""
+        """Drops the reports of runs that must fail, and makes the last report fail the run."""
         if self._failing:
             entries[:] = map(self._screened, entries)
 
@@ -82,9 +82,10 @@ class Quarantine:
         *,
         was_careful: bool,
     ) -> StoreRefused | None:
-        """Takes a commit that was refused. `entries` keeps what is to be tried again.
+        """Handles a refused commit, and leaves in `entries` those that are to be tried again.
 
-        Returns the error if no one thing is to blame, so that the store counts as failing.
+        Returns the error if no single command or claim is to blame. The whole store then counts as
+        failing.
         """
         self._careful_until = time.monotonic() + _CAREFUL_FOR
         if entries:
@@ -103,7 +104,10 @@ class Quarantine:
         return None
 
     def _blame_command(self, entry: Entry, error: StoreRefused) -> bool:
-        """Returns True if the entry is to be tried again."""
+        """Handles a command that was refused on its own.
+
+        Returns True if it is to be tried again.
+        """
         command, told = entry.command, for_callers(error)
         _log(error)
         if entry.may_fail:
@@ -141,7 +145,7 @@ class Quarantine:
         ):
             return entry
         if isinstance(report, do.Release) and report.ending is ending:
-            return entry  # it has been here before
+            return entry  # an earlier call already replaced this entry
         if not report.gives_up_claim():
             return replace(entry, command=do.Command())
 
@@ -157,5 +161,5 @@ class Quarantine:
 
 
 def _log(error: StoreRefused) -> None:
-    if not isinstance(error, StoreDamaged):  # that was logged when it was found
-        log_once(f"the store refuses some writes, and the others go on: {error}")
+    if not isinstance(error, StoreDamaged):  # damage was logged when it was found
+        log_once(f"the store refused a write; other writes are not affected: {error}")

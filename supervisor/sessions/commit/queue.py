@@ -1,7 +1,8 @@
 """The commands that wait for a commit, and which of them go in the next.
 
 A session's commands keep their order. They are *held* while another transaction has the session
-locked, and while a large command of its own is being committed. Other sessions' commands pass them.
+locked, and while a large command for that session is being committed. Other sessions' commands go
+ahead of held ones.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ from ..rules.commands import Command
 _LARGE = 2**21  # bytes from which a command gets a commit of its own
 _BATCH_BYTES = 2**22
 _BATCH_COMMANDS = 2000
-_WORTH_A_COMMIT = 2**15  # bytes of events
+_WORTH_A_COMMIT = 2**15  # bytes of gathered events that start a commit at once
 _SHORTEST_HOLD = 0.002  # seconds
 _LONGEST_HOLD = 0.05
 
@@ -29,55 +30,65 @@ class Entry(Struct, gc=False):
     command: Command
     size: int
     reply: Reply | None
-    may_fail: bool  # someone waits for it who can be told that the store is down
+    may_fail: bool  # True if a store failure is reported to its sender; False if it is retried
 
 
 class CommitQueue:
-    """Anyone may add to it. Only the committer takes from it."""
+    """The queue of commands.
+
+    Any part of the node may add to it; only the committer takes from it.
+    """
 
     def __init__(self) -> None:
         self.woken = asyncio.Event()
         self.search: set[str] = set()  # workers that may have sessions to claim
-        self.commit_seconds = 0.0  # that commits have lately taken
+        self.commit_seconds = 0.0  # a moving average of how long a commit takes
         self._loop = asyncio.get_running_loop()
         self._queue: deque[Entry] = deque()
         self._held: list[Entry] = []
-        self._batch: list[Entry] = []  # these two are being committed
-        self._large: list[Entry] = []
-        self._blocked: set[str] = set()  # the sessions of the held and the large
+        self._batch: list[Entry] = []  # the batch that is being committed
+        self._large: list[Entry] = []  # the large entry that is being committed, if any
+        self._blocked: set[str] = set()  # the sessions of the entries in `_held` and `_large`
         self._hold = _SHORTEST_HOLD
         self._timer: asyncio.TimerHandle | None = None
-        self._gathered: int | None = None  # bytes of events, while those are being gathered
+        self._gathered: int | None = None  # bytes of events gathered; None when not gathering
         self._retry_due = False
         self._closed = False
 
     def submit(self, command: Command, reply: Reply | None = None) -> None:
-        """Commits it, however long the store is down. Its sender must bound what it submits."""
+        """Queues a command that is retried until it commits, however long the store is down.
+
+        The queue has no limit, so the caller must bound what it submits.
+        """
         self.put(Entry(command, command.size(), reply, False))
 
     def offer(self, command: Command, reply: Reply) -> None:
-        """Replies with its outcome, or with an Unavailable."""
+        """Queues a command that may fail. `reply` gets its outcome, or an Unavailable error."""
         if self._closed:
             self._loop.call_soon(reply, stopping())
         else:
             self.put(Entry(command, command.size(), reply, True))
 
     async def ask(self, command: Command) -> Any:
-        """Returns its outcome, or raises Unavailable."""
+        """Commits the command and returns its outcome, or raises Unavailable."""
         future = self._loop.create_future()
         self.offer(command, lambda outcome: resolve(future, outcome))
         return await future
 
     def look_for_work(self, workers: Iterable[str] = ()) -> None:
-        """Call it when these may have new work, or when this node has room for more."""
+        """Wakes the committer to claim sessions.
+
+        Call it when these workers may have new work, or when this node has room for more.
+        """
         self.search.update(workers)
         if self.search:
             self.woken.set()
 
     async def drain(self) -> None:
-        """Waits for what has been submitted, unless another transaction has its session locked."""
+        """Waits until all queued commands have committed, except those whose sessions are locked.
+        """
         quiet = 0
-        while quiet < 2:  # the second is for the release of whatever the first has claimed
+        while quiet < 2:  # the second commit releases whatever the first has claimed
             await self.ask(Command())
             quiet = 0 if self.holds_large else quiet + 1
 
@@ -90,7 +101,10 @@ class CommitQueue:
         self.woken.set()
 
     def gather_events(self, seconds: float) -> None:
-        """For that long, commands that can wait start no commit. Any other does, with them."""
+        """Starts gathering: for `seconds`, commands that `can_wait` do not start a commit.
+
+        Any other command does start one, and the gathered commands go with it.
+        """
         if self._gathered is None:
             self._gathered = 0
             self._loop.call_later(seconds, self._end_gathering)
@@ -100,7 +114,8 @@ class CommitQueue:
         return bool(self._large)
 
     def take(self, *, apart: bool, most: int | None = None) -> tuple[list[Entry], list[Entry]]:
-        """The next batch and, if those are to go `apart`, at most one large entry."""
+        """Returns the next batch and, if `apart` is set, at most one large entry to commit alone.
+        """
         if self._retry_due:
             self._release_held()
         queue, size, most = self._queue, 0, min(most or _BATCH_COMMANDS, _BATCH_COMMANDS)
@@ -136,10 +151,10 @@ class CommitQueue:
         return self._batch
 
     def committed(self, taken: list[Entry], deferred: list[Entry]) -> None:
-        """`deferred` are those whose sessions were locked by another."""
+        """Notes that `taken` has committed, and holds `deferred`, whose sessions were locked."""
         if taken is self._large and not deferred:
             self._retry()
-        self._come_back(taken, deferred)
+        self._end_commit(taken, deferred)
         if not self._blocked:
             self._hold = _SHORTEST_HOLD
         elif self._timer is None:
@@ -147,8 +162,8 @@ class CommitQueue:
             self._hold = min(self._hold * 1.5, _LONGEST_HOLD)
 
     def failed(self, taken: list[Entry]) -> None:
-        """What is still in the list is first in the next batch."""
-        self._come_back(taken, taken)
+        """Notes that a commit failed. The entries left in `taken` go first in the next batch."""
+        self._end_commit(taken, taken)
         self._retry()
 
     def refuse_waiting(self, error: Unavailable) -> None:
@@ -164,13 +179,13 @@ class CommitQueue:
         if self._queue:
             self.woken.set()
 
-    def _come_back(self, taken: list[Entry], again: list[Entry]) -> None:
+    def _end_commit(self, taken: list[Entry], again: list[Entry]) -> None:
         if taken is self._large:
             self._large = []
         else:
             self._batch = []
         if again:
-            self._held[:0] = again  # what is held of their sessions came after them
+            self._held[:0] = again  # they are older than their sessions' held entries
             self._blocked |= _sessions_of(again)
 
     def _hold_back(self, entry: Entry) -> None:
@@ -178,7 +193,11 @@ class CommitQueue:
         self._blocked.update(entry.command.keys())
 
     def _retry(self) -> None:
-        """The held go back with the next `take`, as a commit that is under way may add to them."""
+        """Has the next `take` requeue the held entries.
+
+        They can't be requeued now, since a commit that is under way may still defer earlier
+        entries.
+        """
         self._retry_due = True
         self.woken.set()
 

@@ -12,18 +12,18 @@ from ..rules.transaction import Transaction
 
 
 class Commit(Struct, frozen=True, gc=False):
-    """Nothing changes the records in it, as later transactions work on copies."""
+    """A finished commit. Its records never change, since later transactions work on copies."""
 
     now: StoreTime
-    seconds: float  # that it took
-    sessions: Mapping[str, Session]  # those that it changed
+    seconds: float  # how long the commit took
+    sessions: Mapping[str, Session]  # the sessions that it changed
     batches: Mapping[str, Sequence[Batch]]  # the events that it logged, by session
     grants: Sequence[Grant]
     ended: Sequence[Run]
     next_timer: float  # seconds until the soonest deadline, timeout or wake-up that it stored
-    left_deliveries: bool  # some wait for maintenance to move them
-    left_notices: bool
-    unclaimed: frozenset[str]  # workers that may have sessions for which there was no room
+    left_deliveries: bool  # it stored deliveries that maintenance must move
+    left_notices: bool  # it stored notices that maintenance must apply
+    unclaimed: frozenset[str]  # workers that may have more sessions to claim
     erased: bool  # it removed rows of a deleted session
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Makes one commit at a time, and finds out what became of one whose answer was lost."""
+"""Makes one commit at a time, and finds out whether a commit happened if its reply was lost."""
 
 import asyncio
 import math
@@ -13,9 +13,10 @@ from ...store.port import Store, StoreError
 from ..rules.transaction import Transaction
 
 _QUICK_FLUSH = 0.002
-# The node's memory is then ahead of the store, which also has claims that the node has given up.
-# No one would ever free those, so their sessions would wait for as long as the node ran.
-_WENT_BACK = (
+# If the store loses commits, the node's memory is ahead of it, and the store still has claims that
+# the node has released. Nothing would release those again, so their sessions would be stuck for as
+# long as the node ran. The node therefore stops, with this message.
+_LOST_COMMITS = (
     "the store has lost commits that this node had made, as after a failover to an asynchronous "
     'standby, or a database crash with sync = "os". Start the node again to go on with what is left'
 )
@@ -23,8 +24,8 @@ _WENT_BACK = (
 
 class Writer:
     def __init__(self, store: Store, name: str) -> None:
-        """Its commits are numbered in the store, under `name`."""
-        self.in_doubt: Transaction | None = None  # a failed one whose COMMIT may have been sent
+        """`name` is the name under which the store records this writer's commit numbers."""
+        self.in_doubt: Transaction | None = None  # a failed transaction that may have committed
         self._store = store
         self._name = name
         self._commits = 0
@@ -35,9 +36,11 @@ class Writer:
 
     @property
     def is_quick(self) -> bool:
-        """If so, a small commit holds the loop up for less time than passing it to a thread would.
+        """Whether commits are fast enough to run on the event loop.
 
-        A thread must win the GIL back from the loop after every row that SQLite reads or writes.
+        A small commit then blocks the loop for less time than handing it to a thread would cost,
+        since a thread must win the GIL back from the loop after every row that SQLite reads or
+        writes.
         """
         flushes = self._flushes
         return not self._store.shared and sorted(flushes)[len(flushes) // 2] < _QUICK_FLUSH
@@ -51,7 +54,7 @@ class Writer:
                 if probing:
                     self._store.nodes.probe()
                     if self._store.nodes.has_lost(self._name, self._last_stored):
-                        raise StartError(_WENT_BACK)
+                        raise StartError(_LOST_COMMITS)
                 if transaction.close() or probing:
                     self._store.nodes.number_commit(self._name, self._commits, self._last_stored)
                     self.in_doubt = transaction
@@ -69,7 +72,7 @@ class Writer:
         return await self.call(self._store.nodes.has_committed, self._name, self._commits)
 
     async def call[T](self, function: Callable[..., T], *args: Any) -> T:
-        """Runs it on the writer's thread."""
+        """Runs the function on the writer's thread."""
         if self._is_closed:
             raise stopping()
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
