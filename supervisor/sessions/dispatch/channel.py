@@ -1,4 +1,4 @@
-"""The way to one worker process, and the backpressure on what it reports."""
+"""The interface to one worker process, and the backpressure on its reports."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -11,9 +11,9 @@ from ...core.exits import Cause, Exit
 from ..commit.queue import CommitQueue, Entry, Reply
 from ..rules.commands import OwnerCommand
 
-_UNCOMMITTED = 2**20  # bytes from one process, past which its pipe is left to hold it back
+_UNCOMMITTED = 2**20  # bytes of uncommitted reports past which a process's pipe is not read
 _COMMAND_OVERHEAD = 500
-_REST = 0.001  # seconds
+_PAUSE = 0.001  # seconds
 
 
 class Channel(Protocol):
@@ -33,35 +33,40 @@ class Channel(Protocol):
     def control(self, frame: wire.Control) -> None: ...
 
     def listen(self, listening: bool) -> None:
-        """Pauses or resumes the reading of its reports."""
+        """Pauses or resumes reading the process's reports."""
 
     def read_logs(self) -> None:
-        """Gives its process all that its runs have logged by now."""
+        """Reads the log pipe now, and passes what the runs have logged to `Process.receive_logs`.
+        """
 
-    def look(self) -> asyncio.Future[list[wire.Stack]]:
-        """Where its threads and tasks are, before it gets whatever is sent to it next."""
+    def sample_stacks(self) -> asyncio.Future[list[wire.Stack]]:
+        """Requests the stacks of the process's threads and tasks.
+
+        The request reaches the process before anything that is sent to it afterwards.
+        """
 
     def kill(self, cause: Cause, message: str, traceback: str | None = None) -> None:
-        """It gets no more runs from now on."""
+        """Kills the process, and gives it no more runs in the meantime."""
 
     def may_recycle(self) -> bool:
         """Whether the worker's other processes are in place, so that this one can be spared."""
 
     def dismiss(self, why: str) -> None:
-        """It gets no more runs, and a fresh process takes its place."""
+        """Retires the process: it gets no more runs, and a fresh process takes its place."""
 
     def terminated(self) -> None:
-        """Someone has sent it TERM. It ends once its runs have."""
+        """Notes that the process was sent SIGTERM. It exits once its runs have ended."""
 
     def end_strays(self, cut_short_from: float | None, running_from: float | None) -> None:
-        """Ends the processes that attempts have left running when they were cut short.
+        """Ends the subprocesses that attempts left running when they were cut short.
 
-        It is called when any attempts have ended, with the monotonic time at which the first of
-        those that were cut short had started, and the first of those that go on.
+        It is called whenever attempts have ended. `cut_short_from` is when the earliest attempt
+        that was cut short started, and `running_from` is when the earliest attempt that is still
+        running started. Both are monotonic times, or None if there is no such attempt.
         """
 
     def note_exception(self, exit: Exit) -> None:
-        """Adds to its history that a run raised, and that the process was kept."""
+        """Records in the process's history that a run raised, and that the process was kept."""
 
 
 class Backpressure:
@@ -73,17 +78,18 @@ class Backpressure:
         self.gather_events = commits.gather_events
         self._uncommitted = 0
         self.is_holding = False
-        self._is_resting = False
+        self._is_paused = False
 
-    def rest(self) -> None:
-        """Lets a flood of events pile up in the pipe, which spares both ends most wake-ups."""
-        if not self._is_resting:
-            self._is_resting = True
+    def pause_briefly(self) -> None:
+        """Stops reading for a moment, so that a flood of events is read in fewer, larger batches.
+        """
+        if not self._is_paused:
+            self._is_paused = True
             self._channel.listen(False)
-            asyncio.get_running_loop().call_later(_REST, self._end_rest)
+            asyncio.get_running_loop().call_later(_PAUSE, self._end_pause)
 
-    def _end_rest(self) -> None:
-        self._is_resting = False
+    def _end_pause(self) -> None:
+        self._is_paused = False
         self._channel.listen(not self.is_holding)
 
     def submit(self, command: OwnerCommand, reply: Reply | None = None) -> None:
@@ -99,6 +105,6 @@ class Backpressure:
         self._uncommitted -= size
         if self.is_holding and self._uncommitted <= _UNCOMMITTED:
             self.is_holding = False
-            self._channel.listen(not self._is_resting)
+            self._channel.listen(not self._is_paused)
         if reply:
             reply(outcome)

@@ -1,19 +1,24 @@
-"""Whether an attempt's checkpoints show that it got further than the one before it.
+"""Decides from its checkpoints whether an attempt got further than the previous attempt.
 
-A checkpoint's value is the handler's own, and one that is new each time, such as a request's id,
-must not pass for progress. So it counts only if the attempt went through several values, or if it
-counts up from the last. `restart.max_attempts` ends a run that slips through this.
+The handler chooses a checkpoint's value, and a value that is new each time, such as a request's id,
+must not pass for progress. So a new value counts only if it is the run's first, if the attempt went
+through several values, or if it has grown from the previous value. `restart.max_attempts` ends a
+run that slips through this.
 """
 
 from typing import Any
 
 from supervisord_lite.runtime.values import unpack_state
 
-_LARGEST_COMPARED = 2**16  # bytes; of larger values, the longer is taken to be further on
+_LARGEST_COMPARED = 2**16  # bytes; larger values are compared only by their length
 
 
 def moved_on(first: bytes | None, last: bytes | None, changes: int) -> bool:
-    """From the value that the attempt started with, its last one, and how often it changed."""
+    """Whether the attempt made progress.
+
+    `first` is the checkpoint value that it started from, `last` is its latest, and `changes` is how
+    often the value changed.
+    """
     if last is None or last == first:
         return False
     if first is None or changes > 1:
@@ -24,7 +29,7 @@ def moved_on(first: bytes | None, last: bytes | None, changes: int) -> bool:
 
 
 def _counts_up(old: Any, new: Any) -> bool:
-    """Whether a whole number somewhere in it has grown, or a container has."""
+    """Whether an integer anywhere in the value has increased, or a container has grown."""
     match old, new:
         case int(), int():
             return bool(new > old)

@@ -1,4 +1,4 @@
-"""The shell around machine.py: it holds one claimed run's state, and carries its actions out."""
+"""Holds one claimed run's state in machine.py's table, and performs the table's actions."""
 
 import asyncio
 import logging
@@ -33,7 +33,7 @@ _AFTER_A_FAILED_READ = 0.25  # seconds
 
 
 class Attempt(Struct):
-    """A run's place in a process."""
+    """One attempt at a run: its process, its slot there, and the recorders of its reports."""
 
     channel: Channel
     slot: int
@@ -44,7 +44,7 @@ class Attempt(Struct):
     sent_at: float  # when it was written to the process's queue, where it may have waited
     began_at: float
     heard_at: float
-    credit: int | None = None  # with `pace`, the events that it may log in all
+    credit: int | None = None  # with `pace`, the total number of events that it may log
 
     @property
     def waits_for_a_reader(self) -> bool:
@@ -65,7 +65,7 @@ class RunQueue(Protocol):
 
 
 class ClaimedRun:
-    attempt: Attempt  # once it is assigned
+    attempt: Attempt  # set when the run is assigned to a process
 
     def __init__(
         self, grant: Grant, tail: TailCopy | None, queue: RunQueue, commits: CommitQueue
@@ -74,17 +74,17 @@ class ClaimedRun:
         self.session = grant.session  # as it was last committed
         self.session_state = grant.state  # as the attempt last saved it
         self.work = grant.work
-        self.priority = grant.session.priority  # as it was claimed
+        self.priority = grant.session.priority  # the session's priority when it was claimed
         self.tail = tail
         self.id = grant.work.run.id
         self.claim = do.Claim(grant.session.key, grant.session.claim)
         self.claimed_at = time.monotonic()
         self.has_started = False
-        self.leave_line: Callable[[], None] | None = None  # while it is lined up; see line.py
+        self.leave_line: Callable[[], None] | None = None  # set while in a line; see line.py
         self._queue = queue
         self._commits = commits
         self._waiting: asyncio.Task[None] | None = None
-        self._looking: asyncio.Future[list[wire.Stack]] | None = None
+        self._stack_sample: asyncio.Future[list[wire.Stack]] | None = None
 
     @property
     def is_fresh(self) -> bool:
@@ -92,7 +92,10 @@ class ClaimedRun:
         return self.work.run.attempts == 1 and not (self.tail or self.work.crashes.cohort)
 
     def handle(self, event: Event, detail: Any = None) -> None:
-        """The only way that its state changes. `detail` is passed on to the actions."""
+        """Applies an event, which is the only way that `state` changes.
+
+        The actions get `detail`.
+        """
         if self.leave_line:
             self.leave_line()
         self.state, actions = step(self.state, event)
@@ -114,7 +117,7 @@ class ClaimedRun:
     def start_frame(
         self, slot: int, lane: int, *, with_state: bool, has_line: bool, credit: int | None = None
     ) -> wire.Start:
-        """What a process needs to attempt it."""
+        """Builds the frame that tells a process to attempt the run."""
         work = self.work
         start = wire.Start(
             slot,
@@ -140,7 +143,7 @@ class ClaimedRun:
         return start
 
     def observe(self, session: Session) -> None:
-        """Turns what the store now says of the session into an event."""
+        """Turns a newly committed version of the session into an event for the state machine."""
         if session.version <= self.session.version:
             return
         was_nudged, self.session = session.wakeups != self.session.wakeups, session
@@ -172,13 +175,13 @@ class ClaimedRun:
     def _start(self, attempt: Attempt) -> None:
         self.attempt, self.has_started = attempt, True
 
-    def _look(self, _: object) -> None:
+    def _sample_stacks(self, _: object) -> None:
         if self.work.run.deadline is not None or self.work.run.times_out_at is not None:
-            self._looking = self.attempt.channel.look()
-            self._looking.add_done_callback(self._keep_stack)
+            self._stack_sample = self.attempt.channel.sample_stacks()
+            self._stack_sample.add_done_callback(self._keep_stack)
 
-    def _keep_stack(self, looking: asyncio.Future[list[wire.Stack]]) -> None:
-        if not looking.cancelled() and (stack := stacks.traceback_of(looking.result(), self.id)):
+    def _keep_stack(self, sample: asyncio.Future[list[wire.Stack]]) -> None:
+        if not sample.cancelled() and (stack := stacks.traceback_of(sample.result(), self.id)):
             self._commits.offer(do.KeepStack(self.claim.key, self.id, stack), lambda _: None)
 
     def _interrupt(self, _: object) -> None:
@@ -187,8 +190,8 @@ class ClaimedRun:
 
     async def _wait_out(self, grace: float) -> None:
         await asyncio.sleep(grace)
-        if self._looking:
-            await asyncio.wait([self._looking])
+        if self._stack_sample:
+            await asyncio.wait([self._stack_sample])
         self.handle("grace_over", f"run {self.id} ignored a cancel for {show_duration(grace)}")
 
     def _kill(self, why: str) -> None:
@@ -237,7 +240,7 @@ class ClaimedRun:
 
     def _log_if_failed(self, ending: do.Ending | None) -> None:
         if ending and ending.status == "failed":
-            log.error("%s: run %s has failed for good: %s", self.claim.key, self.id, ending.message)
+            log.error("%s: run %s has failed and will not be retried: %s", self.claim.key, self.id, ending.message)
 
     def _release(self, _: object) -> None:
         self._commits.submit(do.Release(self.claim, self.id, self.has_started))
@@ -246,7 +249,7 @@ class ClaimedRun:
 _ACTIONS: dict[Action, Callable[[ClaimedRun, Any], None]] = {
     "enqueue": ClaimedRun._enqueue,
     "start": ClaimedRun._start,
-    "look": ClaimedRun._look,
+    "sample_stacks": ClaimedRun._sample_stacks,
     "interrupt": ClaimedRun._interrupt,
     "kill": ClaimedRun._kill,
     "mute": ClaimedRun._mute,

@@ -1,15 +1,16 @@
 """Quick runs that wait in a process's queue, behind the one that it is executing.
 
 Waking a process for each run costs more than a quick run does. So a process that takes one run at a
-time is sent many at once. They are of different sessions, and each is claimed on disk already.
+time is sent many at once. These runs are its *line*. They belong to different sessions, and each
+one's claim is already on disk.
 
 A run in line is still `queued` to machine.py, and has no attempt. It *begins* when the one before
 it ends. If anything else happens to it, such as a cancel, the whole line is first *broken up*: the
 process's queue is emptied, the runs that the process had already read begin, and the rest go back
 to the scheduler. So a run that is stopped in line never executes, and is never blamed for a crash.
 
-After an attempt that was cut short, the process reads nothing until the line has been broken up,
-as it may have to be replaced.
+After an attempt that was cut short, the process reads nothing until the line has been broken up, as
+the process may have to be replaced.
 """
 
 import time

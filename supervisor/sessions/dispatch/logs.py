@@ -1,6 +1,7 @@
 """Gathers what the runs in one process log, and stores it a few times a second and as each ends.
 
-Logs are only offered to the store. If it fails they are lost, and no run is held up or failed.
+Logs are stored on a best-effort basis. If the store fails they are lost, and no run is held up or
+failed.
 """
 
 import asyncio
@@ -21,7 +22,7 @@ class LogRecorder:
     def __init__(self, commits: CommitQueue) -> None:
         self._commits = commits
         self._logs: dict[ClaimedRun, RunLog] = defaultdict(RunLog)
-        self._begun: dict[tuple[int, float], bytes] = {}  # long lines, by slot and time
+        self._begun: dict[tuple[int, float], bytes] = {}  # incomplete lines, by slot and time
         self._timer: asyncio.TimerHandle | None = None
 
     def take(self, run: ClaimedRun, piece: wire.LogPiece) -> None:

@@ -29,12 +29,12 @@ State = Literal["loading", "queued", "running", "cancelling", "revoked", "releas
 Event = Literal[
     "tail_loaded",
     "tail_unreadable",
-    "assigned",  # to a process
+    "assigned",  # the run was given to a process
     "unwanted",  # this node is stopping, or has found no process for it
     "cancel",  # the store says that someone has cancelled it
-    "claim_lost",  # the store says so: a deadline, a timeout, a DELETE, or another owner
+    "claim_lost",  # the store shows a deadline, a timeout, a DELETE, or another owner
     "lease_lost",  # another node may start the run at any moment
-    "limit_broken",  # by what the attempt reported
+    "limit_broken",  # the attempt's reports went over a limit, or an artifact was bad
     "grace_over",  # `stop.timeout` has passed since the attempt was told to stop
     "finished",  # the handler returned, or raised Fail
     "parked",  # it gave up its process to wait, or raised Retry
@@ -44,13 +44,13 @@ Event = Literal[
 Action = Literal[
     "enqueue",
     "start",
-    "look",  # keep where the attempt is, in case the claim was lost to a timeout
+    "sample_stacks",  # store the attempt's stack, in case the claim was lost to a timeout
     "interrupt",  # tell the attempt to stop, and wait for `grace_over`
-    "kill",  # its process
+    "kill",  # kill the attempt's process
     "mute",  # drop all that the attempt reports from now on
     "fail",  # end the run now, and keep the claim until the attempt is gone
     # Each of these gives the claim up.
-    "settle",  # with the handler's ending
+    "settle",  # end the run with the handler's result or failure
     "settle_cancelled",
     "park",
     "retry",  # report the crash; rules/retries.py decides on a backoff
@@ -81,7 +81,7 @@ _ROWS: dict[State, Row] = {
         "parked": ("released", ("park",)),
         "broke_off": ("released", ("retry",)),
         "cancel": ("cancelling", ("interrupt",)),
-        "claim_lost": ("revoked", ("mute", "look", "interrupt")),
+        "claim_lost": ("revoked", ("mute", "sample_stacks", "interrupt")),
         "lease_lost": ("revoked", ("mute", "kill")),
         "limit_broken": ("revoked", ("fail", "mute", "interrupt")),
         "unwanted": ("running", ()),
@@ -114,7 +114,7 @@ TRANSITIONS = frozendict({state: frozendict(row) for state, row in _ROWS.items()
 
 
 def step(state: State, event: Event) -> tuple[State, tuple[Action, ...]]:
-    """The next state, and what is to be done on entering it."""
+    """Returns the next state, and the actions to perform on entering it."""
     try:
         return TRANSITIONS[state][event]
     except KeyError:

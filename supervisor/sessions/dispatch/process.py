@@ -1,7 +1,8 @@
 """One worker process, as its scheduler sees it: its runs, its watchdog, and who is to blame.
 
-When a process dies with one run in it, that run is charged. With several, none is: they become
-suspects, and are retried in ever smaller cohorts (core/suspicion.py) until one dies alone.
+When a process dies with one run in it, the crash is charged to that run's restart budget. With
+several runs, none is charged: they become suspects, and are retried in ever smaller cohorts
+(core/suspicion.py) until one dies alone.
 """
 
 import asyncio
@@ -29,8 +30,8 @@ from .steps import StepRecorder
 
 log = logging.getLogger("supervisord_lite")
 
-_FLOOD, _LONG_STREAM = 16, 100  # events of one run: in one read, and in all
-_SMALL_EVENT = 2**8  # bytes; larger ones would fill the pipe while it is not read
+_FLOOD, _LONG_STREAM = 16, 100  # a flood is this many events of one run: in one read, and in total
+_SMALL_EVENT = 2**8  # bytes; larger events would fill the pipe during a pause in reading
 _BLAMELESS: set[Cause] = {"exception", "interrupted", "stopped", "recycled"}
 
 
@@ -90,13 +91,13 @@ class Process:
         self._unsent: list[wire.Start] = []
         self._turn_began_at = 0.0  # when its latest run was seen to begin
         self._free_lanes: list[int] = []
-        self._passes = 0  # that have ended, for `max_runs`
+        self._passes = 0  # passes that have ended, counted towards `max_runs`
         self._use = wire.Use(0, "")
-        self._state: bytes | None = None  # that the process has kept from its last run
+        self._state: bytes | None = None  # the session state kept from the process's last run
         self._cohort: suspicion.Cohort | None = None
         self._probation_ends = 0.0
         self._heard_at = time.monotonic()
-        self._suspects: list[ClaimedRun] | None = None  # if the watchdog has narrowed them down
+        self._suspects: list[ClaimedRun] | None = None  # set by the watchdog: the silent runs
         self._culprit: str | None = None
 
     @property
@@ -104,13 +105,13 @@ class Process:
         if not self._open:
             return 0
         room, max_runs = max(self.concurrency - len(self.runs), 0), self._pool.config.max_runs
-        if max_runs is None or self._passes >= max_runs:  # it waits for its turn to be recycled
+        if max_runs is None or self._passes >= max_runs:  # it keeps working until it is recycled
             return room
         return min(room, max_runs - self._passes - len(self.runs))
 
     @property
     def places(self) -> int:
-        """How many runs it can hold at once, counting those that it has."""
+        """How many runs the process can hold at once, including those that it has now."""
         return max(self.room, 0) + len(self.runs)
 
     def open(self) -> None:
@@ -119,12 +120,12 @@ class Process:
             self._pool.dispatch()
 
     def close(self) -> None:
-        """It gets no more runs."""
+        """Stops giving the process new runs."""
         self._open, self._closed = False, True
         self.end_line()
 
     def end_line(self) -> None:
-        """Breaks its line up. No more runs are lined up until the process has been idle."""
+        """Breaks up the process's line. No more runs are lined up until it has been idle."""
         self.takes_a_line = False
         self.line.break_up()
 
@@ -132,14 +133,22 @@ class Process:
         return self.takes_a_line and now - self._turn_began_at > seconds
 
     def recycle_if_due(self) -> None:
-        """With `max_runs = 1` each run is to have a fresh process, so there is no taking turns."""
+        """Replaces the process if it has reached `max_runs`.
+
+        A worker's processes take turns to be replaced, except with `max_runs = 1`, where each run
+        must have a fresh process.
+        """
         most = self._pool.config.max_runs
         is_due = self._open and most is not None and self._passes >= most
         if is_due and (most == 1 or self.channel.may_recycle()):
             self.channel.dismiss(f"it has handled {self._passes} runs")
 
     def admits(self, run: ClaimedRun, now: float) -> bool:
-        """Suspects get a process to themselves for a while, if one comes free."""
+        """Whether the run may start in this process now.
+
+        Runs suspected of causing crashes are kept apart from other runs during their cohort's
+        probation, if a process comes free for them.
+        """
         cohort = run.work.crashes.cohort
         if not self.runs or (cohort is not None and cohort == self._cohort):
             return True
@@ -148,7 +157,7 @@ class Process:
         return cohort is None or cohort.deaths < 2 or now > run.claimed_at + cohort.probation
 
     def start(self, run: ClaimedRun, credit: int | None, *, is_quick: bool) -> None:
-        """Call `send` afterwards."""
+        """Assigns the run to this process. Call `send` afterwards to write it to the queue."""
         now = time.monotonic()
         if not self.runs:
             cohort = run.work.crashes.cohort
@@ -170,7 +179,7 @@ class Process:
             self.channel.submit(frames)
 
     def receive(self, frames: Sequence[wire.Frame | list[bytes]]) -> None:
-        """Takes all that one read of its pipe gave. A list is consecutive events."""
+        """Handles the frames from one read of the pipe. A list holds consecutive events."""
         self._heard_at, heard = time.monotonic(), set()
         ended: list[float] = []  # how long those attempts took
         cut_short: list[float] = []  # when the attempts that were cut short had been sent
@@ -189,7 +198,7 @@ class Process:
             elif isinstance(frame, wire.Report) and (run := self.runs.get(frame.slot)):
                 heard.add(frame.slot)
                 if isinstance(frame, wire.Ending):
-                    # The process times a Done itself, as this loop may be slow to read it.
+                    # A Done carries its own duration, as this loop may be slow to read it.
                     ended.append(
                         frame.seconds
                         if type(frame) is wire.Done
@@ -209,7 +218,7 @@ class Process:
             oldest = next((run.attempt.sent_at for run in self.runs.values()), None)
             self.channel.end_strays(min(cut_short, default=None), oldest)
         if frames and type(frames[-1]) is list and self._is_a_flood(frames[-1]):
-            self._out.rest()
+            self._out.pause_briefly()
         if has_gone_idle:
             self.end_line()
         if self._open and (len(self.runs) < self.concurrency or (ended and self.takes_a_line)):
@@ -218,13 +227,19 @@ class Process:
             self._pool.make_room()
 
     def receive_logs(self, pieces: Iterable[wire.LogPiece]) -> None:
-        """Logs have a pipe of their own, so a run may have logged before it is seen to begin."""
+        """Passes log output to its runs, including runs in line.
+
+        Logs have a pipe of their own, so a run's logs may arrive before the run is seen to begin.
+        """
         for piece in pieces:
             if run := self.runs.get(piece.slot) or self.line.run_in(piece.slot):
                 self._logs.take(run, piece)
 
     def park_idle_runs(self, idle_for: float) -> None:
-        """One that takes no more runs has none linger."""
+        """Asks the runs that have only been waiting for `idle_for` seconds to park.
+
+        If the process takes no more runs, they are asked at once.
+        """
         for run in self.runs.values():
             run.attempt.steps.offer_to_park(idle_for if self._open else 0)
 
@@ -244,7 +259,10 @@ class Process:
             self.channel.kill("watchdog", f"it was silent for {show_duration(watchdog)}")
 
     def died(self, exit: Exit) -> bool:
-        """Ends its runs' attempts. Returns True if the process's restart policy does not apply."""
+        """Ends the attempts of a dead process, and decides which runs are to blame.
+
+        Returns True if the process's own restart policy does not apply to this exit.
+        """
         self.close()
         self._pool.remove(self)
         self._logs.flush()
@@ -333,7 +351,8 @@ class Process:
         self.handled += not is_parked
         self._passes += 1
         self.recycle_if_due()
-        if type(frame) is wire.Done and not self.runs:  # or the process has a later run's state
+        # If another run has begun, the process has that run's state.
+        if type(frame) is wire.Done and not self.runs:
             self._keep_state(frame.state or run.session_state)
         if type(frame) is wire.Stopped:
             run.handle("broke_off", Crash())
@@ -356,7 +375,10 @@ class Process:
             self.idle.set()
 
     def _keep_state(self, state: bytes) -> None:
-        """A process with one run at a time keeps its last state, which spares sending it again."""
+        """Notes the state that the process holds, so that it need not be sent again.
+
+        Only a process that takes one run at a time keeps its last run's state.
+        """
         self._state = state if self.concurrency == 1 else None
 
     def _raised(self, run: ClaimedRun, frame: wire.Raised) -> Crash:
@@ -370,6 +392,6 @@ class Process:
             exit = Exit(cause="exception", message=summary, run=run.id, traceback=traceback)
             self.channel.note_exception(exit)
         if not self._pool.is_open:
-            return Crash()  # the TERM that stops this node may have reached its subprocess too
-        # Clients see the blame, so it has the exception's type and not its text.
+            return Crash()  # the SIGTERM that stops this node may have hit the run's subprocess
+        # Clients can see `blame`, so it has the exception's type but not its message.
         return Crash(f"it raised {summary.partition(':')[0]}", summary, traceback, raised=True)

@@ -21,12 +21,12 @@ class _Upload:
     """An artifact whose parts are still coming."""
 
     def __init__(self, name: str) -> None:
-        self.name = name  # in the store, where no other attempt shares it
+        self.name = name  # its name in the store, which is unique to this attempt
         self.digest = hashlib.sha256()
         self.size = self._parts = 0
 
     def add(self, data: bytes) -> int:
-        """Returns the part's number."""
+        """Adds a part to the size and digest, and returns the part's number."""
         self.digest.update(data)
         self.size += len(data)
         self._parts += 1
@@ -34,7 +34,7 @@ class _Upload:
 
 
 class Recorder:
-    """`take` and `flush` return an Ending if the attempt has broken a limit."""
+    """Records one attempt. `take` and `flush` return an Ending if it has broken a limit."""
 
     def __init__(
         self,
@@ -48,9 +48,9 @@ class Recorder:
         most_bytes: int,
     ) -> None:
         self.started = node_time()
-        self.position = 0  # events passed on
+        self.position = 0  # the number of events submitted so far
         self.muted = False
-        self.has_finished_a_step = False  # or a wait
+        self.has_finished_a_step = False  # a wait that has ended counts too
         self._claim = claim
         self._run = run
         self._out = out
@@ -61,7 +61,7 @@ class Recorder:
         self._name = ""
         self._step: str | None = None
         self._lines: list[bytes] = []
-        self._checkpoint: wire.Checkpoint | None = None  # it comes after the lines
+        self._checkpoint: wire.Checkpoint | None = None  # a checkpoint that follows `_lines`
         self._first_value = self._last_value = checkpoint.progress if checkpoint else None
         self._value_changes = 0
         self._has_rewound = self._has_new_events = self._events_stand = False
@@ -78,16 +78,19 @@ class Recorder:
     def announce(self) -> None:
         """Tells the store that the attempt has started, unless some report has done so by now."""
         if not self._announced and not self.muted:
-            self._pass_on()
+            self._submit_progress()
 
     def submit(self, command: do.OwnerCommand, reply: Reply | None = None) -> None:
-        """Behind all that it has gathered. If it is muted, the reply is None."""
+        """Submits the command after everything gathered so far.
+
+        If the recorder is muted, the command is dropped and `reply` gets None.
+        """
         if self.muted:
             if reply:
                 reply(None)
             return
         if self._lines or self._checkpoint or not self._announced:
-            self._pass_on()
+            self._submit_progress()
         self._out.submit(command, reply)
 
     def gather_events(self, seconds: float) -> None:
@@ -98,7 +101,7 @@ class Recorder:
         if self.muted:
             return
         if self._checkpoint or (self._lines and (name != self._name or step != self._step)):
-            self._pass_on()
+            self._submit_progress()
         self._name, self._step = name, step
         self._lines += lines
 
@@ -121,18 +124,18 @@ class Recorder:
         if self.muted:
             return None
         if self._lines or self._checkpoint:
-            self._pass_on()
+            self._submit_progress()
         if self._log_bytes > self._most_bytes:
             message = f"the run's events are past the limit of {self._most_bytes:,} bytes"
             return do.Ending("failed", "too_large", message)
         return None
 
     def _add_checkpoint(self, frame: wire.Checkpoint) -> None:
-        # Only the last of a row of checkpoints is written. One with sends stands alone, because
-        # it can be refused.
+        # Of consecutive checkpoints, only the last is written. A checkpoint with sends gets a
+        # command of its own, because its sends can be refused.
         is_alike = frame.name == self._name and self._step is None
         if (frame.sends or not is_alike) and (self._lines or self._checkpoint):
-            self._pass_on()
+            self._submit_progress()
         if frame.event is not None:
             self._name, self._step = frame.name, None
             self._lines.append(frame.event)
@@ -142,9 +145,9 @@ class Recorder:
         self._value_changes += frame.progress != self._last_value
         self._last_value = frame.progress
         if frame.sends:
-            self._pass_on()
+            self._submit_progress()
 
-    def _pass_on(self) -> None:
+    def _submit_progress(self) -> None:
         lines, checkpoint = self._lines, self._checkpoint
         self._lines, self._checkpoint = [], None
         data = b"\n".join(lines)
@@ -168,7 +171,8 @@ class Recorder:
         self.position += len(lines)
         self._announced = True
         self._has_new_events |= bool(lines)
-        # A handler that has rewound will do so again, so its events stand only behind a checkpoint.
+        # A handler that has rewound will rewind again on its next attempt, so its events count as
+        # progress only once a checkpoint follows them.
         self._events_stand |= self._has_new_events and (not self._has_rewound or bool(checkpoint))
 
     def _begun_upload(self) -> _Upload:

@@ -1,10 +1,10 @@
-"""One worker's share of this node: how many sessions to claim, and which process gets each run.
+"""Schedules one worker on this node: how many sessions to claim, and which process gets each run.
 
-It claims as many sessions as its processes have room for. When runs are not much longer than a
-commit it claims further sessions ahead, so that a process need not wait for the store between two
-runs. A session's next run is never among those: it is claimed only by the commit that ends the one
-before it. A claim that finds no process soon is given back, for any node to take. The quickest runs
-wait in the processes' own queues (line.py).
+The scheduler claims as many sessions as its processes have room for. When runs are not much longer
+than a commit it claims further sessions ahead, so that a process need not wait for the store
+between two runs. A session's next run is never among those: it is claimed only by the commit that
+ends the one before it. A claim that finds no process soon is given back, for any node to take. The
+quickest runs wait in the processes' own queues (line.py).
 """
 
 import asyncio
@@ -31,7 +31,7 @@ from .machine import Event
 from .process import Process
 from .tail import TailCopy
 
-MOST_AHEAD = 256  # sessions, for each process
+MOST_AHEAD = 256  # the most sessions to claim ahead for each process
 _COMMITS_AHEAD = 3
 _NEGLIGIBLE = 20  # a run that lasts this many commits gains too little from a claim ahead
 # The rest are seconds.
@@ -39,8 +39,10 @@ _LEAST_AHEAD, _LONGEST_AHEAD = 0.005, 0.05
 _QUICK_RUN, _SLOW_RUN = 0.01, 0.2
 _TICK = 0.05
 _GIVE_BACK_AFTER = 0.1
-_LINGER = 0.5  # for which a run that waits keeps its process, unless the place is wanted
-_SHORT_TIMEOUT = 10  # a `run_timeout` of which the wait for a process could be a noticeable part
+_LINGER = 0.5  # how long a waiting run keeps its process, unless another run needs it
+# With a shorter `run_timeout`, waiting for a process could use up much of it, so nothing is claimed
+# ahead.
+_SHORT_TIMEOUT = 10
 
 _RECENT = 200  # sessions
 
@@ -76,7 +78,8 @@ class Scheduler:
         self._limits = limits
         self._spool = spool
         self._processes: list[Process] = []
-        # Runs of one rank wait for the same thing, so only the first of each is ever looked at.
+        # One queue for each rank. Runs of one rank are admitted by the same processes, so only the
+        # first of each queue needs to be checked.
         self._queues: dict[_Rank, OrderedDict[ClaimedRun, None]] = {}
         self._run_seconds = _SLOW_RUN  # a moving average of how long a run takes
         self._released_at = 0.0  # when it last gave back claims that had found no process
@@ -88,7 +91,7 @@ class Scheduler:
         return self._lease.held
 
     def wanted(self) -> int:
-        """How many more sessions it would claim now."""
+        """How many more sessions the scheduler would claim now."""
         room, ahead = 0, self._claims_ahead()
         for process in self._processes:
             if places := process.places:
@@ -96,7 +99,10 @@ class Scheduler:
         return max(room - len(self.runs), 0)
 
     def add(self, channel: Channel, ready: wire.Ready) -> Process:
-        """Takes on a process that has loaded. It gets work once it is opened."""
+        """Adds a process that has loaded its handler.
+
+        It gets work once `Process.open` is called.
+        """
         process = Process(channel, ready, self, self._commits, self._urls, self._limits)
         self._processes.append(process)
         self._keep_ticking()
@@ -124,7 +130,7 @@ class Scheduler:
         self.dispatch()
 
     def observe(self, session: Session) -> None:
-        """Takes in a commit's change to one of its sessions."""
+        """Handles a committed change to one of the worker's sessions."""
         if run := self.runs.get(session.key):
             run.observe(session)
             self.pace(run)
@@ -146,7 +152,7 @@ class Scheduler:
         self._queues.setdefault(_rank(run), OrderedDict())[run] = None
 
     def give_back(self, runs: Sequence[ClaimedRun]) -> None:
-        """Runs that were lined up in a process are first in the queue again."""
+        """Puts runs from a broken-up line back at the front of their queues."""
         for run in reversed(runs):
             self.enqueue(run)
             self._queues[_rank(run)].move_to_end(run, last=False)
@@ -171,14 +177,14 @@ class Scheduler:
             self._commits.look_for_work()
 
     def make_room(self) -> None:
-        """If runs wait for a place and there is none, parks those that hold one only to wait."""
+        """If runs are waiting and no process has room, asks the runs that are idle to park."""
         is_wanted = self._queues or self.name in self._commits.search
         if is_wanted and not any(process.room for process in self._processes):
             for process in self._processes:
                 process.park_idle_runs(0)
 
     def note_durations(self, seconds: float, runs: int) -> None:
-        """Quick to see that runs have become slow, and slow to believe that they are quick."""
+        """Updates the moving average of run time. The average rises faster than it falls."""
         change = min(max(seconds, 1e-6), _SLOW_RUN) / self._run_seconds
         self._run_seconds *= change ** (1 - (0.5 if change > 1 else 0.8) ** runs)
 
@@ -188,7 +194,7 @@ class Scheduler:
         self._tell_all("unwanted")
 
     def fence(self) -> None:
-        """The lease has lapsed, so another node may start these runs at any moment."""
+        """Stops every run because the lease has lapsed, and another node may now start them."""
         self._tell_all("lease_lost", "this node lost its lease")
 
     def _tell_all(self, event: Event, detail: object = None) -> None:
@@ -210,7 +216,7 @@ class Scheduler:
         return min(max(int(span / self._run_seconds) - 1, is_short), MOST_AHEAD)
 
     def _break_up_lines_in_the_way(self, *, has_room: bool) -> None:
-        """No run stays in line while a process is idle, or goes ahead of one that outranks it."""
+        """Breaks up a line if a process is idle, or if a queued run outranks a run in the line."""
         if lines := [process.line for process in self._processes if process.line.places]:
             if has_room and not self._queues:
                 max(lines, key=lambda line: len(line.places)).break_up()
@@ -273,7 +279,7 @@ class Scheduler:
             if process.is_stalled(now, _TICK):
                 process.end_line()
         if watchdog := self.config.watchdog:
-            # If this loop was held up, what the processes said has yet to be read.
+            # If the event loop was blocked, the processes' reports may still be unread.
             late = now - self._checked_at > watchdog / 2 + _TICK
             for process in self._processes:
                 process.check_pulse(watchdog, excused=late)
@@ -284,7 +290,10 @@ class Scheduler:
             self._release_overdue_claims(now)
 
     def _release_overdue_claims(self, now: float) -> None:
-        """Also releases the claims behind those, which would otherwise overtake them."""
+        """Releases the claims that have waited too long for a process.
+
+        The claims queued behind them are released too, since they would otherwise overtake them.
+        """
         longest = _GIVE_BACK_AFTER + (2 * self._run_seconds if self._claims_ahead() else 0)
         queued = [run for queue in self._queues.values() for run in queue]
         if overdue := [_rank(run) for run in queued if now - run.claimed_at > longest]:
@@ -295,7 +304,7 @@ class Scheduler:
 
 
 def _rank(run: ClaimedRun) -> _Rank:
-    """Higher goes first: retries, the most suspect of them first, and then by priority."""
+    """A higher rank starts first: retries, the most suspect first, and then by priority."""
     return run.work.run.attempts > 1, run.work.crashes.cohort or (), run.priority
 
 

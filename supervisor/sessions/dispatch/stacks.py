@@ -10,7 +10,7 @@ from supervisord_lite.runtime import wire
 from supervisord_lite.runtime.serving import lane_of
 
 _RUNTIME = f"{Path(wire.__file__).parent}/"
-_LONGEST = 16_000  # characters of a traceback that is kept
+_LONGEST = 16_000  # the most characters of a traceback that are stored
 
 
 def text_of(stacks: Iterable[wire.Stack]) -> str:
@@ -18,7 +18,10 @@ def text_of(stacks: Iterable[wire.Stack]) -> str:
 
 
 def traceback_of(stacks: Sequence[wire.Stack], run: str | None = None) -> str:
-    """Of a size that is fit to keep. For a run, its own stacks and then what may hold it up."""
+    """Formats the stacks as one traceback that is short enough to store.
+
+    With `run`, it has that run's stacks, followed by any others that may be blocking the run.
+    """
     own = [stack for stack in stacks if run is None or stack.run == run]
     others = [stack for stack in stacks if run not in (None, stack.run) and stack.holds_up]
     if run is None:

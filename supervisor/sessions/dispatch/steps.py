@@ -1,8 +1,8 @@
-"""Stores one attempt's steps, keeps watch on its waits, and gives it the answers.
+"""Stores one attempt's steps, polls its waits, and sends the results to its process.
 
-A step that has begun is stored only if it logs events or lasts, so a quick one costs one commit.
-The first after a checkpoint is stored at once, as it shows a later pass that it is on the same path
-(runtime/recovery/steps.py).
+A step that has begun is stored only if it logs events or is still running at the scheduler's next
+tick, so a quick step costs one commit. The first step after a checkpoint is stored at once, because
+a later pass uses it to check that it is taking the same path (runtime/recovery/steps.py).
 """
 
 import asyncio
@@ -23,7 +23,8 @@ from ..rules.letters import Sends
 from .channel import Channel
 from .recorder import Recorder
 
-# Many steps log an event or two as they end. Within this many seconds, one commit does for all.
+# Many steps log an event or two just before they end. If a step ends within this many seconds, its
+# start, events and result share one commit.
 _STEP_MAY_END = 0.002
 
 
@@ -44,15 +45,15 @@ class StepRecorder:
         self._channel = channel
         self._slot = slot
         self._on_idle = on_idle
-        self._turns = itertools.count(claim.number << 32)  # they rise from each claim to the next
+        self._turns = itertools.count(claim.number << 32)  # so turns increase across claims
         self._running: dict[str, Step] = {}
-        self._unstored: set[str] = set()  # of those
-        self._streaming: set[str] = set()  # those that the store knows to have events
+        self._unstored: set[str] = set()  # running steps that are not stored yet
+        self._streaming: set[str] = set()  # running steps that are stored as having events
         self._has_saved = False
         self._follows_checkpoint = False
         self._waits: set[str] = set()
-        self._to_look_at: set[str] = set()
-        self._looks = 0  # commands about waits that are not yet answered
+        self._to_poll: set[str] = set()
+        self._unanswered = 0  # Await commands that are not yet answered
         self._is_polling = False
         self._was_nudged = False
         self._timer: asyncio.TimerHandle | None = None
@@ -92,36 +93,36 @@ class StepRecorder:
         self._streaming.difference_update(names)
 
     def flush(self) -> None:
-        """Call it after each read of the pipe."""
+        """Stores new steps and polls the waits, if either is due. Call it after each pipe read."""
         if self._follows_checkpoint:
             self.announce()
-        if (self._to_look_at or (self._was_nudged and self._waits)) and not self._is_polling:
-            is_nudge, names = not self._to_look_at, self._to_look_at or self._waits.copy()
-            self._is_polling, self._to_look_at = True, set()
+        if (self._to_poll or (self._was_nudged and self._waits)) and not self._is_polling:
+            is_nudge, names = not self._to_poll, self._to_poll or self._waits.copy()
+            self._is_polling, self._to_poll = True, set()
             self._was_nudged &= not is_nudge
             at, turn = node_time(), self.next_turn()
-            self._look(do.Await(self._claim, self._run, names, at, turn, only_ending=is_nudge))
+            self._submit_await(do.Await(self._claim, self._run, names, at, turn, only_ending=is_nudge))
 
     def announce(self) -> None:
-        """Stores the steps that are running."""
+        """Stores the running steps that are not stored yet."""
         if self._unstored:
             self._save([self._running[name] for name in self._unstored])
 
     def nudge(self) -> None:
-        """Something has happened that may end a wait."""
+        """Polls the waits, because a signal, an answer or a timeout may have ended one."""
         self._was_nudged = bool(self._waits)
         self.flush()
 
     def offer_to_park(self, idle_for: float) -> None:
         """Asks the attempt to give up its process, if it has been idle for that long."""
-        since, is_settled = self._idle_since, not (self._looks or self._asked_to_park)
+        since, is_settled = self._idle_since, not (self._unanswered or self._asked_to_park)
         if since is not None and is_settled and time.monotonic() - since >= idle_for:
             self._asked_to_park = True
             self._channel.control(wire.Park(self._slot))
 
     def close(self) -> None:
         self._waits.clear()
-        self._to_look_at.clear()
+        self._to_poll.clear()
         self._set_timer(None)
 
     def _record(self, record: wire.Step, sends: list[wire.Send]) -> None:
@@ -150,31 +151,32 @@ class StepRecorder:
         self._unstored.difference_update([step.name for step in steps])
         is_first, self._has_saved, self._follows_checkpoint = not self._has_saved, True, False
         sent = Sends(sends) if sends else None
-        copies = list(map(replace, steps)) if streams else steps  # the rule writes to them
+        copies = list(map(replace, steps)) if streams else steps  # the rule modifies them
         command = do.SaveSteps(self._claim, self._run, copies, node_time(), is_first, sent, streams)
         self._recorder.submit(command, reply)
 
     def _wait(self, frame: wire.Wait) -> None:
         self._waits.add(frame.name)
         if frame.step is None:
-            self._to_look_at.add(frame.name)
+            self._to_poll.add(frame.name)
             return
         record, now = wire.Step(*frame.step), node_time()
         new = Step(self._run, record.name, record.number, record.kind, "waiting", started=now)
         asks = Sends(asks=frame.asks, traceparent=frame.traceparent) if frame.asks else None
         turn = self.next_turn()
-        self._look(
+        self._submit_await(
             do.Await(self._claim, self._run, [new.name], now, turn, new, frame.seconds, asks)
         )
 
-    def _look(self, command: do.Await) -> None:
-        self._looks += 1
-        self._recorder.submit(command, partial(self._looked, command))
+    def _submit_await(self, command: do.Await) -> None:
+        self._unanswered += 1
+        self._recorder.submit(command, partial(self._awaited, command))
 
-    def _looked(self, command: do.Await, found: do.Records | None) -> None:
-        self._looks -= 1
+    def _awaited(self, command: do.Await, found: do.Records | None) -> None:
+        self._unanswered -= 1
         self._is_polling &= command.new is not None
-        # In the order in which a later pass replays them, so that a race keeps its winner.
+        # Reply in the order in which a later pass replays the waits, so that a race keeps its
+        # winner.
         ended = sorted(found.steps, key=attrgetter("turn", "number")) if found else []
         over = {step.name: step.for_the_handler for step in ended}
         for name in [name for name in (over if found else command.names) if name in self._waits]:
@@ -188,7 +190,11 @@ class StepRecorder:
             self._on_idle()
 
     def _set_timer(self, seconds: float | None) -> None:
-        """Keeps the one that is set if that is sooner. Only the store says that a wait is due."""
+        """Sets the timer for the next poll, unless it is set for sooner.
+
+        None cancels it. The timer only starts a poll: the store's clock decides whether a wait is
+        due.
+        """
         due = time.monotonic() + (seconds or 0)
         if self._timer and (seconds is None or due < self._timer_due):
             self._timer.cancel()

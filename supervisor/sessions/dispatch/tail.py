@@ -15,7 +15,7 @@ _STEPS_AT_ONCE = 2000
 
 
 class Rows:
-    """A few travel with the run. Many go by a file, and so take no memory."""
+    """A buffer of encoded rows. A small one is sent with the run; a large one spills to a file."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -51,13 +51,13 @@ class TailCopy:
         self._run, self._checkpoint = grant.work.run, grant.work.checkpoint
         name = f"{self._run.id}-{grant.session.claim}"
         self.log, self.steps = Rows(folder / name), Rows(folder / f"{name}-steps")
-        self.size = 0  # of the events after the checkpoint
+        self.size = 0  # bytes of events after the checkpoint
         self.next_step = self._checkpoint.steps_from if self._checkpoint else 0
         self._read = read
         self._end = grant.session.next_id
 
     async def load(self) -> None:
-        """Raises Unavailable, Expired or OSError."""
+        """Reads the steps and events from the store. Raises Unavailable, Expired or OSError."""
         unfinished = await self._load_steps() if self._run.has_steps else []
         if self._run.first_id is not None:
             await self._load_log(self._run.first_id, unfinished)
@@ -67,7 +67,7 @@ class TailCopy:
         self.steps.discard()
 
     async def _load_steps(self) -> list[Step]:
-        """Returns those that are unfinished."""
+        """Loads the steps that the pass needs, and returns all of the run's unfinished steps."""
         table, run, first = self._read.store.steps, self._run.id, self.next_step
         ahead = json.decode((self._checkpoint and self._checkpoint.steps_ahead) or b"[]")
 
@@ -79,7 +79,8 @@ class TailCopy:
             )
 
         unfinished, named, (page, following) = await self._read(first_page)
-        # Of those before the checkpoint that it has not named, only the events matter.
+        # An unfinished step from before the checkpoint is needed only if the checkpoint names it,
+        # or if it has logged events.
         left_behind = [one for one in unfinished if one.number < first and one.first_id is not None]
         steps = [*(one for one in left_behind if one.name not in ahead), *named, *page]
         while True:
@@ -93,7 +94,7 @@ class TailCopy:
         return unfinished
 
     async def _load_log(self, first_id: int, unfinished: list[Step]) -> None:
-        """Without the events of finished steps, which the pass has no use for."""
+        """Loads the run's events, except those of finished steps, which the pass does not need."""
         tail_from = self._checkpoint.tail_from if self._checkpoint else 0
         wanted = {step.name: step.first_id for step in unfinished if step.first_id is not None}
         start = max(first_id, min([tail_from, *wanted.values()]))

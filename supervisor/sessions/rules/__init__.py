@@ -1,4 +1,4 @@
-"""What one transaction decides. Every promise about order and exactly-once is kept here.
+"""The rules that a transaction applies. They enforce every ordering and exactly-once guarantee.
 
 Each change to the store is a *command* (commands.py). A `Transaction` locks the sessions that its
 commands name, applies the commands to a working copy of their rows, claims sessions for this node,

@@ -19,7 +19,7 @@ type ByKey = dict[tuple[str, str], Run]  # by session and idempotency key
 
 class Admission:
     def __init__(self, unit: UnitOfWork, messages: Sequence[Message]) -> None:
-        """`messages` are all that this transaction will be offered."""
+        """`messages` must include every message that this transaction will be asked to accept."""
         self._unit = unit
         self._refusals: list[Refusal] = []
         keys = {
@@ -49,14 +49,14 @@ class Admission:
         return outcomes
 
     def flush(self) -> bool:
-        """Writes the refusals down, and says whether there were any."""
+        """Stores the refusals as dead letters. Returns True if there were any."""
         if self._refusals:
             unit = self._unit
             unit.store.dead_letters.note(self._refusals, unit.policy.limits.dead_letters)
         return bool(self._refusals)
 
     def _decide(self, command: Accept) -> tuple[list[Run | Error], list[tuple[Message, Run]]]:
-        """The outcome of each, and those that make new runs. It leaves everything as it was."""
+        """Returns each message's outcome, and the messages that make new runs. Changes nothing."""
         unit = self._unit
         outcomes: list[Run | Error] = []
         admitted: list[tuple[Message, Run]] = []
@@ -77,7 +77,7 @@ class Admission:
                 admitted.append((message, outcome))
                 retried.add(message.retry_of)
                 if due_at is None:
-                    unit.count(session, 1, size)  # so that the next one finds less room
+                    unit.count(session, 1, size)  # reserves the room, until the loop ends
                 else:
                     outcome.status = "delayed"
                 if message.idempotency is not None:
@@ -92,7 +92,7 @@ class Admission:
         return outcomes, admitted
 
     def _due_at(self, message: Message) -> StoreTime | None:
-        """None if it is due now."""
+        """Returns when a delayed message is due, or None if it is due now."""
         unit = self._unit
         if message.at is not None:
             due_at = unit.store.instant(message.at)
@@ -102,7 +102,11 @@ class Admission:
     def _duplicate_or_conflict(
         self, session: Session, message: Message, new_keys: ByKey, retried: Collection[str | None]
     ) -> Run | Error | None:
-        """What earlier requests make of this one."""
+        """Checks the message against earlier requests.
+
+        Returns the earlier run if the message is a duplicate, an Error if it conflicts with one,
+        and None if it is new.
+        """
         if message.retry_of:
             dead = self._unit.runs.get(message.retry_of)
             if dead and dead.dead and session.has(dead) and dead.id not in retried:
@@ -119,7 +123,7 @@ class Admission:
         if earlier is None or not session.has_events_of(earlier):
             return None
         if earlier.digest != _digest(message):
-            problem = "that Idempotency-Key came with another message"
+            problem = "that Idempotency-Key was used for another message; use a new key for this one"
             return Conflict("idempotency_conflict", problem)
         return earlier
 
@@ -146,7 +150,10 @@ class Admission:
         mailbox.enqueue(unit, session, work)
 
     def _take_over(self, session: Session, dead: Run, retry: Run) -> None:
-        """The retry gets the trace, and the idempotency key unless that was reused."""
+        """Links a dead letter to its retry, which inherits its trace and its idempotency key.
+
+        The key is not inherited if a later message has reused it.
+        """
         dead.dead, dead.retried_as, retry.retry_of = False, retry.id, dead.id
         retry.first_run = dead.first_run or dead.id
         retry.traceparent = retry.traceparent or dead.traceparent
@@ -155,7 +162,7 @@ class Admission:
         self._unit.touch(session, dead)
 
     def _progress_of(self, dead: Run, retry: Run) -> Checkpoint | None:
-        """Hands its steps to the retry, and returns where that starts."""
+        """Copies the dead letter's steps to the retry, and returns the checkpoint to start from."""
         saved = self._unit.store.runs.checkpoint(dead.id)
         waits.hand_over(self._unit, dead, retry)
         return saved and replace(saved, run=retry.id, tail_from=0, logged=0)

@@ -1,4 +1,4 @@
-"""What this node's commits left of the sessions it used last, which spares reading that back."""
+"""An LRU cache of sessions as this node last committed them, which saves reading them back."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
@@ -8,21 +8,21 @@ from msgspec import Struct
 from ...core.records import Run, Session, Work
 
 _SESSIONS = 3000
-_DOUBTED_FOR = 500  # commits
-_BYTES = 2**24  # besides room for the largest state
-_LONGEST_MESSAGE = 2**12  # longer ones wait in the store alone
-_RUN_BYTES = _LONGEST_MESSAGE + 1000  # what each run counts for
+_DOUBTED_FOR = 500  # commits for which the cache is distrusted after a stale entry is found
+_BYTES = 2**24  # the cache's size, plus room for one state of the largest size
+_LONGEST_MESSAGE = 2**12  # bytes; runs with longer messages are not cached
+_RUN_BYTES = _LONGEST_MESSAGE + 1000  # the size that is assumed for each cached run
 
 
 class Cached(Struct, gc=False):
     session: Session
-    state: bytes | None  # None: not known
+    state: bytes | None  # None if the state is not cached
     work: dict[str, Work]  # some of its open runs, by id, oldest first
     size: int = 0
 
 
 class Cache:
-    """A transaction copies what it takes from here, and only a commit changes it."""
+    """Transactions work on copies of the entries, which are updated only after a commit."""
 
     def __init__(self, largest_state: int) -> None:
         self._room = _BYTES + largest_state
@@ -33,11 +33,11 @@ class Cache:
 
     @property
     def is_trusted(self) -> bool:
-        """Whether it is worth assuming that no other node has changed its sessions."""
+        """Whether to assume that no other node has changed the cached sessions."""
         return self._doubted_for <= 0
 
     def doubt(self) -> None:
-        """Call it when an entry proves out of date. Nothing is assumed for a while after that."""
+        """Distrusts the cache for a while. Call it when an entry turns out to be stale."""
         self._doubted_for = _DOUBTED_FOR
 
     def clear(self) -> None:
@@ -56,7 +56,10 @@ class Cache:
         work: Mapping[str, Mapping[str, Work]],
         runs: Iterable[Run],
     ) -> None:
-        """Takes in a commit. `current` holds the entries that were up to date as it began."""
+        """Updates the cache after a commit.
+
+        `current` has the entries that were valid at its start.
+        """
         self._doubted_for -= 1
         entries = self._entries
         for key, session in sessions.items():
@@ -65,7 +68,7 @@ class Cache:
                 self._size -= old.size
                 if state is None and old.session.state_version == session.state_version:
                     state = old.state
-            if session.job and not session.pending:  # it will not be used again
+            if session.job and not session.pending:  # a finished job is not used again
                 continue
             open_runs = current[key].work if key in current else {}
             for run_id, one in work[key].items() if key in work else ():

@@ -12,12 +12,12 @@ from .commands import CALLER_GONE
 from .runs import end_run, forced_ending
 from .unit_of_work import UnitOfWork
 
-#: How many more sessions a worker would take on this node. None if it takes no work here.
+#: Returns how many more sessions a worker can claim on this node, or None if it takes no work here.
 type Wants = Callable[[str], int | None]
 
 
 class Grant(Struct, frozen=True):
-    """A claim on a session, with all that it takes to attempt the first open run."""
+    """A claim on a session, with everything needed to attempt its first open run."""
 
     session: Session
     state: bytes
@@ -25,10 +25,10 @@ class Grant(Struct, frozen=True):
 
 
 class Selection(Struct):
-    """Narrows what a transaction claims, and shows what it chose, even if it then fails."""
+    """Limits what a transaction may claim, and records what it chose even if it then fails."""
 
-    passed_over: Collection[str] = ()
-    most: int | None = None  # for all workers together
+    passed_over: Collection[str] = ()  # sessions that must not be claimed
+    most: int | None = None  # the most sessions to claim, for all workers together
     chosen: Sequence[Session] = ()
 
 
@@ -40,7 +40,7 @@ def claim(
     retrying: Collection[str],
     selection: Selection,
 ) -> tuple[list[Grant], set[str]]:
-    """Returns the grants, and the workers that may have more sessions to claim.
+    """Claims sessions. Returns the grants, and the workers that may have more to claim.
 
     The workers in `search` may have claimable sessions besides the ones that the transaction has
     changed. A session that is `retrying` is claimed even with no room, so that it is ready when a
@@ -75,8 +75,9 @@ def claim(
     if not chosen:
         return [], unclaimed
     grants, states, works = [], unit.states_of(chosen), unit.next_work(chosen)
-    gone = _gone_among(unit, {work.run.caller for work in works} - {None, node})
-    # In line, as the first grant takes a free process before the second is seen.
+    gone = _dead_nodes(unit, {work.run.caller for work in works} - {None, node})
+    # Grant in order of place in line, since the first grant takes a free process before the second
+    # is looked at.
     for work in sorted(works, key=lambda work: _place_in_line(unit.sessions[work.run.key])):
         session = unit.sessions[work.run.key]
         session.open_seq = work.run.seq
@@ -85,23 +86,24 @@ def claim(
             end_run(unit, session, work.run, ending)
             unclaimed.add(session.worker)
         else:
-            _give(unit, node, session, work.run)
+            _grant(unit, node, session, work.run)
             grants.append(Grant(session, states[session.key], work))
     return grants, unclaimed
 
 
-def _gone_among(unit: UnitOfWork, nodes: set[str | None]) -> set[str | None]:
+def _dead_nodes(unit: UnitOfWork, nodes: set[str | None]) -> set[str | None]:
     known = unit.store.nodes.all() if nodes else []
     return nodes - {node.id for node in known if unit.now < node.expires_at}
 
 
-def _give(unit: UnitOfWork, node: str, session: Session, run: Run) -> None:
+def _grant(unit: UnitOfWork, node: str, session: Session, run: Run) -> None:
     session.owner, session.claim = node, session.claim + 1
     session.revoked, session.position = False, 0
-    if run.status != "running":  # it is if it could not be read when its last claim ended
+    # It is still "running" if it was unreadable when its last claim ended.
+    if run.status != "running":
         run.status = step(RUN, run.status, "running")
-    # Counted now, as the node may die before it can say that the attempt began. If the run never
-    # reaches a process, the report that ends the claim takes this back.
+    # The attempt is counted now, as the node may die before it can report that the attempt began.
+    # If the run never reaches a process, the report that ends the claim undoes the count.
     run.attempts += not run.waking
     if run.claimed is None:
         run.claimed = unit.now

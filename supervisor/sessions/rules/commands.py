@@ -1,4 +1,8 @@
-"""The changes that can be asked of the store. A command's outcome is what it "gives"."""
+"""The commands: every change that can be asked of the store.
+
+A command is plain data, and transaction.py passes each to its rule. Where a docstring here says
+"Returns", it describes the command's outcome, which its sender gets after the commit.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple, Self
@@ -14,7 +18,7 @@ from ...core.run_logs import RunLog
 from ...core.suspicion import Cohort
 from .letters import Message, Sends
 
-_LONG_RUN = 1.0  # seconds, beside which a short wait for the commit of its end does not matter
+_LONG_RUN = 1.0  # seconds; the end of a longer run may wait briefly to share a commit
 
 
 class Ending(Struct, frozen=True, gc=False):
@@ -30,13 +34,13 @@ DELETED = Ending("cancelled", "deleted", "the session was deleted")
 
 
 class Crash(Struct, frozen=True, gc=False):
-    """How an attempt broke off. With no `blame`, the run spends none of its budget."""
+    """How an attempt crashed. If `blame` is None, the run's restart budget is not charged."""
 
     blame: str | None = None  # what the run did, in words that its clients may see
     summary: str | None = None  # this and the traceback are for operators
     traceback: str | None = None
     raised: bool = False
-    cohort: Cohort | None = None  # the run's new one, if it is now under suspicion
+    cohort: Cohort | None = None  # the run's new cohort, if it is now suspected of a crash
 
 
 class Claim(NamedTuple):
@@ -52,32 +56,35 @@ class Claim(NamedTuple):
 
 class Command(Struct, gc=False):
     def keys(self) -> Sequence[str]:
-        """The sessions that it must lock."""
+        """The sessions that the command must lock."""
         return ()
 
     def runs(self) -> Sequence[tuple[str, str]]:
-        """The runs that it will look at, each with its session."""
+        """The runs that the command reads, as pairs of a run's id and its session's key."""
         return ()
 
     def size(self) -> int:
         return 0
 
     def can_wait(self) -> bool:
-        """Whether it may wait a few milliseconds to share a commit with other streams' events."""
+        """Whether the command may wait a few milliseconds to share a commit with other events."""
         return False
 
     def when_store_is_full(self) -> Self | None:
-        """If it can free space, or stop what fills it: how it goes ahead of commands that fail."""
+        """Returns the form of this command to commit ahead of the others when the disk is full.
+
+        Returns None unless the command can free space, or stop a run that is filling it.
+        """
         return None
 
 
 class Accept(Command):
-    """Puts messages in their mailboxes. Gives a Run or an Error for each that it tries."""
+    """Puts messages in their mailboxes. Returns a Run or an Error for each message tried."""
 
     messages: Sequence[Message]
     atomic: bool = False
     note_refusals: bool = True
-    until_refused: bool = False  # those after the first that is refused are not tried
+    until_refused: bool = False  # stop at the first message that is refused
 
     def keys(self) -> Sequence[str]:
         return [message.key for message in self.messages]
@@ -104,9 +111,10 @@ class RunCommand(SessionCommand):
 
 
 class Stop(RunCommand):
-    """Ends that run or, with none named, the first `count` that are open. Gives those runs.
+    """Ends that run or, with none named, the first `count` open runs. Returns those runs.
 
-    If it is `gentle`, a run that is claimed is left for its owner to end, so `finally` can commit.
+    With `gentle`, a claimed run is only marked, and its owner ends it. That lets the handler's
+    `finally` blocks commit their work.
     """
 
     ending: Ending
@@ -118,7 +126,10 @@ class Stop(RunCommand):
 
 
 class Delete(SessionCommand):
-    """Stops the session's runs as `Stop` does, and forgets it if none is left. Gives a Deletion."""
+    """Stops the session's runs as `Stop` does, and deletes it once none is open.
+
+    Returns a Deletion.
+    """
 
     gentle: bool = False
 
@@ -139,11 +150,11 @@ class Expire(RunCommand):
 
 
 class Wake(SessionCommand):
-    """Puts a parked run back in line, if its time has come."""
+    """Makes a parked run claimable again, if its wake-up time has come."""
 
 
 class Signal(RunCommand):
-    """Stores a signal for that run or, with none named, the current one. Gives it, or an Error."""
+    """Stores a signal for that run, or else for the current one. Returns the run, or an Error."""
 
     name: str
     value: bytes
@@ -161,10 +172,13 @@ class Notify(SessionCommand):
 
 
 class Strike(Command):
-    """Moves a schedule on from `seen` and sends its message. Gives False if another node has."""
+    """Advances a schedule from `seen` to `tick`, and sends the tick's message.
 
-    seen: Tick | None  # None: it is new
-    tick: Tick | None  # None: it is to be forgotten
+    This is a compare-and-swap: it returns False if another node has advanced the schedule first.
+    """
+
+    seen: Tick | None  # None if the schedule is new
+    tick: Tick | None  # None if the schedule is to be removed
     message: Message | None = None
 
     def keys(self) -> Sequence[str]:
@@ -175,13 +189,13 @@ class Strike(Command):
 
 
 class Deliver(SessionCommand):
-    """Moves waiting deliveries into the mailbox. Gives True if it moved any."""
+    """Moves waiting deliveries into the mailbox. Returns True if it moved any."""
 
-    orphaned: bool = False  # its worker has been removed, so they are moved in order to be failed
+    orphaned: bool = False  # the worker was removed, so move them only to fail them
 
 
 class Sweep(SessionCommand):
-    """Removes a little of the session's runs that ended by then, or that were deleted."""
+    """Removes a few of the session's runs that ended by `before`, or that were deleted."""
 
     before: StoreTime
 
@@ -190,20 +204,20 @@ class Sweep(SessionCommand):
 
 
 class Retire(SessionCommand):
-    """Deletes the session if it has been idle since then, and has nothing more to come."""
+    """Deletes the session if it has been idle since `since`, and has no timer or dead letter."""
 
     since: StoreTime
 
 
 class Discard(RunCommand):
-    """Stops keeping a failed run for longer than its events."""
+    """Discards a dead letter, so that the failed run is removed when its events expire."""
 
     def when_store_is_full(self) -> Self:
         return self
 
 
 class KeepLog(RunCommand):
-    """Adds to what the run has logged."""
+    """Appends lines to the run's stored log output."""
 
     log: RunLog
 
@@ -212,13 +226,16 @@ class KeepLog(RunCommand):
 
 
 class KeepStack(RunCommand):
-    """Notes where the run was when its time ran out."""
+    """Stores the stack that the run had when it timed out."""
 
     stack: str
 
 
 class OwnerCommand(Command):
-    """A report from the node that claimed a run. It changes nothing unless that claim stands."""
+    """A report from the node that claimed a run.
+
+    It is ignored unless the claim is still current.
+    """
 
     claim: Claim
     run: str
@@ -234,18 +251,21 @@ class OwnerCommand(Command):
 
 
 class Progress(OwnerCommand):
-    """Logs events. A checkpoint commits with them, and with those before, or not at all."""
+    """Logs events, and perhaps a checkpoint.
+
+    The checkpoint commits only if these events and all earlier ones do.
+    """
 
     position: int  # events logged under the claim before these
     name: str
     count: int
     data: bytes
     at: NodeTime
-    started: NodeTime | None = None  # given until the attempt has logged an event
+    started: NodeTime | None = None  # the attempt's start, sent until it has logged an event
     checkpoint: wire.Checkpoint | None = None
-    sends: Sends | None = None  # the checkpoint's
-    log_bytes: int = 0  # of the run's events, with these
-    step: str | None = None  # that the events belong to
+    sends: Sends | None = None  # the sends that commit with the checkpoint
+    log_bytes: int = 0  # the total size of the run's events, including these
+    step: str | None = None  # the step that the events belong to
 
     def keys(self) -> Sequence[str]:
         return self.claim.keys_with(self.sends)
@@ -276,16 +296,16 @@ class Rewind(OwnerCommand):
 
 
 class StepCommand(OwnerCommand):
-    """Gives Records, or None if it changed nothing because the claim no longer stands."""
+    """A report about steps or waits. Returns Records, or None if the claim has been lost."""
 
 
 class Records(NamedTuple):
     steps: Sequence[Step]
-    next_due: float | None = None  # seconds until the first of the waits that go on times out
+    next_due: float | None = None  # seconds until the first unfinished wait is due
 
 
 class Recall(StepCommand):
-    """Gives the step of that name, if there is one."""
+    """Returns the step of that name, if there is one."""
 
     name: str
 
@@ -296,9 +316,9 @@ class Recall(StepCommand):
 class SaveSteps(StepCommand):
     steps: Sequence[Step]
     at: NodeTime
-    is_first: bool  # of the attempt
+    is_first: bool  # whether this is the attempt's first SaveSteps
     sends: Sends | None = None
-    streams: bool = False  # they are about to log events
+    streams: bool = False  # whether the steps are about to log events
 
     def keys(self) -> Sequence[str]:
         return self.claim.keys_with(self.sends)
@@ -315,7 +335,7 @@ class SaveSteps(StepCommand):
 
 
 class Await(StepCommand):
-    """Begins a wait if there is a new one, and gives those of the named waits that are over."""
+    """Begins the wait `new`, if given, and returns those of the named waits that have ended."""
 
     names: Collection[str]
     at: NodeTime
@@ -323,7 +343,8 @@ class Await(StepCommand):
     new: Step | None = None
     seconds: float | None = None
     asks: Sends | None = None
-    only_ending: bool = False  # all were looked at before, so only the answered or due are read
+    # Every wait was polled before, so read only those that are answered or due.
+    only_ending: bool = False
 
     def keys(self) -> Sequence[str]:
         return self.claim.keys_with(self.asks)
@@ -333,13 +354,16 @@ class Await(StepCommand):
 
 
 class Park(OwnerCommand):
-    """Gives the claim up until one of these waits is over or, with none, for that many seconds."""
+    """Releases the claim, and parks the run until one of the named waits ends.
+
+    With no names, the run is parked for `seconds`.
+    """
 
     names: Sequence[str]
     seconds: float
     at: NodeTime
     turn: int
-    crashes: Crashes | None = None  # its record, if that has changed
+    crashes: Crashes | None = None  # the run's crash record, if it has changed
 
     def gives_up_claim(self) -> bool:
         return True
@@ -373,10 +397,10 @@ class Settle(OwnerCommand):
 
 
 class Retry(OwnerCommand):
-    """Gives the claim up after a crash. Gives the run's Ending, if it is not tried again."""
+    """Releases the claim after a crash. Returns the run's Ending, if it is not to be retried."""
 
     crash: Crash
-    earlier: Crashes  # as they were when it was claimed
+    earlier: Crashes  # the run's crash record when it was claimed
     got_further: bool
     at: NodeTime
 
@@ -385,10 +409,10 @@ class Retry(OwnerCommand):
 
 
 class Release(OwnerCommand):
-    """Gives the claim up, and keeps the session's place in line. No attempt may be alive."""
+    """Releases the claim and keeps the session's place in line. The attempt must have ended."""
 
     started: bool = True  # the run may have reached a process under this claim
-    ending: Ending | None = None  # if the run can't go on, because of the store
+    ending: Ending | None = None  # set if the run must fail because of a store error
 
     def gives_up_claim(self) -> bool:
         return True

@@ -1,14 +1,15 @@
-"""Takes what handlers send and timers release, and moves them into mailboxes as there is room.
+"""Moves the messages that handlers send and timers release into mailboxes, as there is room.
 
 A handler's work is done by the time that its sends commit, so they can't be refused for a full
-mailbox as a caller's message can. Each becomes a *delivery*. One that finds room, with none ahead
-of it for its session, enters the mailbox in the same transaction. The others wait in a table,
-in order.
+mailbox as a caller's message can. Each send becomes a *delivery*. If the mailbox has room, and no
+earlier delivery is waiting for it, the delivery enters the mailbox in the same transaction.
+Otherwise it waits in a table, in order.
 
 A session whose full mailbox keeps deliveries waiting is marked `has_deliveries`, and every
 transaction that makes room there moves more in. Deliveries can also wait without that mark: a
 transaction moves only so many, it does not lock the sessions of a wide fan-out, and a worker can be
-at its own limits. Maintenance looks for those, and asks for a `Deliver`.
+at its own limits. Maintenance looks for those deliveries, and submits a `Deliver` for their
+session.
 """
 
 from collections import defaultdict
@@ -27,21 +28,21 @@ from .portions import portion
 from .runs import data_of
 from .unit_of_work import UnitOfWork
 
-# One round of moving is small enough that the streams that share its commit don't notice.
+# Deliveries are moved in batches that are too small to delay the streams in the same commit.
 _AT_ONCE = 1000
 _LEAST_FOR_EACH = 16
 
 
 class Deliveries:
     def __init__(self, unit: UnitOfWork) -> None:
-        self.moved: set[str] = set()  # sessions that have got some
+        self.moved: set[str] = set()  # sessions into whose mailboxes deliveries were moved
         self.need_maintenance = False
         self._unit = unit
         self._endings_seen = 0
         self._new: dict[str, list[tuple[Delivery, bytes]]] = {}
 
     def refusal(self, sends: Sends) -> Error | None:
-        """Why these can't be taken, if so."""
+        """Returns the error with which to refuse these sends, or None if they are accepted."""
         policy, limits = self._unit.policy, self._unit.policy.limits
         for worker in (*sends.totals, *(send[0] for send in sends.later if send[0])):
             if worker not in policy.workers:
@@ -55,7 +56,10 @@ class Deliveries:
         return None
 
     def add(self, letters: Iterable[Letter], at: NodeTime, asker: Run | None = None) -> None:
-        """What a run asks has that run's priority."""
+        """Turns the messages into deliveries.
+
+        An ask gets the priority of `asker`, which made it.
+        """
         origin, priority = (asker.key, asker.priority) if asker else (None, 0)
         for key, body, run, job, traceparent in letters:
             delivery = Delivery(key, 0, len(body), at, run, origin, job)
@@ -63,7 +67,7 @@ class Deliveries:
             self._add(delivery, body)
 
     def fire_timers(self, session: Session) -> None:
-        """One round of the session's timers that are due become deliveries."""
+        """Turns one batch of the session's due timers into deliveries."""
         unit = self._unit
         due = portion(unit.store.timers.due(session.key, unit.now, _AT_ONCE))
         for timer, body in zip(due, unit.store.timers.messages(due), strict=True):
@@ -80,7 +84,7 @@ class Deliveries:
         self._remove(self._unit.store.deliveries.of_runs(runs))
 
     def discard_some(self, session: Session) -> bool:
-        """Drops one round of those that are stored for it. Returns True if more are left."""
+        """Drops one batch of the session's stored deliveries. Returns True if more are left."""
         stored = self._unit.store.deliveries.first({session.key: _AT_ONCE + 1})
         dropped = portion(stored[:_AT_ONCE])
         self._remove(dropped)
@@ -95,7 +99,7 @@ class Deliveries:
         return are_left
 
     def move(self, sessions: Collection[Session], orphaned: Collection[str] = ()) -> None:
-        """Fills these mailboxes."""
+        """Moves deliveries into these sessions' mailboxes: stored ones first, and then new ones."""
         unit, share = self._unit, max(_AT_ONCE // len(sessions), _LEAST_FOR_EACH)
         quotas = {
             s.key: share if s.key in orphaned else min(self._room(s), share) for s in sessions
@@ -113,7 +117,7 @@ class Deliveries:
             self.need_maintenance |= are_left and not is_full
 
     def finish(self) -> None:
-        """Moves all that the transaction has made possible so far, and stores the rest."""
+        """Moves the deliveries for which there is now room, and stores the other new ones."""
         unit, locked = self._unit, self._unit.sessions
         if not self._new and self._endings_seen == len(unit.ended):
             return
@@ -140,7 +144,7 @@ class Deliveries:
             self._unit.more_deliveries[worker_of(delivery.key)].add(-1, -delivery.size)
 
     def _move_stored(self, stored: dict[str, list[Delivery]], quotas: dict[str, int]) -> None:
-        """Takes what it moves off `stored` and `quotas`."""
+        """Moves stored deliveries, removes them from `stored`, and deducts them from `quotas`."""
         candidates = portion(
             one for key, waiting in stored.items() for one in waiting[: quotas[key]]
         )
@@ -173,18 +177,25 @@ class Deliveries:
             mailbox.enqueue(unit, session, Work(run, body))
             return
         unit.look_up({run_id: key})
-        if delayed := unit.open_run(run_id):  # it may have been cancelled
+        if delayed := unit.open_run(run_id):  # the delayed run may have been cancelled
             unit.flush_runs()
             work = Work(replace(delayed, status="waiting"), unit.store.runs.take_out(run_id))
             mailbox.enqueue(unit, session, work)
 
     def _room(self, session: Session) -> int:
-        """0 for a worker that this node does not know. The nodes that do will deliver them."""
+        """Returns how many more messages fit in the mailbox.
+
+        That is 0 if this node does not have the worker, which leaves the deliveries to the nodes
+        that do.
+        """
         worker = self._unit.policy.workers.get(session.worker)
         return max(worker.mailbox - session.waiting, 0) if worker else 0
 
     def _worker_has_room(self, key: str) -> bool:
-        """The message's size is ignored. Otherwise one larger than the limit would never fit."""
+        """Whether the worker is under its limits, ignoring the size of the next message.
+
+        Otherwise a message larger than the limit would never be delivered.
+        """
         return not mailbox.worker_refusal(self._unit, worker_of(key), 0)
 
     def _mark(self, session: Session, has_deliveries: bool) -> None:

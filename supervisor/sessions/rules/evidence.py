@@ -1,6 +1,6 @@
-"""Keeps what operators need in order to see why a run failed: its log, and where it was stuck.
+"""Stores what operators need to see why a run failed: its logs, and its stack at a timeout.
 
-Neither needs the claim to stand, since both matter most once a timeout has ended it.
+Neither needs a current claim, since both matter most after a timeout has ended the claim.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from .unit_of_work import UnitOfWork
 
 
 def keep_logs(unit: UnitOfWork, commands: Sequence[do.KeepLog]) -> None:
-    """Takes all those of a transaction together."""
+    """Applies all of a transaction's `KeepLog` commands together."""
     later = [(run.id, one.log) for one in commands if (run := unit.runs.get(one.run or ""))]
     logs = unit.store.runs.logs({run for run, _ in later})
     for run_id, log in later:
@@ -24,7 +24,7 @@ def keep_logs(unit: UnitOfWork, commands: Sequence[do.KeepLog]) -> None:
 
 
 def keep_stack(unit: UnitOfWork, command: do.KeepStack) -> None:
-    """It becomes the run's last traceback, if the run has failed for being late."""
+    """Stores the stack as the run's last traceback, if a deadline or timeout failed the run."""
     run = unit.runs.get(command.run or "")
     if run and run.error and (error := json.decode(run.error))["reason"] == "deadline":
         earlier = unit.store.runs.crashes(run.id)

@@ -1,4 +1,4 @@
-"""Messages on their way to a mailbox, as commands carry them: a caller's, and a handler's."""
+"""The messages that commands carry to mailboxes, from callers and from handlers."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from ...core.records import Backlog, key_of, worker_of
 from ...core.sending import IfBusy
 from ...ids import new_id
 
-_SEND_OVERHEAD = 200  # bytes that take as long to commit as one more send
+_SEND_OVERHEAD = 200  # the cost of committing one more send, as a number of bytes
 MOST_LOCKED = 100  # sessions that one command may lock besides its own
 
 
@@ -26,20 +26,23 @@ class Message(Struct, gc=False):
     accepted: NodeTime | None
     idempotency: str | None = None
     timeout: float | None = None
-    deadline: float | None = None  # the caller's own absolute time
+    deadline: float | None = None  # an absolute time, by the caller's clock
     retry_of: str | None = None  # the dead letter whose checkpoint it starts from
-    job: bool = False  # its session is a fresh one, for it alone
-    fresh: bool = False  # it takes neither the checkpoint nor the steps of `retry_of`
+    job: bool = False  # whether the message has a new session to itself
+    fresh: bool = False  # start afresh, without the checkpoint and steps of `retry_of`
     delay: float | None = None
-    at: float | None = None  # the caller's own absolute time, before which it is not to run
+    at: float | None = None  # the earliest time to run, by the caller's clock
     if_busy: IfBusy = "wait"
-    caller: str | None = None  # the node with which its run is to be given up
+    caller: str | None = None  # the run is cancelled if this node dies
     priority: int = 0
     traceparent: str | None = None
 
     @property
     def has_new_session(self) -> bool:
-        """True of a job that is named after its run, since no one has been told that id yet."""
+        """Whether the message's session is certain not to exist yet.
+
+        That holds for a job named after its run, since no one has been told the run's id.
+        """
         return self.job and self.key.endswith(self.run)
 
 
@@ -48,13 +51,13 @@ class Letter(NamedTuple):
 
     key: str
     body: bytes
-    run: str | None = None  # if its sender waits for the result
+    run: str | None = None  # the id of the run to create, if the sender needs to know it
     job: bool = False
     traceparent: str | None = None
 
 
 class Sends:
-    """The messages of a handler that are to commit together."""
+    """A handler's sends and asks that must commit together."""
 
     def __init__(
         self,
@@ -62,21 +65,22 @@ class Sends:
         asks: Iterable[wire.Ask] = (),
         traceparent: str | None = None,
     ) -> None:
-        """`traceparent` is for the asks. Each send has its own."""
+        """`traceparent` applies to the asks. Each send carries its own."""
         self.letters = [_asking(*ask, traceparent) for ask in asks]  # in the order sent
-        self.later: list[wire.Send] = []  # those with a delay, and those that take one back
+        self.later: list[wire.Send] = []  # delayed sends, and unsends that cancel them
         for send in sends:
             worker, session, body, delay, key, trace = send
             if delay is None and key is None:
                 self.letters.append(Letter(key_of(worker, session), body, traceparent=trace))
             else:
                 self.later.append(send)
-        self.totals: dict[str, Backlog] = defaultdict(Backlog)  # of the letters, by worker
+        self.totals: dict[str, Backlog] = defaultdict(Backlog)  # of `immediate`, by worker
         for letter in self.letters:
             self.totals[worker_of(letter.key)].add(1, len(letter.body))
         self.size = sum(one.size + one.count * _SEND_OVERHEAD for one in self.totals.values())
         self.size += sum(len(send[2]) + _SEND_OVERHEAD for send in self.later)
-        # Locking a wide fan-out's sessions would hold every other commit up. They are filled later.
+        # Locking all the sessions of a wide fan-out would hold up other commits. In that case none
+        # is locked, and maintenance moves the deliveries later.
         keys = {letter.key for letter in self.letters}
         self.keys = tuple(keys) if len(keys) <= MOST_LOCKED else ()
 
@@ -87,5 +91,5 @@ def _asking(worker: str, session: str | None, body: bytes, traceparent: str | No
 
 
 def job_name(run: str) -> str:
-    """For the session of that run alone."""
+    """Returns the name of the session that is made for this one run."""
     return f"job-{run}"

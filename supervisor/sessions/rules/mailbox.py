@@ -1,4 +1,4 @@
-"""Whether there is room for a message, and how it becomes a run."""
+"""Checks that a mailbox has room for a message, and adds the message's run to it."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ from .unit_of_work import UnitOfWork
 def refusal(
     unit: UnitOfWork, session: Session, size: int, if_busy: IfBusy = "wait"
 ) -> Error | None:
-    """Why a message of that size does not fit now, if it does not."""
+    """Returns the error with which to refuse a message of that size, or None if it fits."""
     if (worker := unit.policy.workers.get(session.worker)) is None:
         return unknown_worker(session.worker, unit.policy.workers)
     if if_busy == "refuse" and session.pending:
@@ -25,7 +25,7 @@ def refusal(
 
 
 def worker_refusal(unit: UnitOfWork, worker: str, size: int) -> MailboxFull | None:
-    """The same, for the limits on all of a worker's mailboxes together."""
+    """Like `refusal`, but checks only the limits on all of a worker's mailboxes together."""
     limits, before, more = unit.policy.limits, unit.policy.open_runs[worker], unit.more_runs[worker]
     if before.count + more.count >= limits.waiting_messages:
         return at_limit(worker, f"{limits.waiting_messages:,} waiting messages")
@@ -35,7 +35,7 @@ def worker_refusal(unit: UnitOfWork, worker: str, size: int) -> MailboxFull | No
 
 
 def enqueue(unit: UnitOfWork, session: Session, work: Work) -> Run:
-    """Gives a run the last place in the mailbox. A delayed one gets another when it is due."""
+    """Puts a run at the end of the mailbox. A delayed run is enqueued again when it is due."""
     run = work.run
     if run.status != "delayed" and not session.pending:
         unit.go_to_back_of_line(session)

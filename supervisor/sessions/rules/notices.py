@@ -1,8 +1,9 @@
-"""Carries answers from asked runs to their askers, and cancels the other way.
+"""Carries answers from asked runs to their askers, and cancels from askers to the asked runs.
 
-A run ends under its own session's lock, and no transaction waits for another's. So what its end
-means for another session becomes a *notice*. The transaction applies those whose sessions it can
-lock, and stores the rest. Maintenance finds those, and asks for a `Notify`.
+A run ends under its own session's lock, and a transaction never waits for another session's lock.
+So the effect of a run's end on another session is recorded as a *notice*. The transaction applies
+the notices whose sessions it can lock, and stores the rest. Maintenance finds the stored notices,
+and submits a `Notify` for their session.
 """
 
 from collections import defaultdict
@@ -20,7 +21,11 @@ _AT_ONCE = 1000
 
 
 def apply_new(unit: UnitOfWork, deliveries: Deliveries) -> None:
-    """Those that it can't apply, and those that follow from the others, stay in `unit.notices`."""
+    """Applies the notices that this transaction has created.
+
+    Notices whose sessions can't be locked stay in `unit.notices`, as do any new ones that applying
+    the others creates.
+    """
     by_session: dict[str, list[Notice]] = defaultdict(list)
     notices, unit.notices = unit.notices, []
     for notice in notices:
@@ -65,7 +70,10 @@ def _take_answers(unit: UnitOfWork, session: Session, answers: dict[str, Notice]
 
 
 def _abandon_the_rest(unit: UnitOfWork, session: Session, failed: list[Ask]) -> None:
-    """One failure decides a map, unless it returns its exceptions."""
+    """Cancels the other runs of a map in which one has failed.
+
+    A map that returns its exceptions is left to finish.
+    """
     waits = unit.store.steps.get(failed[0].asker, {ask.name for ask in failed})
     if decided := {wait.name for wait in waits if wait.kind == "map"}:
         runs.abandon(

@@ -1,4 +1,4 @@
-"""What the rules know besides the store: the configuration, and what waits for each worker."""
+"""What the rules need besides the store: the configuration, and each worker's backlog."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,7 +8,10 @@ from ...core.records import Backlog
 
 
 class Policy:
-    """The totals are as of this node's last commit. On a shared store they are read again often."""
+    """The backlogs are as of this node's last commit.
+
+    Maintenance rereads them on a shared store.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -21,5 +24,5 @@ class Policy:
         self.deliveries = defaultdict(Backlog, deliveries)
 
     def worker(self, name: str) -> Worker:
-        """One that is no longer configured has the default settings."""
+        """Returns the worker's settings, or the defaults if it is no longer configured."""
         return self.workers.get(name) or Worker(handler="")

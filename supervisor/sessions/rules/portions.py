@@ -1,4 +1,4 @@
-"""Keeps one step of background work small, so that streams sharing its commit don't notice."""
+"""Limits the size of one batch of background work, so that it does not delay live streams."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ BYTES_AT_ONCE = 2**21
 
 
 def portion[T: (Run, Delivery, Notice, Timer)](records: Iterable[T]) -> list[T]:
-    """The first of them, up to and including the one whose message reaches `BYTES_AT_ONCE`."""
+    """Returns the leading records, up to the one that brings their size to `BYTES_AT_ONCE`."""
     taken, size = [], 0
     for record in records:
         if size >= BYTES_AT_ONCE:

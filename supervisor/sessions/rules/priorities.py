@@ -1,9 +1,9 @@
 """Keeps each session's priority at the highest of its open runs.
 
-A session's runs never change places. So an urgent message lifts its whole session, and the messages
-ahead of it run early too. The session counts its open runs that have a lower priority than its own.
-When only those are left, the store is asked for the highest among them. A session whose runs all
-have one priority never needs that.
+A session's runs never change places. So an urgent message raises its whole session's priority, and
+the messages ahead of it run early too. The session counts its open runs that have a lower priority
+than its own. When only those runs are left, the store is queried for their highest priority. A
+session whose runs all have the same priority never needs that query.
 """
 
 from ...core.records import Run, Session
@@ -11,7 +11,7 @@ from .unit_of_work import UnitOfWork
 
 
 def add(session: Session, run: Run) -> None:
-    """Call it before the run is counted as open."""
+    """Updates the priority for a new run. Call it before the run is counted as open."""
     if not session.pending or run.priority > session.priority:
         session.priority, session.outranked = run.priority, session.pending
     elif run.priority < session.priority:
@@ -19,7 +19,7 @@ def add(session: Session, run: Run) -> None:
 
 
 def remove(unit: UnitOfWork, session: Session, run: Run) -> None:
-    """Call it once the run has ended."""
+    """Updates the session's priority after one of its runs has ended."""
     if session.owner is None:
         unit.fallen_back.add(session.key)
     if run.priority < session.priority:

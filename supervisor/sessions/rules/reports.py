@@ -1,8 +1,8 @@
 """Applies what the owner of a claim reports: events, checkpoints, steps, and the attempt's end.
 
-`apply` is the fence. A report counts only while its claim is the session's current one, and it is
-checked under the session's lock in the transaction that would write it. So a former owner can
-never add to a stream, however late its reports come.
+`apply` uses the claim's number as a fencing token. A report counts only while its claim is the
+session's current one, and it is checked under the session's lock in the transaction that would
+write it. So a former owner can never add to a stream, however late its reports come.
 """
 
 from msgspec import json
@@ -55,7 +55,8 @@ class Reports:
     def _progress(self, session: Session, command: do.Progress) -> None:
         unit = self._unit
         if command.position != session.position:
-            # A repeat, or something went missing. A new attempt sorts that out against the log.
+            # Events were repeated or lost. Revoke the claim, so that a new attempt starts from what
+            # the log really has.
             return revoke(unit, session)
         if command.runs():
             if not (run := self._open_run_or_revoke(session, command.run, command.started)):
@@ -82,7 +83,7 @@ class Reports:
             unit.checkpoints[command.run] = Checkpoint(
                 command.run, saved.progress, tail_from, command.log_bytes, saved.steps_from, ahead
             )
-            self._keep(session, saved.state, command.sends, command.at)
+            self._save_state_and_sends(session, saved.state, command.sends, command.at)
         return None
 
     def _save_steps(self, session: Session, command: do.SaveSteps) -> do.Records | None:
@@ -109,12 +110,13 @@ class Reports:
                 raise waits.RunMustFail(refusal.reason, refusal.message)
             if command.new:
                 waits.begin(unit, self._deliveries, run, command)
-            found = waits.look(unit, run, command)
+            found = waits.poll(unit, run, command)
         except waits.RunMustFail as failure:
             self._fail(session, run, failure.ending, command.at)
             return None
         left = [one.due_at - unit.now for one in found if one.status == "waiting" and one.due_at]
-        due = [seconds for seconds in left if seconds > 0]  # the attempt has not named the others
+        # Waits that are overdue here are ones that the command did not name.
+        due = [seconds for seconds in left if seconds > 0]
         return do.Records([one for one in found if one.status != "waiting"], min(due, default=None))
 
     def _park(self, session: Session, command: do.Park) -> None:
@@ -143,7 +145,7 @@ class Reports:
             ending = forced_ending(unit, session, run) or self._refusal_of(session, command.sends)
             ending = ending or command.ending
             if ending.status == "done":
-                self._keep(session, command.state, command.sends, command.at)
+                self._save_state_and_sends(session, command.state, command.sends, command.at)
             if command.started is None:
                 _uncount_attempt(run)
             end_run(unit, session, run, ending, command.at)
@@ -166,7 +168,7 @@ class Reports:
             end_run(self._unit, session, run, ending)
 
     def _give_back(self, session: Session, run_id: str, *, started: bool) -> Run | None:
-        """Ends the claim. Returns the run that it was for, unless that has ended."""
+        """Releases the claim. Returns the run that it was for, or None if the run has ended."""
         release(self._unit, session)
         if not (run := self._unit.open_run(run_id)) or run.status != "running":
             return None
@@ -181,7 +183,7 @@ class Reports:
     def _open_run_or_revoke(
         self, session: Session, run_id: str, started: NodeTime | None
     ) -> Run | None:
-        """The run, unless something else has ended it."""
+        """Returns the run. If something else has ended it, revokes the claim and returns None."""
         if not (run := self._unit.open_run(run_id)):
             revoke(self._unit, session)
         elif started is not None and started != run.started:
@@ -206,7 +208,7 @@ class Reports:
             refusal = timers.Change(self._unit, session, sends.later).refusal()
         return do.Ending("failed", refusal.reason, refusal.message) if refusal else None
 
-    def _keep(
+    def _save_state_and_sends(
         self, session: Session, state: bytes | None, sends: Sends | None, at: NodeTime
     ) -> None:
         self._unit.set_state(session, state)
@@ -221,7 +223,7 @@ class Reports:
 
 
 def _uncount_attempt(run: Run) -> None:
-    """A claim is not an attempt: one whose run never reached a process leaves no trace."""
+    """Undoes the attempt that a claim counted, as the run never reached a process."""
     run.attempts -= not run.waking
     if not run.attempts:
         run.claimed = run.times_out_at = None

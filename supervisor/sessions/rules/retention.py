@@ -1,9 +1,9 @@
 """Removes what has expired or was deleted, a little at a time.
 
-A session's log loses its oldest rows first, so the events that are kept never have a gap. A run
-goes with its terminal event, unless it failed: then it stays, without its events, until it is
-discarded. Deleting a session only moves its `first_id` and `first_seq` past all that it has, which
-hides that at once. Sweeps then remove the rows, and last the session's own.
+A session's log loses its oldest rows first, so the events that are kept never have a gap. A run is
+removed with its terminal event, unless it failed: then it stays, without its events, until it is
+discarded. Deleting a session only moves its `first_id` and `first_seq` past all of its events and
+runs, which hides them at once. Sweeps then remove the rows, and finally the session's own row.
 """
 
 from collections import defaultdict
@@ -21,13 +21,14 @@ from .portions import BYTES_AT_ONCE, portion
 from .runs import end_run, stop
 from .unit_of_work import UnitOfWork
 
-# One step, over all its sessions, is small enough that the streams sharing its commit don't notice.
+# Limits on one step, over all of its sessions. They keep the step too small to delay the streams in
+# the same commit.
 SESSIONS_AT_ONCE = 100
 _ROWS = 400
 _PARTS = 8
 _STEPS = 1000
 _STOPS = 1000
-AGAIN = StoreTime(0)  # as `sweep_at`: there is more to remove now
+AGAIN = StoreTime(0)  # a value of `sweep_at` which means that there is more to remove now
 
 
 def delete(
@@ -50,14 +51,20 @@ def delete(
 
 
 def is_idle_since(session: Session, since: StoreTime) -> bool:
-    """A job's session does not count, as that goes with its events."""
+    """Whether the session has been unused since `since`.
+
+    This is never true of a job's session, which is removed when its events expire.
+    """
     is_in_use = session.pending or session.timers or session.owner is not None
     is_old = session.used_at is not None and session.used_at <= since
     return session.exists and is_old and not (is_in_use or session.job)
 
 
 def retire(unit: UnitOfWork, session: Session, since: StoreTime) -> None:
-    """Unlike a deletion, it loses no dead letter and no message that is on its way to the name."""
+    """Deletes the session if it is idle and has no dead letters.
+
+    Unlike `delete`, this keeps any message that is still on its way to the session's name.
+    """
     unit.flush_runs()
     if is_idle_since(session, since) and not unit.store.dead_letters.has_any(session):
         _forget(unit, session)
@@ -68,15 +75,16 @@ def discard(unit: UnitOfWork, session: Session, command: do.Discard) -> None:
         return
     run.dead, run.error = False, None
     unit.touch(session, run)
-    # A session that is being swept may have hidden events that still lead to the run.
+    # A sweep finds runs through their events. So the run stays while its terminal event is stored,
+    # even if that is already hidden.
     if not session.has_events_of(run) and not unit.store.log.at([(run.key, run.last_id or 0)]):
         unit.store.runs.remove([run.id])
         if session.job:
-            session.sweep_at = AGAIN  # this may have been the last of it
+            session.sweep_at = AGAIN  # this may have been the job's last run
 
 
 def sweep(unit: UnitOfWork, cutoffs: Mapping[str, StoreTime]) -> None:
-    """Takes one step. Runs that ended by their session's cutoff have expired."""
+    """Removes one batch of expired rows. A run has expired if it ended by its session's cutoff."""
     unit.flush_runs()
     rows, room = max(_ROWS // len(cutoffs), 1), BYTES_AT_ONCE
     oldest: dict[str, list[Extent]] = defaultdict(list)
@@ -91,7 +99,7 @@ def sweep(unit: UnitOfWork, cutoffs: Mapping[str, StoreTime]) -> None:
         session.sweep_at = AGAIN if len(oldest[key]) == rows else None
         expired = _hide_expired(unit, session, oldest[key], cutoff, room)
         if session.sweep_at is None and key in unit.batches:
-            session.sweep_at = unit.now  # this very commit adds to the log
+            session.sweep_at = unit.now  # this transaction adds events, which the read missed
         unit.touch(session)
         doomed += expired
         room -= sum(extent.size for extent in expired)
@@ -102,7 +110,10 @@ def sweep(unit: UnitOfWork, cutoffs: Mapping[str, StoreTime]) -> None:
 def _hide_expired(
     unit: UnitOfWork, session: Session, oldest: Sequence[Extent], cutoff: StoreTime, room: int
 ) -> list[Extent]:
-    """Hides those that can go now. `sweep_at` becomes the end of the run that must expire next."""
+    """Hides the log rows that can be removed now, and returns them.
+
+    Sets `sweep_at` to the end time of the next run to expire.
+    """
     expired = []
     for extent in oldest:
         is_hidden = extent.last_id < session.first_id
@@ -120,7 +131,11 @@ def _hide_expired(
 
 
 def _remove_events(unit: UnitOfWork, doomed: Sequence[Extent]) -> None:
-    """Log rows stay until their runs' artifacts and steps are gone, which sweeps find by them."""
+    """Removes expired log rows, with their runs' artifacts and steps.
+
+    Sweeps find artifacts and steps through the log rows, so a session's rows stay until those are
+    all gone.
+    """
     store = unit.store
     ends = {extent.run: extent for extent in doomed if extent.name in TERMINAL}
     doomed_runs = [run for run, end in ends.items() if not end.failed]

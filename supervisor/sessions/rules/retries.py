@@ -1,7 +1,7 @@
 """Decides what follows a crash: another attempt at once, a backoff, or the run's failure.
 
-All that this goes by is stored with the run, so a restart of the node, or a move to another node,
-neither refills a budget nor shortens a backoff.
+Everything that the decision depends on is stored with the run, so a restart of the node, or a move
+to another node, neither refills a budget nor shortens a backoff.
 """
 
 import random
@@ -18,7 +18,7 @@ from .unit_of_work import UnitOfWork
 def after_crash(
     unit: UnitOfWork, session: Session, run: Run, command: do.Retry
 ) -> do.Ending | None:
-    """Returns how the run has ended, if it has."""
+    """Retries, backs off or fails the run. Returns its ending, if it has ended."""
     policy = unit.policy.worker(session.worker).restart
     crashes, delay = _charge(command, policy, float(unit.now))
     if crashes != command.earlier:
@@ -37,7 +37,11 @@ def after_crash(
 
 
 def _charge(command: do.Retry, policy: WorkerRestart, now: float) -> tuple[Crashes, float | None]:
-    """The run's new record, and the seconds until its next attempt, or None if there is none."""
+    """Charges the crash to the run's restart budget, if the run is to blame.
+
+    Returns the run's new crash record, and the seconds until its next attempt, or None if there is
+    to be no other.
+    """
     crash, record = command.crash, command.earlier
     budget = Budget(0 if command.got_further else record.streak, record.recent)
     delay: float | None = 0

@@ -1,4 +1,8 @@
-"""Voids events, and in the same commit logs again those that the rewind covers but that stay."""
+"""Logs a rewind, which voids a run's events from some id on.
+
+Some events in that range must survive, such as those of finished steps. They are logged again after
+the rewind, in the same commit.
+"""
 
 from msgspec import json
 
@@ -16,7 +20,7 @@ def rewind(
 ) -> None:
     first = void.outside_from
     again: list[wire.Logged] = []
-    if run.has_steps:  # otherwise all from that id on is to go, and need not be read
+    if run.has_steps:  # with no steps, no event survives, so the log need not be read
         unit.flush_runs()
         checkpoint = unit.store.runs.checkpoint(run.id)
         log = [batch.logged for batch in unit.log_of(session, run.id, void.since)]

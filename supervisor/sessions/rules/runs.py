@@ -1,7 +1,7 @@
-"""What can happen to a stored run, whoever asks: it is parked or woken, and it ends.
+"""The changes to a stored run that all the rules share: parking, waking and ending it.
 
-Cancels and timeouts are decided here. `stop` records a cancel, and `forced_ending` says that a
-cancelled or overdue run ends so, whatever its attempt reports.
+Cancels and timeouts are decided here. `stop` records a cancel, and `forced_ending` makes a
+cancelled or overdue run end as cancelled or failed, whatever its attempt reports.
 """
 
 from collections.abc import Collection, Sequence
@@ -25,7 +25,7 @@ _TIMED_OUT = do.Ending("failed", "deadline", "the run took longer than its worke
 def end_run(
     unit: UnitOfWork, session: Session, run: Run, ending: do.Ending, at: NodeTime | None = None
 ) -> None:
-    """The one place where a run gets its terminal event."""
+    """Ends the run. This is the only place where a run gets its terminal event."""
     data = data_of(run.id, ending)
     if run.has_steps:
         _end_steps(unit, session, run, at)
@@ -47,7 +47,7 @@ def end_run(
     session.used_at = unit.now
     if session.open_seq == run.seq:
         session.open_seq += 1
-        if session.waiting_for:  # it was the parked one
+        if session.waiting_for:  # the run that ended was parked
             unit.set_waiting_for(session, None)
             unit.go_to_back_of_line(session)
     if not session.pending:
@@ -63,14 +63,14 @@ def end_run(
 
 
 def data_of(run_id: str, ending: do.Ending) -> bytes:
-    """Of the terminal event."""
+    """Returns the data of the terminal event for that ending."""
     return ending.result or json.encode(
         {"run": run_id, "reason": ending.reason, "message": ending.message}
     )
 
 
 def forced_ending(unit: UnitOfWork, session: Session, run: Run) -> do.Ending | None:
-    """How the run must end, whatever its attempt says."""
+    """Returns the ending of a cancelled or overdue run, which overrides its attempt's result."""
     if session.cancelling == run.id:
         return do.CANCELLED
     if run.deadline is not None and run.deadline <= unit.now:
@@ -101,7 +101,10 @@ def expire(unit: UnitOfWork, session: Session, command: do.Expire) -> None:
 
 
 def park(unit: UnitOfWork, session: Session, waiting_for: str, until: StoreTime | None) -> None:
-    """Takes the session out of line. Its first open run keeps its place in it."""
+    """Makes the session unclaimable until it is woken.
+
+    The parked run stays first in its mailbox.
+    """
     unit.set_waiting_for(session, waiting_for)
     session.runnable_at = until
     if until is not None:
@@ -115,7 +118,10 @@ def wake_if_due(unit: UnitOfWork, session: Session) -> None:
 
 
 def nudge(unit: UnitOfWork, session: Session, run_id: str, waits: Collection[str]) -> None:
-    """Those waits can end. A parked run is woken, and an owner sees the count change."""
+    """Marks those waits as answered, and wakes the run if a wait has parked it.
+
+    If the run is claimed, its owner sees `wakeups` change and polls the waits.
+    """
     unit.store.steps.note_answered(run_id, waits)
     session.wakeups += 1
     unit.touch(session)
@@ -125,7 +131,7 @@ def nudge(unit: UnitOfWork, session: Session, run_id: str, waits: Collection[str
 
 
 def revoke(unit: UnitOfWork, session: Session) -> None:
-    """The owner may write no more. It keeps the session until its attempt has ended."""
+    """Stops the owner from writing. The owner keeps the session until its attempt has ended."""
     session.revoked = True
     unit.touch(session)
 
@@ -144,7 +150,7 @@ def abandon(unit: UnitOfWork, asks: Sequence[Ask]) -> None:
 
 
 def _end_steps(unit: UnitOfWork, session: Session, run: Run, at: NodeTime | None) -> None:
-    """Its unfinished steps will never run again, so their events are voided."""
+    """Interrupts an ending run's unfinished steps, voids their events and cancels its asks."""
     if not (unfinished := unit.store.steps.unfinished(run.id)):
         return
     if logged := {one.name: one.first_id for one in unfinished if one.first_id is not None}:

@@ -10,7 +10,7 @@ from .unit_of_work import UnitOfWork
 def strike(unit: UnitOfWork, deliveries: Deliveries, command: do.Strike) -> bool:
     table, seen, tick, message = unit.store.ticks, command.seen, command.tick, command.message
     if seen and table.lock(seen.schedule) != seen:
-        return False  # another node has moved it on, or is doing so
+        return False  # another node has advanced the schedule, or is doing so
     unit.has_written = True
     if seen and tick:
         if message and _still_runs(unit, seen.last_run):
@@ -27,7 +27,10 @@ def strike(unit: UnitOfWork, deliveries: Deliveries, command: do.Strike) -> bool
 
 
 def _still_runs(unit: UnitOfWork, run_id: str | None) -> bool:
-    """In this order, as it may go from a delivery to a run between the two looks."""
+    """Whether the run is still a delivery, or is open.
+
+    Deliveries are read first, since one may become a run between the two reads.
+    """
     ids = [run_id] if run_id else []
     unit.flush_runs()
     return bool(unit.store.deliveries.of_runs(ids)) or any(

@@ -1,7 +1,8 @@
 """Keeps the messages that are not yet due: a handler's delayed sends, and callers' delayed runs.
 
-A timer belongs to a session, and is set, replaced and fired under that session's lock. It is the
-sender's for a send, so that a key can replace it, and the run's own for a delayed run.
+A timer belongs to a session, and is set, replaced and fired under that session's lock. A delayed
+send's timer belongs to the sender's session, so that a later send with the same key can replace it.
+A delayed run's timer belongs to the run's own session.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from .unit_of_work import UnitOfWork
 
 
 def refusal(unit: UnitOfWork, session: Session, count: int, size: int) -> MailboxFull | None:
-    """Why the session can't have that many more, if so."""
+    """Returns an error if that many more timers and bytes would put the session over a limit."""
     limits = unit.policy.limits
     if count > 0 and session.timers + count > limits.timers:
         limit = f"{limits.timers:,} delayed messages (limits.timers)"
@@ -26,7 +27,7 @@ def refusal(unit: UnitOfWork, session: Session, count: int, size: int) -> Mailbo
 
 
 class Change:
-    """What a handler's delayed sends and unsends come to."""
+    """The net change that a handler's delayed sends and unsends make to its session's timers."""
 
     def __init__(self, unit: UnitOfWork, session: Session, sends: Sequence[wire.Send]) -> None:
         latest = {key or place: place for place, (*_, key, _) in enumerate(sends)}
@@ -79,5 +80,5 @@ def _count(unit: UnitOfWork, session: Session, timers: Sequence[Timer], sign: in
 
 
 def _name_for(run: Run) -> str:
-    """A handler's keys are printable, so none is like this."""
+    """Names a delayed run's timer. The tab avoids handlers' keys, which are printable."""
     return f"\t{run.id}"

@@ -65,7 +65,7 @@ class Transaction:
         self.deliveries.finish()  # a claim ends the runs that are overdue, which makes room
 
     def close(self) -> bool:
-        """Writes everything back, and says whether there was anything."""
+        """Writes all changes to the store. Returns True if there were any."""
         unit = self.unit
         unit.flush()
         unit.store.notices.add(unit.notices)
@@ -76,7 +76,8 @@ class Transaction:
         return self._admission.flush() or bool(has_written)
 
     def _deliver_first(self, commands: Sequence[do.Command], messages: list[Message]) -> None:
-        """Deliveries were sent before any message of this batch, so they get the room first."""
+        """Moves waiting deliveries before any of the batch's messages, since they were sent first.
+        """
         locked, waiting = self.unit.sessions, self.unit.policy.deliveries
         asked = [command for command in commands if type(command) is do.Deliver]
         keys = {command.key for command in asked}
@@ -86,7 +87,7 @@ class Transaction:
 
     def _apply(self, command: do.Command) -> Any:
         if self._not_locked and not self._not_locked.isdisjoint(command.keys()):
-            self._not_locked.update(command.keys())  # so that nothing overtakes it
+            self._not_locked.update(command.keys())  # so that later commands can't overtake it
             return DEFERRED
         unit = self.unit
         match command:

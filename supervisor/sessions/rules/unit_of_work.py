@@ -1,4 +1,9 @@
-"""One transaction's working copy of the rows that it has locked, written back in bulk."""
+"""One transaction's working copy of the rows that it has locked, written back in bulk.
+
+Rows come from the cache or the store, and there is one copy of each in `sessions` and `runs`. A
+rule changes that copy and calls `touch`. `flush` writes all the changes, and `committed` updates
+the cache once the commit has succeeded.
+"""
 
 import math
 import random
@@ -42,9 +47,10 @@ class UnitOfWork:
         run_ids: Mapping[str, str],
         new_keys: Collection[str],
     ) -> None:
-        """Locks those sessions that no one else has locked.
+        """Locks the sessions in `keys`, skipping any that another transaction has locked.
 
-        `run_ids` gives each run's session. The sessions in `new_keys` are known not to be stored.
+        `run_ids` maps each run to its session. The sessions in `new_keys` are known not to be
+        stored yet.
         """
         self.store = store
         self.policy = policy
@@ -58,20 +64,23 @@ class UnitOfWork:
         self.parts: list[Part] = []
         self.notices: list[Notice] = []
         self.has_written = False  # a rule has written straight to the store
-        self.fallen_back: set[str] = set()  # sessions that the store may show too far up in line
+        # Sessions whose stored place in line may now be too high.
+        self.fallen_back: set[str] = set()
         # What the node is told afterwards.
         self.ended: list[Run] = []
-        self.more_runs: dict[str, Backlog] = defaultdict(Backlog)  # by worker; it can be negative
+        # The change in each worker's open runs, which can be negative.
+        self.more_runs: dict[str, Backlog] = defaultdict(Backlog)
         self.more_deliveries: dict[str, Backlog] = defaultdict(Backlog)
-        self.next_timer = math.inf  # seconds from now, of those that it sets
-        self.erased = False  # it removed rows of a deleted session
+        self.next_timer = math.inf  # seconds until the earliest timer that this transaction sets
+        self.erased = False  # whether rows of a deleted session were removed
         self._cache = cache
-        self._cached: dict[str, Cached] = {}  # those that match the store
+        self._cached: dict[str, Cached] = {}  # the cache entries that match the store
         self._stale: list[str] = []  # sessions that another node has changed since they were cached
-        self._work: dict[str, dict[str, Work]] = defaultdict(dict)  # added or read, by session
+        # Runs added or read, by session and id.
+        self._work: dict[str, dict[str, Work]] = defaultdict(dict)
         self._states: dict[str, bytes] = {}
         self._states_read: dict[str, bytes] = {}
-        self._need_full_save: dict[str, Session] = {}  # changed by more than events
+        self._need_full_save: dict[str, Session] = {}  # sessions changed by more than new events
         self._new_runs: dict[str, Work] = {}
         self._changed_runs: dict[str, Run] = {}
         self._parked_or_woken: dict[str, Session] = {}
@@ -86,17 +95,20 @@ class UnitOfWork:
         return list(map(self._adopt, self.store.sessions.lock_claimable(worker, limit)))
 
     def touch(self, session: Session, run: Run | None = None) -> None:
-        """Notes that they have changed."""
+        """Marks the session, and the run if one is given, as needing to be written."""
         self.changed[session.key] = self._need_full_save[session.key] = session
         if run is not None and run.id not in self._new_runs:
             self._changed_runs[run.id] = run
 
     def know(self, run: Run) -> Run:
-        """The one copy of a run that was read again."""
+        """Returns this transaction's copy of a run just read.
+
+        If there is none, `run` becomes it.
+        """
         return self.runs.setdefault(run.id, run)
 
     def open_run(self, run_id: str | None) -> Run | None:
-        """One that a command named, unless it has ended."""
+        """Returns a run that has been looked up, or None if it is unknown or has ended."""
         run = self.runs.get(run_id or "")
         return run if run and run.last_id is None else None
 
@@ -104,7 +116,7 @@ class UnitOfWork:
         session.runnable_at = self._last_in_line = self._last_in_line + 1e-6
 
     def set_timer(self, when: StoreTime) -> None:
-        """Something that was stored must be seen to at that time."""
+        """Has maintenance wake at `when`, for a deadline, timeout or timer that was just stored."""
         self.next_timer = min(self.next_timer, when - self.now)
 
     def count(self, session: Session, runs: int, size: int) -> None:
@@ -143,7 +155,10 @@ class UnitOfWork:
         at: NodeTime | None,
         step: str | None = None,
     ) -> None:
-        """The one place where events get their ids."""
+        """Appends events to the session's log.
+
+        This is the only place where events get their ids.
+        """
         first, session.next_id = session.next_id, session.next_id + count
         batches = self.batches[session.key]
         last = batches[-1] if batches and name not in TERMINAL else None
@@ -158,7 +173,7 @@ class UnitOfWork:
         self.changed[session.key] = session
 
     def log_of(self, session: Session, run_id: str, since: int) -> list[Batch]:
-        """The run's events from that id on, with those of this transaction."""
+        """Returns the run's events from the id `since` on, including this transaction's."""
         found: list[Batch] = []
         while page := self.store.log.read(
             {session.key: found[-1].last_id + 1 if found else since}, _PAGE
@@ -169,7 +184,8 @@ class UnitOfWork:
 
     def set_state(self, session: Session, state: bytes | None) -> None:
         if state is not None:
-            # It starts at random, so a session that is made again never matches an old cache entry.
+            # The version starts at random, so that a recreated session never matches an old cache
+            # entry.
             session.state_version = (session.state_version or random.getrandbits(46)) + 1
             self._states[session.key] = state
             self.touch(session)
@@ -179,7 +195,7 @@ class UnitOfWork:
         return list(map(self.know, self.store.runs.open([session], limit)))
 
     def next_work(self, sessions: Collection[Session]) -> list[Work]:
-        """The first open run of each."""
+        """Returns each session's first open run, with its message and checkpoint."""
         found, unknown = [], []
         for session in sessions:
             if work := self._next_work_at_hand(session):
@@ -213,7 +229,7 @@ class UnitOfWork:
         return found
 
     def flush_runs(self) -> None:
-        """Call it before reading runs from the store."""
+        """Writes the pending changes to runs. Call it before reading runs from the store."""
         runs = self.store.runs
         if self._new_runs:
             runs.add([(one.run, one.message) for one in self._new_runs.values()])
@@ -245,7 +261,8 @@ class UnitOfWork:
             store.sessions.save_states(self._states)
         if self.parts:
             store.artifacts.add(self.parts)
-        # On a shared store, locking a session makes a row for it, even if nothing comes of that.
+        # On a shared store, locking a session creates its row, even if the session is then not
+        # used.
         with_rows = self.sessions if store.shared else self._need_full_save
         self._removed = [s for s in with_rows.values() if not s.pending and _is_vacant(s)]
         if self._removed:
@@ -268,7 +285,7 @@ class UnitOfWork:
             self.policy.deliveries[worker].add(more.count, more.size)
 
     def lock(self, keys: Collection[str]) -> None:
-        """Adds those that no one else has locked to `sessions`."""
+        """Locks the sessions and adds them to `sessions`, except those locked by another."""
         store, cached_as = self.store, self._cache.get
         wanted = [key for key in keys if key not in self.sessions]
         known = {key: cached for key in wanted if (cached := cached_as(key))}
@@ -281,17 +298,24 @@ class UnitOfWork:
                 self._adopt(session)
 
     def _assume(self, entries: Iterable[Cached]) -> bool:
-        """Has a shared store check later that these are unchanged. False if they must be read."""
+        """Uses cached sessions unread, and has the store check at commit that they are unchanged.
+
+        Returns False if they must be read instead.
+        """
         sessions = [cached.session for cached in entries]
         return self._cache.is_trusted and self.store.sessions.assume(sessions)
 
     def _count_for_worker(self, session: Session, sign: int) -> None:
-        """A run that is parked with none behind it counts towards no limit."""
+        """Adds the session's open runs to its worker's totals, or subtracts them.
+
+        A parked run with no other run behind it is not counted.
+        """
         if not (session.waiting_for and session.pending == 1):
             self.more_runs[session.worker].add(sign * session.pending, sign * session.pending_bytes)
 
     def _adopt(self, session: Session) -> Session:
-        """The one copy of a session that was locked just now."""
+        """Returns this transaction's copy of a session just locked, and notes a stale cache entry.
+        """
         if cached := self._cache.get(session.key):
             if cached.session == session:
                 self._cached[session.key] = cached
@@ -300,33 +324,37 @@ class UnitOfWork:
         return self.sessions.setdefault(session.key, session)
 
     def look_up(self, run_ids: Mapping[str, str]) -> None:
-        """Adds those that exist to `runs`. Each is given with its session."""
+        """Loads the runs that exist into `runs`. `run_ids` maps each run to its session."""
         missing = []
         for run_id, key in run_ids.items():
             if run_id in self.runs:
                 continue
             if (cached := self._cached.get(key)) and (work := cached.work.get(run_id)):
                 self.runs[run_id] = replace(work.run)
-            elif key in self.sessions:  # or it could change before a claim gets the lock
+            elif key in self.sessions:  # a run read without its session's lock could go stale
                 missing.append(run_id)
         for run in self.store.runs.get(missing) if missing else ():
             self.runs[run.id] = run
 
     def _next_work_at_hand(self, session: Session) -> Work | None:
-        """From memory. None if it has been attempted, as the store may have a newer checkpoint."""
+        """Returns the session's first open run from memory, or None if it must be read.
+
+        A run that has been attempted is always read, as the store may have a newer checkpoint.
+        """
         cached = self._cached.get(session.key)
         for at_hand in (cached.work if cached else {}, self._work[session.key]):
             for work in at_hand.values():
                 if work.run.seq == session.open_seq:
                     run = self.runs.get(work.run.id) or self.know(replace(work.run))
                     is_untried = run.status == "waiting" and not run.attempts
-                    is_first = run.seq == session.open_seq  # a delayed run moves when it is due
+                    # A delayed run gets a new `seq` when it is due.
+                    is_first = run.seq == session.open_seq
                     is_next = is_untried and is_first
                     return Work(run, work.message, work.checkpoint) if is_next else None
         return None
 
 
 def _is_vacant(session: Session) -> bool:
-    """Whether nothing is left of it but its row."""
+    """Whether nothing is left of the session but its row, which can then be removed."""
     is_needed = session.exists or session.timers or session.owner is not None
     return not is_needed and session.sweep_at is None

@@ -1,9 +1,10 @@
 """A run's waits: for a timer, for a signal, or for the runs that it has asked.
 
-Signals and answers are stored apart from the wait, and only nudge its session. The wait itself is
-ended by `settle`, which the run's owner asks for: when the wait begins, after each nudge, when its
-time is up, and last as the run is parked. All of that happens under the session's lock, so what
-comes before the parking is seen by it, and what comes after it wakes the run.
+A signal or an answer is stored separately from its wait, and only *nudges* the session: it wakes a
+parked run, or tells the owner to poll. The wait itself is ended by `settle`, which the run's owner
+asks for: when the wait begins, after each nudge, when its time is up, and last as the run is
+parked. All of that happens under the session's lock, so a signal or answer is either seen as the
+run parks, or arrives later and wakes the run.
 
 A run may have thousands of waits at once. So a nudge marks the wait that it is for as `answered`,
 and the owner then reads only the waits that are marked or due.
@@ -38,7 +39,8 @@ def begin(unit: UnitOfWork, deliveries: Deliveries, run: Run, command: do.Await)
     store.steps.save([wait])
     unit.has_written = True
     if command.asks:
-        # A dead letter's retry has been handed the results that it got the first time.
+        # The retry of a dead letter keeps the answers that the failed run got, so those asks are
+        # not sent again.
         answered = {ask.place for ask in store.asks.of(run.id, wait.name)} if run.retry_of else ()
         letters = {n: one for n, one in enumerate(command.asks.letters) if n not in answered}
         store.asks.add(
@@ -50,8 +52,11 @@ def begin(unit: UnitOfWork, deliveries: Deliveries, run: Run, command: do.Await)
         deliveries.add(letters.values(), command.at, asker=run)
 
 
-def look(unit: UnitOfWork, run: Run, command: do.Await) -> list[Step]:
-    """Returns the waits that it has read, of which some may have ended. Raises RunMustFail."""
+def poll(unit: UnitOfWork, run: Run, command: do.Await) -> list[Step]:
+    """Ends those of the named waits that can end, and returns all the waits that it read.
+
+    Raises RunMustFail.
+    """
     if command.only_ending:
         found = unit.store.steps.ending(run.id, unit.now)
     else:
@@ -88,7 +93,10 @@ def settle(unit: UnitOfWork, run: Run, waits: Sequence[Step], at: NodeTime, turn
 
 
 def park(unit: UnitOfWork, session: Session, run: Run, command: do.Park) -> None:
-    """If one of the waits is over already, the run stays in line. Raises RunMustFail."""
+    """Parks the run on its waits, unless one has ended, in which case the run stays claimable.
+
+    Raises RunMustFail.
+    """
     run.waking = True
     waits = unit.store.steps.get(run.id, command.names)
     settle(unit, run, waits, command.at, command.turn)
@@ -128,7 +136,7 @@ def signal(unit: UnitOfWork, session: Session, command: do.Signal) -> Run | Erro
 
 
 def hand_over(unit: UnitOfWork, dead: Run, retry: Run) -> None:
-    """A dead letter's retry repeats none of the steps that it finished, and keeps its signals."""
+    """Gives a dead letter's finished steps, signals and answers to the run that retries it."""
     retry.has_steps = dead.has_steps
     unit.store.steps.copy_done(dead.id, retry.id)
     unit.store.signals.pass_on(dead.id, retry.id)
@@ -143,7 +151,10 @@ def _check_size(unit: UnitOfWork, run: Run, name: str) -> None:
 
 
 def _take_answers(unit: UnitOfWork, wait: Step) -> None:
-    """After a failure the other answers stay, for a retry of the dead letter."""
+    """Ends the wait with the answers to its asks.
+
+    If the wait fails, the answers stay stored, so that a retry of the dead letter can use them.
+    """
     asks = unit.store.asks.of(wait.run, wait.name)
     answers = [(ask.status, ask.answer or b"null") for ask in asks]
     wait.status, wait.result = outcomes.answered(wait.kind, answers)
@@ -152,9 +163,10 @@ def _take_answers(unit: UnitOfWork, wait: Step) -> None:
 
 
 def _check_no_cycle(unit: UnitOfWork, session: Session, names: Collection[str]) -> None:
-    """An ask waits for its session's current run, and so for whatever that has asked.
+    """Raises RunMustFail if parking on these asks would cause a deadlock.
 
-    Of the runs in a cycle, the last to be parked sees all of it.
+    An ask waits for the asked session's current run, and so for whatever that run has asked in
+    turn. The last run of a cycle to be parked sees the whole cycle.
     """
     asked_by: dict[str, str] = {}
     asks = [ask for ask in unit.store.asks.open([session.key]) if ask.name in names]

@@ -1,8 +1,8 @@
-"""Fan-out: the newest committed events of each session that someone here is waiting on.
+"""Fan-out: the newest committed events of each session that has a reader or waiter here.
 
 A session has a feed only while a reader or a caller holds it. Each commit adds its events to the
-feed and wakes the readers, who all take them from memory. A feed keeps little: a reader that has
-fallen behind it reads the same events from the store.
+feed and wakes the readers, who all take them from memory. A feed keeps only the latest events, and
+a reader that has fallen further behind reads the same events from the store.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ _FEED_BYTES = 2**21
 _ALL_FEEDS_BYTES = 2**26
 _BATCH_OVERHEAD = 300
 
-STALLED_AFTER = 30.0  # seconds in which a reader takes nothing
+STALLED_AFTER = 30.0  # a reader that takes nothing for this many seconds has stalled
 
 
 class Position(Protocol):
@@ -40,19 +40,19 @@ class Feed:
     def __init__(self, key: str, feeds: Feeds) -> None:
         self.key = key
         self.head: Session | None = None
-        self.next_id = 0  # it has seen every event from when it began up to here
-        self.ahead = False  # its last update was older than what it already had
+        self.next_id = 0  # the feed has seen every event from its creation up to this id
+        self.ahead = False  # whether the last update was older than what the feed already had
         self.readers: set[Position] = set()
         self.holders = 0
         self._feeds = feeds
-        self._recent: list[Batch] = []  # consecutive, and up to `next_id`
+        self._recent: list[Batch] = []  # consecutive batches that end just before `next_id`
         self._size = 0
         self._sleepers: list[asyncio.Future[None]] = []
         self._endings: dict[str, list[asyncio.Future[Batch | None]]] = {}
 
     @property
     def behind(self) -> bool:
-        """Whether another node has logged events that it has yet to see."""
+        """Whether another node has logged events that the feed has not seen yet."""
         return self.head is not None and self.next_id < self.head.next_id
 
     def update(self, head: Session, batches: Sequence[Batch] = ()) -> None:
@@ -92,7 +92,10 @@ class Feed:
         return [recent[start].since(cursor), *recent[start + 1 : end]] if end > start else []
 
     def changed(self) -> asyncio.Future[None]:
-        """For a reader that has taken everything."""
+        """Returns a future that resolves at the next change, for a reader that has caught up.
+
+        Once every reader has caught up, the events in memory are dropped.
+        """
         if len(self._sleepers) + 1 >= len(self.readers):
             self._sleepers = [sleeper for sleeper in self._sleepers if not sleeper.done()]
             if len(self._sleepers) + 1 >= len(self.readers):
@@ -107,14 +110,14 @@ class Feed:
                 sleeper.set_result(None)
 
     def fail(self, error: Error) -> None:
-        """Raises it in all who are waiting just now."""
+        """Raises the error in every reader and caller that is waiting on the feed now."""
         self.wake_ending_waiters(error)
         sleepers, self._sleepers = self._sleepers, []
         for sleeper in sleepers:
             resolve(sleeper, error)
 
     def expect_ending(self, run: str, future: asyncio.Future[Batch | None]) -> None:
-        """The future gets the run's terminal event, or None if that may have been missed."""
+        """Has the future resolve to the run's terminal event, or to None if that may be missed."""
         self._endings.setdefault(run, []).append(future)
 
     def forget_ending(self, run: str) -> None:
@@ -122,7 +125,10 @@ class Feed:
             del self._endings[run]
 
     def backlog(self, next_id: int) -> int:
-        """How many events, of those logged since it came, the slowest reader has yet to take."""
+        """How many events the slowest reader has yet to take.
+
+        Stalled readers are ignored, and so are events from before a reader attached.
+        """
         stalled = time.monotonic() - STALLED_AFTER
         floors = (reader.floor for reader in self.readers if reader.taken_at > stalled)
         return max(next_id - min(floors, default=next_id), 0)
@@ -152,10 +158,10 @@ class Feeds:
     """A feed lasts for as long as someone holds it, so idle sessions take no memory."""
 
     def __init__(self, on_taken: Callable[[str], None]) -> None:
-        self.on_taken = on_taken  # a reader of that session has moved on, or left
+        self.on_taken = on_taken  # called when a session's reader advances or leaves
         self.size = 0
         self.closed: Error | None = None
-        self.stuck: dict[str, Error] = {}  # sessions that the store won't let go on, and why
+        self.stuck: dict[str, Error] = {}  # sessions whose writes the store refuses, and why
         self._feeds: dict[str, Feed] = {}
 
     def __iter__(self) -> Iterator[str]:
@@ -190,7 +196,10 @@ class Feeds:
     def publish(
         self, sessions: Iterable[Session], batches: Mapping[str, Sequence[Batch]]
     ) -> list[str]:
-        """Takes in what was committed. Returns the sessions that have logged more than that."""
+        """Adds a commit to the feeds.
+
+        Returns the keys of the feeds that are still missing events.
+        """
         behind = []
         for session in sessions:
             if feed := self._feeds.get(session.key):

@@ -15,7 +15,7 @@ _STORE_RETRY = 0.25
 
 
 class Reader:
-    """Use it as a context manager. `seek` or `follow_run`, then call `next` until it gives None."""
+    """A context manager. Call `seek` or `follow_run`, and then `next` until it returns None."""
 
     def __init__(self, key: str, feeds: Feeds, read: ReadPool, *, paced: bool) -> None:
         self.key = key
@@ -32,7 +32,7 @@ class Reader:
         self._given = 0  # the id after what `next` last gave
         self._first_page: list[Batch] = []
         self._nudged = False
-        self._parking_told = -1  # the session's version at the time
+        self._parking_told = -1  # the session's version when parking was last checked
         self._sleep: asyncio.Future[None] | None = None
 
     def __enter__(self) -> Self:
@@ -42,7 +42,7 @@ class Reader:
         self.close()
 
     def keep_open(self) -> Self:
-        """Lets it outlive its `with` block, until one more `close`."""
+        """Keeps the reader open after its `with` block, until one more call of `close`."""
         self._holders += 1
         return self
 
@@ -73,7 +73,8 @@ class Reader:
                 raise expired(cursor)
             raise unknown_session(self.key)
         if cursor is not None and cursor > head.next_id:
-            raise BadRequest("bad_cursor", f"the log ends before id {head.next_id}")
+            problem = f"the cursor is past the end of the log, whose next id is {head.next_id}"
+            raise BadRequest("bad_cursor", problem)
         if run_id is not None:
             if run is None or not head.has(run):
                 if cursor is not None and cursor < head.first_id:
@@ -101,9 +102,9 @@ class Reader:
         return bool(head and head.waiting_for and self._given >= head.next_id)
 
     async def next(self, *, or_parked: bool = False) -> list[Batch] | None:
-        """The next events, once all that it gave before count as taken.
+        """Marks the events returned so far as taken, and waits for the next. None means the end.
 
-        It is empty after a nudge and, with `or_parked`, once each time that the run is parked.
+        The list is empty after a `nudge` and, with `or_parked`, once each time that the run parks.
         """
         feed = self.feed
         while True:
@@ -115,14 +116,14 @@ class Reader:
                 page, self._first_page = self._first_page or feed.recent(self.cursor), []
                 if batches := self._select(page or await self._read_page()):
                     return batches
-                del page  # it may be large, and the wait long
+                del page  # the page may be large, and the wait may be long
             elif self._feeds.closed:
                 raise self._feeds.closed
             elif or_parked and self._is_newly_parked():
                 return []
             elif not self._nudged:
                 self._sleep = feed.changed()
-                self.taken_at = float("inf")  # one that waits has not stalled
+                self.taken_at = float("inf")  # a reader that is waiting has not stalled
                 await self._sleep
                 self.taken_at = time.monotonic()
             if self._nudged:
@@ -155,7 +156,8 @@ class Reader:
         self.feed.readers.add(self)
 
     async def _check_readable(self) -> None:
-        """Now, while the caller can still be given a proper error in place of a stream."""
+        """Raises any read error now, while the caller can still get an error instead of a stream.
+        """
         if self.cursor >= self.feed.next_id:
             if error := self._feeds.stuck.get(self.key):
                 raise StoreFault(error.reason, error.message)
@@ -163,7 +165,8 @@ class Reader:
             self._first_page = await self._read.page(self.key, self.cursor)
 
     def _look_up(self, run_id: str | None) -> tuple[Session, Run | None]:
-        # In this order, a run with no first id yet has no event before the session's next id.
+        # The session is read before the run. So if the run has no first id yet, none of its events
+        # comes before the session's `next_id`.
         store = self._read.store
         [head] = store.sessions.get([self.key]) or [Session(self.key, worker_of(self.key))]
         return head, next(iter(store.runs.get([run_id] if run_id else [])), None)

@@ -1,7 +1,8 @@
 """Reads what other nodes have committed to the sessions that this node cares about.
 
-The store hints at which have changed, and says so when hints may have been lost. In case it is
-wrong, the claimed sessions are read at each poll too, and those with readers a few at a time.
+The store sends hints that name the sessions that have changed, and reports when hints may have been
+lost. In case a loss goes unreported, the watcher also polls. Each poll reads all of this node's
+claimed sessions, and the next few of the sessions that have feeds.
 """
 
 import asyncio
@@ -28,10 +29,10 @@ class Listener(Protocol):
     """The rest of the node, as the watcher sees it."""
 
     def claimed_among(self, keys: Collection[str] | None) -> Iterable[str]:
-        """Those of these sessions, or of all, that this node has claimed."""
+        """Returns the sessions that this node has claimed, among `keys` if that is not None."""
 
     def look_for_work(self, workers: Collection[str] | None) -> None:
-        """These workers, or any, may have sessions to claim."""
+        """Notes that these workers (None: any worker) may have sessions to claim."""
 
     def sessions_changed(
         self, sessions: Collection[Session], batches: Mapping[str, Sequence[Batch]]
@@ -81,7 +82,7 @@ class Watcher:
         try:
             sessions, batches = await self._read(self._look_up, keys, cursors)
         except StoreFault as error:
-            # In halves, so that one session's damage holds no other up.
+            # Try each half separately, so that one damaged session holds up no other.
             if half := len(keys) // 2:
                 await self._catch_up(keys[:half])
                 await self._catch_up(keys[half:])
@@ -106,6 +107,9 @@ class Watcher:
 
 
 def _expired(job: Session) -> Session:
-    """For a job that ended and was removed before this node saw its last events."""
+    """Returns a stand-in for a job's session that was removed before its last events were read.
+
+    The stand-in has no stored events, so the job's readers are told that they have expired.
+    """
     end = job.next_id + 1
     return Session(job.key, job.worker, job.version + 1, first_id=end, next_id=end)
