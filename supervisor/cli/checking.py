@@ -67,7 +67,7 @@ async def _try_import(
         except TimeoutError:
             return "the import takes longer than start_timeout"
         finally:
-            await lineage.extinguish(tag)
+            await lineage.kill_family(tag)
             await forked.reap()
         if not (reports.poll() and (report := os.read(reports.fileno(), 2**16))):
             return "the process died while importing it"

@@ -61,7 +61,7 @@ class Restart(Struct, frozen=True):
     # is tried again after a cool-down.
     on_exhausted: Annotated[str | float | None, _on_exhausted] = None
 
-    def merits(self, failed: bool) -> bool:
+    def should_restart(self, failed: bool) -> bool:
         """Whether an exit calls for a restart under `when`, regardless of the budget."""
         return self.when == "always" or (self.when == "on-failure" and failed)
 

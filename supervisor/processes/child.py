@@ -206,7 +206,7 @@ class Child(ABC):
                 self._set_exit_reason("start_failed", str(error))
             else:
                 self._set_exit_reason("start_failed", f"can't launch it: {error!r}", format_exc())
-            await self._lineage.extinguish(self.tag)
+            await self._lineage.kill_family(self.tag)
         else:
             status = await self._wait_for_exit()
         while self._timers:
@@ -221,7 +221,7 @@ class Child(ABC):
         await process_end(self.pid)
         self._alive, self.gauge = False, None
         await self._stop_descendants()
-        await self._lineage.extinguish(self.tag)
+        await self._lineage.kill_family(self.tag)
         return await self._reap()
 
     def _end(self, status: int | None, last_output: str) -> None:

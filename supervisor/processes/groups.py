@@ -156,7 +156,7 @@ class Groups:
         if now - self._acted_at.get(group, now) >= policy.backoff.reset_after:
             self._budgets[group].end_streak()
         own_delay = self._budgets[group].charge(policy, now, random.random())
-        if own_delay is None or not policy.merits(failed=True):
+        if own_delay is None or not policy.should_restart(failed=True):
             return self._group_exhausted(group, policy)
         if fresh:
             self._renew_budgets(member)

@@ -89,7 +89,7 @@ class Lineage:
             return self._families.living({tag})
         return []
 
-    async def extinguish(self, tag: int) -> None:
+    async def kill_family(self, tag: int) -> None:
         """Kills the family, and frees its tag once all of it is gone."""
         await _kill(self._families, range(tag, tag + 1))
         self._families.remove(tag)

@@ -149,7 +149,7 @@ class Replica:
         service, now = self._service, time.monotonic()
         policy, failed = service.config.restart, service.is_failure(exit)
         self.completed = not failed
-        if not policy.merits(failed):
+        if not policy.should_restart(failed):
             self._become("failed" if failed else "stopped", exit.message)
             if failed:
                 service.report_failure(self, exit.message)

@@ -1,7 +1,7 @@
 """Sends workers their scheduled messages, once for each tick in a whole cluster.
 
 The store has a row for each schedule. Every node that has the schedule sleeps until that row is due
-by the store's clock, and then submits a `Strike` command. That is a compare-and-swap: it advances
+by the store's clock, and then submits a `FireTick` command. That is a compare-and-swap: it advances
 the row and sends the message in one transaction, but only if the row is still as the node saw it.
 So exactly one node wins each tick, and no leader is needed.
 
@@ -24,7 +24,7 @@ from .timetable import Timetable
 lazy from ..sessions.commit.quarantine import TRY_AGAIN
 lazy from ..sessions.engine import Engine
 lazy from ..sessions.rules import commands as do
-lazy from ..sessions.rules.letters import Message, job_name
+lazy from ..sessions.rules.messages import Message, job_name
 lazy from ..store.port import StoreError
 
 # Seconds until the store is read again, in each case.
@@ -47,7 +47,7 @@ class WorkerTimetable(Timetable):
         self._store = engine.store
         self._schedules: dict[str, Schedule] = {}
         self._declared = engine.lease.schedules  # the last declaration known to be in the store
-        self._in_flight: set[str] = set()  # schedules whose Strike is not yet answered
+        self._in_flight: set[str] = set()  # schedules whose FireTick is not yet answered
 
     def configure(self, config: Config) -> None:
         self._schedules = _for_workers(config)
@@ -72,15 +72,15 @@ class WorkerTimetable(Timetable):
             seen, schedule = ticks.get(name), self._schedules.get(name)
             if schedule is None:
                 if name not in remembered:
-                    self._submit(name, do.Strike(seen, None))
+                    self._submit(name, do.FireTick(seen, None))
             elif seen and seen.rule != str(schedule.rule) and _line(name, seen.rule) in live:
                 waits.append(_STANDING_BY)
             elif plan := recurrence.replanned(name, schedule.rule, seen, now):
-                self._submit(name, do.Strike(seen, plan))
+                self._submit(name, do.FireTick(seen, plan))
             elif (due := ticks[name]).next_at <= now:
                 message = self._message(schedule)
                 tick = recurrence.fired(schedule.rule, due, now, message.run)
-                self._submit(name, do.Strike(due, tick, message))
+                self._submit(name, do.FireTick(due, tick, message))
             else:
                 waits.append(due.next_at - now)
         return min(waits)
@@ -119,14 +119,14 @@ class WorkerTimetable(Timetable):
         body = codec.json(schedule.message, "the message", codec.message)
         return Message(key, run, body, node_time(), job=schedule.session is None)
 
-    def _submit(self, name: str, strike: do.Strike) -> None:
+    def _submit(self, name: str, command: do.FireTick) -> None:
         """Submits the command without waiting for its commit.
 
         An application's transaction may keep one schedule's session locked for a long time, and
         that must not delay the other schedules.
         """
         self._in_flight.add(name)
-        self._engine.commits.offer(strike, partial(self._answered, name))
+        self._engine.commits.offer(command, partial(self._answered, name))
 
     def _answered(self, name: str, outcome: object) -> None:
         def look_again() -> None:

@@ -100,8 +100,8 @@ class Engine:
                 loop.call_soon_threadsafe(self._watcher.hinted, hint)
 
         self.store.listen(self.lease.node, hinted)
-        chores = (chore.run() for chore in (*self.maintenance.chores, self._watcher.chore))
-        self._tasks = list(map(spawn, (self.committer.run(), self.lease.keep(), *chores)))
+        periodic = (task.run() for task in (*self.maintenance.tasks, self._watcher.task))
+        self._tasks = list(map(spawn, (self.committer.run(), self.lease.keep(), *periodic)))
 
     def refuse_new_work(self) -> None:
         self.accepting = False

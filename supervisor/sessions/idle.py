@@ -8,8 +8,8 @@ import asyncio
 
 from ..core.records import key_after, key_range
 from ..store.read_pool import ReadPool
-from .chore import throttled
 from .commit.queue import CommitQueue
+from .periodic import throttled
 from .rules import commands as do
 from .rules.policy import Policy
 from .rules.retention import SESSIONS_AT_ONCE, is_idle_since

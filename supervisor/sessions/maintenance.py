@@ -16,17 +16,17 @@ from ..core.errors import StoreFault, Unavailable
 from ..core.records import Node, Run, Session, Timer
 from ..store.port import StoreDamaged, StoreError
 from ..store.read_pool import ReadPool
-from .chore import Chore, throttled
 from .commit.committer import Committer
 from .commit.quarantine import TRY_AGAIN
 from .commit.queue import CommitQueue
 from .commit.record import Commit
 from .idle import retire_idle_sessions
 from .lease import Lease
+from .periodic import PeriodicTask, throttled
 from .rules import commands as do
 from .rules import retention
+from .rules.batching import limit_by_size
 from .rules.policy import Policy
-from .rules.portions import portion
 
 _AT_ONCE = 500
 _DELIVERIES_AT_ONCE = 200  # sessions
@@ -60,14 +60,14 @@ class Maintenance:
         # The number of commits that erased a session since the files were last scrubbed. It starts
         # at 1, as the previous node may have been killed between an erasure and its scrub.
         self._erasures = 1
-        self._timers = Chore(self._fire_timers)
-        self._deliveries = Chore(self._deliver)
-        self._notices = Chore(self._notify)
-        self._workers = Chore(self._fail_orphans)
-        self._retention = Chore(self._sweep)
-        self._idle = Chore(partial(retire_idle_sessions, policy, read, commits))
-        owners = Chore(self._free_abandoned)
-        self.chores = (
+        self._timers = PeriodicTask(self._fire_timers)
+        self._deliveries = PeriodicTask(self._deliver)
+        self._notices = PeriodicTask(self._notify)
+        self._workers = PeriodicTask(self._fail_orphans)
+        self._retention = PeriodicTask(self._sweep)
+        self._idle = PeriodicTask(partial(retire_idle_sessions, policy, read, commits))
+        owners = PeriodicTask(self._free_abandoned)
+        self.tasks = (
             self._timers,
             self._deliveries,
             self._notices,
@@ -86,8 +86,8 @@ class Maintenance:
         self._erasures += commit.erased
 
     def workers_changed(self) -> None:
-        for chore in (self._workers, self._deliveries, self._retention, self._idle):
-            chore.wake()
+        for task in (self._workers, self._deliveries, self._retention, self._idle):
+            task.wake()
 
     async def erase(self, key: str) -> None:
         """Removes a deleted session's rows now, if that is quick. Retention does the rest."""
@@ -126,7 +126,10 @@ class Maintenance:
             *((run.deadline, run.id, do.Expire(run.key, run.id)) for run in runs),
             *((run.times_out_at, run.id, do.Expire(run.key, run.id)) for run in runs),
             *((session.runnable_at, session.key, do.Wake(session.key)) for session in parked),
-            *((timer.due_at, f"timers of {timer.key}", do.Fire(timer.key)) for timer in delayed),
+            *(
+                (timer.due_at, f"timers of {timer.key}", do.FireTimers(timer.key))
+                for timer in delayed
+            ),
         ]
         waits = [(at - now, subject, command) for at, subject, command in timers if at is not None]
         if await self._submit_once(
@@ -250,7 +253,7 @@ class Maintenance:
     def _discards(self, worker: str, before: StoreTime) -> dict[str, do.Discard]:
         """Returns one batch of commands to discard runs that failed by `before`. Blocks."""
         failed = self._store.dead_letters.failed_by(worker, before, retention.SESSIONS_AT_ONCE)
-        return {run.id: do.Discard(run.key, run.id) for run in portion(failed)}
+        return {run.id: do.Discard(run.key, run.id) for run in limit_by_size(failed)}
 
     async def _compact(self) -> bool:
         """Returns a little free space to the file system. Returns True if there is more to do."""

@@ -18,7 +18,7 @@ from ..core.outcomes import refusal_of
 from ..core.records import key_of
 from ..core.sending import Terms, check_if_busy, check_priority
 from ..ids import new_id, node_time
-from .rules.letters import Message, job_name
+from .rules.messages import Message, job_name
 
 
 def to_session(key: str, body: bytes, terms: Terms) -> Message:

@@ -7,7 +7,7 @@ from typing import Any
 from ..core.errors import Error
 from ..core.records import Run
 from .commit.queue import resolve
-from .rules.letters import Message
+from .rules.messages import Message
 from .streams.feeds import Feed
 from .streams.reader import Reader
 

@@ -33,8 +33,8 @@ from .metrics import BOUNDS, Durations
 from .outcomes import read_outcomes
 from .queries import Queries
 from .rules import commands as do
-from .rules.letters import Message
 from .rules.mailbox import unknown_worker
+from .rules.messages import Message
 from .senders import Asker, Sender, Streamer
 from .streams.feeds import STALLED_AFTER, Feed
 from .streams.reader import Reader

@@ -171,11 +171,11 @@ class WorkerChild(Child):
         elif self._connected:
             self._loop.remove_reader(self._reports)
 
-    def look(self) -> asyncio.Future[list[wire.Stack]]:
-        return self._stacks.look()
+    def sample_stacks(self) -> asyncio.Future[list[wire.Stack]]:
+        return self._stacks.sample()
 
     async def describe_stacks(self) -> dict[str, Any]:
-        found = await self.look()
+        found = await self.sample_stacks()
         runs = self._lanes().values()
         return {
             "process": self.label,
@@ -319,7 +319,7 @@ class WorkerChild(Child):
         return {run.attempt.lane: (run.session.name, run.id) for run in runs}
 
     async def _kill_with_its_stacks(self, cause: Cause, message: str) -> None:
-        if self._alive and (found := await self._stacks.look(is_doomed=True)):
+        if self._alive and (found := await self._stacks.sample(is_doomed=True)):
             self._last_stacks = text = stacks.traceback_of(found)
             self._write_output(text.encode(), text)
         self.kill(cause, message)

@@ -53,7 +53,7 @@ class StackReader:
         os.set_blocking(fd, False)
         self._loop.add_reader(fd, self._read)
 
-    def look(self, *, is_doomed: bool = False) -> asyncio.Future[list[Stack]]:
+    def sample(self, *, is_doomed: bool = False) -> asyncio.Future[list[Stack]]:
         """Requests the stacks at once, and returns a future of them: empty if there is no answer.
 
         Set `is_doomed` if the process is about to be killed, which shortens the wait.

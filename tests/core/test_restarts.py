@@ -22,8 +22,8 @@ def delays(policy, times, budget=None):
     [("on-failure", False, True), ("always", True, True), ("never", False, False)],
 )
 def test_when_says_which_exits_merit_a_restart(when, after_success, after_failure):
-    assert Restart(when=when).merits(failed=False) is after_success
-    assert Restart(when=when).merits(failed=True) is after_failure
+    assert Restart(when=when).should_restart(failed=False) is after_success
+    assert Restart(when=when).should_restart(failed=True) is after_failure
 
 
 @pytest.mark.parametrize(

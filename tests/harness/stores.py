@@ -11,7 +11,7 @@ from supervisord_lite.supervisor.config import Limits, Worker
 from supervisord_lite.supervisor.core.records import Batch
 from supervisord_lite.supervisor.ids import new_id
 from supervisord_lite.supervisor.sessions.rules.cache import Cache
-from supervisord_lite.supervisor.sessions.rules.letters import Message, Sends
+from supervisord_lite.supervisor.sessions.rules.messages import Message, Sends
 from supervisord_lite.supervisor.sessions.rules.policy import Policy
 from supervisord_lite.supervisor.sessions.rules.transaction import Transaction
 from supervisord_lite.supervisor.store.postgres import PostgresStore

@@ -26,11 +26,11 @@ def test_of_two_strikes_for_one_tick_only_the_first_sends(either_store, tmp_path
     rule, one, other = Every(1), message("w/a"), message("w/b")
     due = replanned("s", rule, None, 0)
     with contextlib.closing(open_store(either_store, tmp_path)) as store:
-        commit(store, do.Strike(None, due), do.Strike(None, replanned("s", rule, None, 5)))
-        strikes = [do.Strike(due, fired(rule, due, 1, sent.run), sent) for sent in (one, other)]
-        assert [commit(store, strike).outcomes for strike in strikes] == [[True], [False]]
+        commit(store, do.FireTick(None, due), do.FireTick(None, replanned("s", rule, None, 5)))
+        commands = [do.FireTick(due, fired(rule, due, 1, sent.run), sent) for sent in (one, other)]
+        assert [commit(store, command).outcomes for command in commands] == [[True], [False]]
         assert [run.id for run in store.runs.get([one.run, other.run])] == [one.run]
-        assert store.ticks.all() == [strikes[0].tick]
+        assert store.ticks.all() == [commands[0].tick]
 
 
 def test_each_tick_is_sent_once_whatever_the_nodes_clocks_say(join, worker, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from harness import wait_for
 from supervisord_lite.supervisor.sessions.commit.queue import CommitQueue, Entry
 from supervisord_lite.supervisor.sessions.rules import commands as do
-from supervisord_lite.supervisor.sessions.rules.letters import Message
+from supervisord_lite.supervisor.sessions.rules.messages import Message
 
 CONFIG = '[worker.echo]\nhandler = "basics:echo"\n[worker.each]\nhandler = "basics:each"'
 LARGE = "x" * 3_000_000

@@ -55,7 +55,7 @@ class World:
         assert not any(earlier in GIVES_UP for earlier in self.done), "nothing follows the release"
         if action == "start":
             assert not self.any_of(*FROM_OUTSIDE)
-        if action in ("look", "interrupt", "kill", "mute", "fail"):
+        if action in ("sample_stacks", "interrupt", "kill", "mute", "fail"):
             assert self.is_alive
         if action in GIVES_UP:
             assert not self.is_alive, "the session's next run could begin beside this attempt"

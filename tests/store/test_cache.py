@@ -105,7 +105,7 @@ def test_a_delayed_run_that_falls_due_as_a_run_ends_skips_no_message(store):
     [grant] = commit(store, do.Accept(sent), claim=1, cache=cache).grants
     wait_for(lambda: store.timers.upcoming(store.now(), 1))
     order = [first]
-    for more in ([do.Fire("w/a")], []):
+    for more in ([do.FireTimers("w/a")], []):
         claim = do.Claim("w/a", grant.session.claim)
         end = do.Settle(claim, order[-1], do.Ending("done", result=b"0"), 1.0, 1.0)
         [grant] = commit(store, *more, end, claim=1, cache=cache).grants

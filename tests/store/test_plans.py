@@ -10,7 +10,7 @@ from harness import stores
 from harness.stores import checkpoint, message, open_store, policy_of, sends, sql
 from supervisord_lite.supervisor.core.records import Session, Step
 from supervisord_lite.supervisor.sessions.rules import commands as do
-from supervisord_lite.supervisor.sessions.rules.letters import Sends
+from supervisord_lite.supervisor.sessions.rules.messages import Sends
 from supervisord_lite.supervisor.store import schema
 from supervisord_lite.supervisor.store.repositories.sessions import Sessions
 from supervisord_lite.supervisor.store.sql import Statement
@@ -63,7 +63,7 @@ def a_run_with_steps(store, commit, key):
     commit(store, do.SaveSteps(claim, run, [step], 1.0, True, later, streams=True))
     asks = Sends(asks=[("w", None, b"1")])
     commit(store, do.Await(claim, run, ["go"], 1.0, 1, wait, None, asks))
-    commit(store, do.Signal(claim.key, None, "other", b"1"), do.Fire(claim.key))
+    commit(store, do.Signal(claim.key, None, "other", b"1"), do.FireTimers(claim.key))
     commit(store, do.Park(claim, run, ["go"], 0, 1.0, 2))
     commit(store, do.Stop(claim.key, None, do.CANCELLED), do.Notify(claim.key))
     store.steps.page("r1", 100, 5, 1000)

@@ -30,8 +30,8 @@ from ...store.port import SECOND_WRITER, Store, StoreConflict, StoreError, Store
 from ..rules.cache import Cache
 from ..rules.policy import Policy
 from ..rules.transaction import DEFERRED, Transaction
-from .quarantine import Quarantine, Sufferers
-from .queue import CommitQueue, Entry, turn_away
+from .quarantine import FailureListener, Quarantine
+from .queue import CommitQueue, Entry, reject
 from .record import Commit
 from .writer import Writer
 
@@ -43,7 +43,7 @@ _GATHERING_FOR_A_STREAM, _LONGEST_GATHERING = 0.0005, 0.02  # seconds
 _AFTER_FAILURE = 0.2  # seconds
 
 
-class Audience(Sufferers, Protocol):
+class CommitListener(FailureListener, Protocol):
     """The rest of the node, as the committer sees it."""
 
     def wants(self, worker: str) -> int | None:
@@ -60,7 +60,7 @@ class Committer:
         node: str,
         policy: Policy,
         queue: CommitQueue,
-        audience: Audience,
+        listener: CommitListener,
         stuck: dict[str, Error],
     ) -> None:
         """The committer keeps `stuck` up to date: the sessions that the store refuses, and why."""
@@ -70,9 +70,9 @@ class Committer:
         self._node = node
         self._policy = policy
         self._queue = queue
-        self._audience = audience
+        self._listener = listener
         self._cache = Cache(policy.limits.state)
-        self._quarantine = Quarantine(queue, audience, stuck)
+        self._quarantine = Quarantine(queue, listener, stuck)
         self._writer = Writer(store, node)
         # A shared store runs transactions concurrently, so a large command gets a second writer and
         # holds up no other commit.
@@ -119,7 +119,7 @@ class Committer:
             await self._commit(writer, large, careful=careful)
 
     def _has_work_to_claim(self) -> bool:
-        return any(map(self._audience.wants, self._queue.search))
+        return any(map(self._listener.wants, self._queue.search))
 
     async def _commit(
         self,
@@ -144,7 +144,7 @@ class Committer:
                 store.use_reserve()
             transaction = Transaction(store, self._node, self._policy, self._cache, commands)
             transaction.claim(
-                self._audience.wants if claiming else lambda _: None, search, selection
+                self._listener.wants if claiming else lambda _: None, search, selection
             )
             return transaction
 
@@ -179,7 +179,7 @@ class Committer:
         if on_the_loop and len(entries) > 1 and (streams := _count_streams(entries)) > 1:
             gathering = max(seconds * _GATHERING_RATIO, streams * _GATHERING_FOR_A_STREAM)
             queue.gather_events(min(gathering, _LONGEST_GATHERING) - seconds)
-        queue.committed(entries, self._announce(entries, transaction, seconds))
+        queue.committed(entries, self._publish_and_reply(entries, transaction, seconds))
         return True
 
     def _write(
@@ -219,7 +219,7 @@ class Committer:
         self._queue.woken.set()
         refusal = for_callers(error, "nothing was changed")
         if isinstance(error, StoreRefused):  # a refusal won't go away with time
-            self._audience.tell_waiters(None, for_callers(error))
+            self._listener.tell_waiters(None, for_callers(error))
         while writer.in_doubt:
             try:
                 if await writer.last_one_happened():
@@ -227,7 +227,7 @@ class Committer:
                 break
             except StoreError:
                 doubt = f"{error}; this may yet take effect, so repeat it with an Idempotency-Key"
-                turn_away(entries, Unavailable("store_unavailable", doubt))
+                reject(entries, Unavailable("store_unavailable", doubt))
                 self._queue.refuse_waiting(refusal)
                 entries[:] = [replace(e, reply=None) if e.may_fail else e for e in entries]
                 await asyncio.sleep(_AFTER_FAILURE)
@@ -239,18 +239,18 @@ class Committer:
             if not entry.may_fail or (entry.reply and apart):
                 again.append(entry)
             else:
-                turn_away([entry], refusal)
+                reject([entry], refusal)
         entries[:] = again
         await asyncio.sleep(_AFTER_FAILURE)
         return None
 
-    def _announce(
+    def _publish_and_reply(
         self, entries: list[Entry], transaction: Transaction, seconds: float
     ) -> list[Entry]:
         """Publishes the commit and replies. Returns the entries whose sessions were locked."""
         transaction.unit.committed()
         self._queue.search |= transaction.unclaimed
-        self._audience.publish(Commit.of(transaction, seconds))
+        self._listener.publish(Commit.of(transaction, seconds))
         deferred = []
         for entry, outcome in zip(entries, transaction.outcomes, strict=True):
             if outcome is DEFERRED:

@@ -60,4 +60,6 @@ async def accept_within(
             await asyncio.sleep(pause := min(pause * 1.2, 0.05))
         except StoreError as error:
             raise for_callers(error) from None
-    raise Unavailable("session_locked", "another transaction has locked one of these sessions; try again")
+    raise Unavailable(
+        "session_locked", "another transaction has locked one of these sessions; try again"
+    )

@@ -32,7 +32,7 @@ _MOST_STUCK = 100  # sessions; with more, it is the store as a whole that is fai
 _NO_LIMIT = 2**20
 
 
-class Sufferers(Protocol):
+class FailureListener(Protocol):
     def interrupt(self, claim: do.Claim) -> None:
         """Stops the claim's attempt, if there is one, and then releases the claim."""
 
@@ -40,7 +40,7 @@ class Sufferers(Protocol):
         """Raises the error in the readers and callers waiting on that session (None: on any)."""
 
 
-class Portion:
+class BatchLimit:
     """How many commands or claims to commit at once. A refusal halves it; a success doubles it."""
 
     def __init__(self) -> None:
@@ -54,11 +54,13 @@ class Portion:
 
 
 class Quarantine:
-    def __init__(self, queue: CommitQueue, sufferers: Sufferers, stuck: dict[str, Error]) -> None:
-        self.commands, self.claims = Portion(), Portion()
+    def __init__(
+        self, queue: CommitQueue, listener: FailureListener, stuck: dict[str, Error]
+    ) -> None:
+        self.commands, self.claims = BatchLimit(), BatchLimit()
         self._stuck = stuck
         self._queue = queue
-        self._sufferers = sufferers
+        self._listener = listener
         self._failing: dict[do.Claim, do.Ending] = {}
         self._careful_until = 0.0
 
@@ -112,12 +114,12 @@ class Quarantine:
         _log(error)
         if entry.may_fail:
             if isinstance(command, do.Release | do.Wake | do.Expire):  # its run can't go on
-                self._sufferers.tell_waiters(command.keys()[0], told)
+                self._listener.tell_waiters(command.keys()[0], told)
             if entry.reply:
                 entry.reply(for_callers(error, "nothing was changed"))
         elif isinstance(command, do.OwnerCommand) and command.claim not in self._failing:
             self._failing[command.claim] = do.Ending("failed", told.reason, told.message)
-            self._sufferers.interrupt(command.claim)
+            self._listener.interrupt(command.claim)
             return True
         else:
             for key in command.keys()[:1]:
@@ -136,7 +138,7 @@ class Quarantine:
 
     def _set_stuck(self, key: str, error: Error) -> None:
         self._stuck[key] = error
-        self._sufferers.tell_waiters(key, error)
+        self._listener.tell_waiters(key, error)
 
     def _screened(self, entry: Entry) -> Entry:
         report = entry.command

@@ -85,8 +85,7 @@ class CommitQueue:
             self.woken.set()
 
     async def drain(self) -> None:
-        """Waits until all queued commands have committed, except those whose sessions are locked.
-        """
+        """Waits until all queued commands have committed, except those of locked sessions."""
         quiet = 0
         while quiet < 2:  # the second commit releases whatever the first has claimed
             await self.ask(Command())
@@ -114,8 +113,7 @@ class CommitQueue:
         return bool(self._large)
 
     def take(self, *, apart: bool, most: int | None = None) -> tuple[list[Entry], list[Entry]]:
-        """Returns the next batch and, if `apart` is set, at most one large entry to commit alone.
-        """
+        """Returns the next batch and, with `apart`, at most one large entry to commit alone."""
         if self._retry_due:
             self._release_held()
         queue, size, most = self._queue, 0, min(most or _BATCH_COMMANDS, _BATCH_COMMANDS)
@@ -167,11 +165,11 @@ class CommitQueue:
         self._retry()
 
     def refuse_waiting(self, error: Unavailable) -> None:
-        turn_away(self._take_if(lambda entry: entry.may_fail), error)
+        reject(self._take_if(lambda entry: entry.may_fail), error)
 
     def close(self) -> None:
         self._closed = True
-        turn_away(self._batch + self._large, stopping())
+        reject(self._batch + self._large, stopping())
         self.refuse_waiting(stopping())
 
     def _end_gathering(self) -> None:
@@ -225,7 +223,7 @@ def resolve(future: asyncio.Future[Any], outcome: object) -> None:
         future.set_result(outcome)
 
 
-def turn_away(entries: Iterable[Entry], error: Unavailable) -> None:
+def reject(entries: Iterable[Entry], error: Unavailable) -> None:
     for entry in entries:
         if entry.may_fail and entry.reply:
             entry.reply(error)

@@ -36,8 +36,7 @@ class Channel(Protocol):
         """Pauses or resumes reading the process's reports."""
 
     def read_logs(self) -> None:
-        """Reads the log pipe now, and passes what the runs have logged to `Process.receive_logs`.
-        """
+        """Reads the log pipe now, and passes what it holds to `Process.receive_logs`."""
 
     def sample_stacks(self) -> asyncio.Future[list[wire.Stack]]:
         """Requests the stacks of the process's threads and tasks.
@@ -81,8 +80,7 @@ class Backpressure:
         self._is_paused = False
 
     def pause_briefly(self) -> None:
-        """Stops reading for a moment, so that a flood of events is read in fewer, larger batches.
-        """
+        """Stops reading for a moment, so that a flood of events is read in larger batches."""
         if not self._is_paused:
             self._is_paused = True
             self._channel.listen(False)

@@ -19,7 +19,7 @@ from ...ids import node_time
 from ..commit.queue import CommitQueue
 from ..rules import commands as do
 from ..rules.claims import Grant
-from ..rules.letters import Sends
+from ..rules.messages import Sends
 from . import stacks
 from .channel import Backpressure, Channel
 from .machine import Action, Event, State, step
@@ -240,7 +240,12 @@ class ClaimedRun:
 
     def _log_if_failed(self, ending: do.Ending | None) -> None:
         if ending and ending.status == "failed":
-            log.error("%s: run %s has failed and will not be retried: %s", self.claim.key, self.id, ending.message)
+            log.error(
+                "%s: run %s has failed and will not be retried: %s",
+                self.claim.key,
+                self.id,
+                ending.message,
+            )
 
     def _release(self, _: object) -> None:
         self._commits.submit(do.Release(self.claim, self.id, self.has_started))

@@ -243,7 +243,7 @@ class Process:
         for run in self.runs.values():
             run.attempt.steps.offer_to_park(idle_for if self._open else 0)
 
-    def check_pulse(self, watchdog: float, *, excused: bool) -> None:
+    def check_watchdog(self, watchdog: float, *, excused: bool) -> None:
         now, runs = time.monotonic(), self.runs.values()
         excused = excused or self._out.is_holding
         for run in runs:

@@ -12,7 +12,7 @@ from ...core.urls import UrlSigner
 from ...ids import node_time
 from ..commit.queue import Reply
 from ..rules import commands as do
-from ..rules.letters import Sends
+from ..rules.messages import Sends
 from .channel import Backpressure
 from .checkpoints import moved_on
 

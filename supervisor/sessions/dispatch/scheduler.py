@@ -282,7 +282,7 @@ class Scheduler:
             # If the event loop was blocked, the processes' reports may still be unread.
             late = now - self._checked_at > watchdog / 2 + _TICK
             for process in self._processes:
-                process.check_pulse(watchdog, excused=late)
+                process.check_watchdog(watchdog, excused=late)
         self._checked_at = now
         self.dispatch()
         self.make_room()

@@ -19,7 +19,7 @@ from supervisord_lite.runtime import wire
 from ...core.records import Step
 from ...ids import node_time
 from ..rules import commands as do
-from ..rules.letters import Sends
+from ..rules.messages import Sends
 from .channel import Channel
 from .recorder import Recorder
 
@@ -101,7 +101,9 @@ class StepRecorder:
             self._is_polling, self._to_poll = True, set()
             self._was_nudged &= not is_nudge
             at, turn = node_time(), self.next_turn()
-            self._submit_await(do.Await(self._claim, self._run, names, at, turn, only_ending=is_nudge))
+            self._submit_await(
+                do.Await(self._claim, self._run, names, at, turn, only_ending=is_nudge)
+            )
 
     def announce(self) -> None:
         """Stores the running steps that are not stored yet."""

@@ -11,7 +11,7 @@ from ...core.errors import Conflict, Error, MailboxFull, NotFound
 from ...core.records import Backlog, Checkpoint, Refusal, Run, Session, Work
 from . import mailbox, runs, timers, waits
 from .commands import CANCELLED, Accept, Stop
-from .letters import Message
+from .messages import Message
 from .unit_of_work import UnitOfWork
 
 type ByKey = dict[tuple[str, str], Run]  # by session and idempotency key
@@ -30,7 +30,7 @@ class Admission:
         retried = (unit.runs.get(message.retry_of) for message in messages if message.retry_of)
         keys.update((run.key, run.idempotency) for run in retried if run and run.idempotency)
         stored = unit.store.runs.with_idempotency(keys) if keys else {}
-        self._by_key: ByKey = {key: unit.know(run) for key, run in stored.items()}
+        self._by_key: ByKey = {key: unit.track(run) for key, run in stored.items()}
 
     def accept(self, command: Accept) -> list[Run | Error]:
         unit = self._unit
@@ -123,7 +123,9 @@ class Admission:
         if earlier is None or not session.has_events_of(earlier):
             return None
         if earlier.digest != _digest(message):
-            problem = "that Idempotency-Key was used for another message; use a new key for this one"
+            problem = (
+                "that Idempotency-Key was used for another message; use a new key for this one"
+            )
             return Conflict("idempotency_conflict", problem)
         return earlier
 

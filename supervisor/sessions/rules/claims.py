@@ -43,15 +43,15 @@ def claim(
     """Claims sessions. Returns the grants, and the workers that may have more to claim.
 
     The workers in `search` may have claimable sessions besides the ones that the transaction has
-    changed. A session that is `retrying` is claimed even with no room, so that it is ready when a
-    new process is.
+    changed. A session that is `retrying` is claimed even with no room, so that its run can start
+    as soon as a new process is ready.
     """
     lines: dict[str, dict[str, Session]] = defaultdict(dict)
     unclaimed, passed_over = set(), selection.passed_over
     room = {worker: wants(worker) for worker in search}
     for worker in search:
         wanted = room[worker] or 0
-        spare = len(passed_over) + len(unit.fallen_back)
+        spare = len(passed_over) + len(unit.demoted)
         found = unit.claimable(worker, wanted + spare) if wanted else []
         lines[worker] = {session.key: session for session in found if session.claimable}
         if len(found) >= wanted:

@@ -16,7 +16,7 @@ from ...core.clocks import NodeTime, StoreTime
 from ...core.records import Crashes, Part, Step, Tick
 from ...core.run_logs import RunLog
 from ...core.suspicion import Cohort
-from .letters import Message, Sends
+from .messages import Message, Sends
 
 _LONG_RUN = 1.0  # seconds; the end of a longer run may wait briefly to share a commit
 
@@ -163,7 +163,7 @@ class Signal(RunCommand):
         return len(self.value)
 
 
-class Fire(SessionCommand):
+class FireTimers(SessionCommand):
     """Turns the session's timers that are due into deliveries."""
 
 
@@ -171,7 +171,7 @@ class Notify(SessionCommand):
     """Applies the notices that are stored for the session."""
 
 
-class Strike(Command):
+class FireTick(Command):
     """Advances a schedule from `seen` to `tick`, and sends the tick's message.
 
     This is a compare-and-swap: it returns False if another node has advanced the schedule first.

@@ -22,9 +22,9 @@ from ...core.errors import Error
 from ...core.records import Delivery, Notice, Run, Session, Work, worker_of
 from ...ids import new_id
 from . import mailbox, timers
+from .batching import limit_by_size
 from .commands import DELETED
-from .letters import MOST_LOCKED, Letter, Sends
-from .portions import portion
+from .messages import MOST_LOCKED, Outgoing, Sends
 from .runs import data_of
 from .unit_of_work import UnitOfWork
 
@@ -55,13 +55,13 @@ class Deliveries:
                 return mailbox.at_limit(worker, f"{limits.delivery_bytes:,} bytes of deliveries")
         return None
 
-    def add(self, letters: Iterable[Letter], at: NodeTime, asker: Run | None = None) -> None:
+    def add(self, messages: Iterable[Outgoing], at: NodeTime, asker: Run | None = None) -> None:
         """Turns the messages into deliveries.
 
         An ask gets the priority of `asker`, which made it.
         """
         origin, priority = (asker.key, asker.priority) if asker else (None, 0)
-        for key, body, run, job, traceparent in letters:
+        for key, body, run, job, traceparent in messages:
             delivery = Delivery(key, 0, len(body), at, run, origin, job)
             delivery.priority, delivery.traceparent = priority, traceparent
             self._add(delivery, body)
@@ -69,7 +69,7 @@ class Deliveries:
     def fire_timers(self, session: Session) -> None:
         """Turns one batch of the session's due timers into deliveries."""
         unit = self._unit
-        due = portion(unit.store.timers.due(session.key, unit.now, _AT_ONCE))
+        due = limit_by_size(unit.store.timers.due(session.key, unit.now, _AT_ONCE))
         for timer, body in zip(due, unit.store.timers.messages(due), strict=True):
             if timer.target:
                 delivery = Delivery(timer.target, 0, timer.size, None, timer.run)
@@ -86,7 +86,7 @@ class Deliveries:
     def discard_some(self, session: Session) -> bool:
         """Drops one batch of the session's stored deliveries. Returns True if more are left."""
         stored = self._unit.store.deliveries.first({session.key: _AT_ONCE + 1})
-        dropped = portion(stored[:_AT_ONCE])
+        dropped = limit_by_size(stored[:_AT_ONCE])
         self._remove(dropped)
         for one in dropped:
             if one.asker and one.run:
@@ -145,7 +145,7 @@ class Deliveries:
 
     def _move_stored(self, stored: dict[str, list[Delivery]], quotas: dict[str, int]) -> None:
         """Moves stored deliveries, removes them from `stored`, and deducts them from `quotas`."""
-        candidates = portion(
+        candidates = limit_by_size(
             one for key, waiting in stored.items() for one in waiting[: quotas[key]]
         )
         table, moved = self._unit.store.deliveries, []

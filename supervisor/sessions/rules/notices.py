@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from ...core.records import Ask, Notice, Session
 from . import commands as do
 from . import runs
+from .batching import limit_by_size
 from .deliveries import Deliveries
-from .letters import MOST_LOCKED
-from .portions import portion
+from .messages import MOST_LOCKED
 from .unit_of_work import UnitOfWork
 
 _AT_ONCE = 1000
@@ -40,7 +40,7 @@ def apply_new(unit: UnitOfWork, deliveries: Deliveries) -> None:
 
 def apply_stored(unit: UnitOfWork, deliveries: Deliveries, session: Session) -> None:
     table = unit.store.notices
-    _apply(unit, deliveries, session, table.take(portion(table.first(session.key, _AT_ONCE))))
+    _apply(unit, deliveries, session, table.take(limit_by_size(table.first(session.key, _AT_ONCE))))
 
 
 def _apply(

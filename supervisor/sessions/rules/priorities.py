@@ -21,7 +21,7 @@ def add(session: Session, run: Run) -> None:
 def remove(unit: UnitOfWork, session: Session, run: Run) -> None:
     """Updates the session's priority after one of its runs has ended."""
     if session.owner is None:
-        unit.fallen_back.add(session.key)
+        unit.demoted.add(session.key)
     if run.priority < session.priority:
         session.outranked -= 1
     elif session.pending and session.pending == session.outranked:

@@ -13,7 +13,7 @@ from ...core.records import RETRY, Checkpoint, Run, Session
 from . import commands as do
 from . import timers, waits
 from .deliveries import Deliveries
-from .letters import Sends
+from .messages import Sends
 from .retries import after_crash
 from .rewinds import rewind
 from .runs import end_run, forced_ending, park, release, revoke
@@ -217,7 +217,7 @@ class Reports:
 
     def _send(self, session: Session, sends: Sends | None, at: NodeTime) -> None:
         if sends:
-            self._deliveries.add(sends.letters, at)
+            self._deliveries.add(sends.immediate, at)
         if sends and sends.later:
             timers.Change(self._unit, session, sends.later).apply()
 

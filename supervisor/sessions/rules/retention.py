@@ -16,8 +16,8 @@ from ...core.clocks import StoreTime
 from ...core.records import Extent, Session
 from . import commands as do
 from . import timers
+from .batching import BYTES_AT_ONCE, limit_by_size
 from .deliveries import Deliveries
-from .portions import BYTES_AT_ONCE, portion
 from .runs import end_run, stop
 from .unit_of_work import UnitOfWork
 
@@ -35,7 +35,7 @@ def delete(
     unit: UnitOfWork, deliveries: Deliveries, session: Session, command: do.Delete
 ) -> do.Deletion:
     unit.flush_runs()
-    delayed = list(map(unit.know, unit.store.runs.delayed(session.key, _STOPS)))
+    delayed = list(map(unit.track, unit.store.runs.delayed(session.key, _STOPS)))
     for run in delayed:
         if run.status == "delayed":
             end_run(unit, session, run, do.DELETED)
@@ -155,7 +155,7 @@ def _remove_rest(unit: UnitOfWork, sessions: Sequence[Session], rows: int) -> No
     deleted = [run for run in left if not unit.sessions[run.key].has(run)]
     for run in deleted:
         unit.sessions[run.key].sweep_at = AGAIN
-    unit.store.runs.remove([run.id for run in portion(deleted)])
+    unit.store.runs.remove([run.id for run in limit_by_size(deleted)])
     unit.erased |= bool(deleted)
     with_runs = {run.key for run in left}
     for session in sessions:

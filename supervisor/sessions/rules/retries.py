@@ -49,7 +49,7 @@ def _charge(command: do.Retry, policy: WorkerRestart, now: float) -> tuple[Crash
         delay = budget.charge(policy, now, random.random())
         total = record.total + 1
         record = replace(record, total=total, summary=crash.summary, traceback=crash.traceback)
-        if total >= policy.most_attempts or not policy.merits(failed=True):
+        if total >= policy.most_attempts or not policy.should_restart(failed=True):
             delay = None
     return replace(
         record,

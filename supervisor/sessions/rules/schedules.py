@@ -3,11 +3,11 @@
 from ...core.recurrence import skipped
 from . import commands as do
 from .deliveries import Deliveries
-from .letters import Letter
+from .messages import Outgoing
 from .unit_of_work import UnitOfWork
 
 
-def strike(unit: UnitOfWork, deliveries: Deliveries, command: do.Strike) -> bool:
+def fire_tick(unit: UnitOfWork, deliveries: Deliveries, command: do.FireTick) -> bool:
     table, seen, tick, message = unit.store.ticks, command.seen, command.tick, command.message
     if seen and table.lock(seen.schedule) != seen:
         return False  # another node has advanced the schedule, or is doing so
@@ -16,8 +16,8 @@ def strike(unit: UnitOfWork, deliveries: Deliveries, command: do.Strike) -> bool
         if message and _still_runs(unit, seen.last_run):
             tick = skipped(seen, tick)
         elif message and message.accepted:
-            letter = Letter(message.key, message.body, message.run, message.job)
-            deliveries.add([letter], message.accepted)
+            outgoing = Outgoing(message.key, message.body, message.run, message.job)
+            deliveries.add([outgoing], message.accepted)
         table.save(tick)
     elif tick:
         table.add(tick)

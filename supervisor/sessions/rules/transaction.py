@@ -7,12 +7,12 @@ from ...core.clocks import StoreTime
 from ...core.records import worker_of
 from ...store.port import Hint, Store
 from . import commands as do
-from . import evidence, notices, retention, runs, schedules, waits
+from . import diagnostics, notices, retention, runs, schedules, waits
 from .admission import Admission
 from .cache import Cache
 from .claims import Grant, Selection, Wants, claim
 from .deliveries import Deliveries
-from .letters import Message
+from .messages import Message
 from .policy import Policy
 from .reports import Reports
 from .unit_of_work import UnitOfWork
@@ -48,7 +48,7 @@ class Transaction:
         self._deliver_first(commands, messages)
         self.outcomes = [self._apply(command) for command in commands]
         if self._logs:
-            evidence.keep_logs(unit, self._logs)
+            diagnostics.keep_logs(unit, self._logs)
         if self._cutoffs:
             retention.sweep(unit, self._cutoffs)
         self.deliveries.finish()
@@ -76,8 +76,7 @@ class Transaction:
         return self._admission.flush() or bool(has_written)
 
     def _deliver_first(self, commands: Sequence[do.Command], messages: list[Message]) -> None:
-        """Moves waiting deliveries before any of the batch's messages, since they were sent first.
-        """
+        """Moves waiting deliveries ahead of the batch's messages, since they were sent first."""
         locked, waiting = self.unit.sessions, self.unit.policy.deliveries
         asked = [command for command in commands if type(command) is do.Deliver]
         keys = {command.key for command in asked}
@@ -98,7 +97,7 @@ class Transaction:
             case do.KeepLog():
                 self._logs.append(command)
             case do.KeepStack():
-                evidence.keep_stack(unit, command)
+                diagnostics.keep_stack(unit, command)
             case do.Stop():
                 return runs.stop(unit, unit.sessions[command.key], command)
             case do.Expire():
@@ -107,12 +106,12 @@ class Transaction:
                 runs.wake_if_due(unit, unit.sessions[command.key])
             case do.Signal():
                 return waits.signal(unit, unit.sessions[command.key], command)
-            case do.Fire():
+            case do.FireTimers():
                 self.deliveries.fire_timers(unit.sessions[command.key])
             case do.Notify():
                 notices.apply_stored(unit, self.deliveries, unit.sessions[command.key])
-            case do.Strike():
-                return schedules.strike(unit, self.deliveries, command)
+            case do.FireTick():
+                return schedules.fire_tick(unit, self.deliveries, command)
             case do.Deliver():
                 return command.key in self.deliveries.moved
             case do.Delete():

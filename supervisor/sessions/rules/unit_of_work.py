@@ -65,7 +65,7 @@ class UnitOfWork:
         self.notices: list[Notice] = []
         self.has_written = False  # a rule has written straight to the store
         # Sessions whose stored place in line may now be too high.
-        self.fallen_back: set[str] = set()
+        self.demoted: set[str] = set()
         # What the node is told afterwards.
         self.ended: list[Run] = []
         # The change in each worker's open runs, which can be negative.
@@ -100,7 +100,7 @@ class UnitOfWork:
         if run is not None and run.id not in self._new_runs:
             self._changed_runs[run.id] = run
 
-    def know(self, run: Run) -> Run:
+    def track(self, run: Run) -> Run:
         """Returns this transaction's copy of a run just read.
 
         If there is none, `run` becomes it.
@@ -192,7 +192,7 @@ class UnitOfWork:
 
     def open_runs(self, session: Session, limit: int) -> list[Run]:
         self.flush_runs()
-        return list(map(self.know, self.store.runs.open([session], limit)))
+        return list(map(self.track, self.store.runs.open([session], limit)))
 
     def next_work(self, sessions: Collection[Session]) -> list[Work]:
         """Returns each session's first open run, with its message and checkpoint."""
@@ -205,7 +205,7 @@ class UnitOfWork:
         if unknown:
             self.flush_runs()
             for work in self.store.runs.next_work(unknown):
-                work.run = self.know(work.run)
+                work.run = self.track(work.run)
                 self._work[work.run.key][work.run.id] = work
                 found.append(work)
         return found
@@ -314,8 +314,7 @@ class UnitOfWork:
             self.more_runs[session.worker].add(sign * session.pending, sign * session.pending_bytes)
 
     def _adopt(self, session: Session) -> Session:
-        """Returns this transaction's copy of a session just locked, and notes a stale cache entry.
-        """
+        """Returns this transaction's copy of a session just locked, and checks its cache entry."""
         if cached := self._cache.get(session.key):
             if cached.session == session:
                 self._cached[session.key] = cached
@@ -345,7 +344,7 @@ class UnitOfWork:
         for at_hand in (cached.work if cached else {}, self._work[session.key]):
             for work in at_hand.values():
                 if work.run.seq == session.open_seq:
-                    run = self.runs.get(work.run.id) or self.know(replace(work.run))
+                    run = self.runs.get(work.run.id) or self.track(replace(work.run))
                     is_untried = run.status == "waiting" and not run.attempts
                     # A delayed run gets a new `seq` when it is due.
                     is_first = run.seq == session.open_seq

@@ -42,14 +42,14 @@ def begin(unit: UnitOfWork, deliveries: Deliveries, run: Run, command: do.Await)
         # The retry of a dead letter keeps the answers that the failed run got, so those asks are
         # not sent again.
         answered = {ask.place for ask in store.asks.of(run.id, wait.name)} if run.retry_of else ()
-        letters = {n: one for n, one in enumerate(command.asks.letters) if n not in answered}
+        unanswered = {n: one for n, one in enumerate(command.asks.immediate) if n not in answered}
         store.asks.add(
             [
                 Ask(one.run or "", one.key, run.id, run.key, wait.name, n)
-                for n, one in letters.items()
+                for n, one in unanswered.items()
             ]
         )
-        deliveries.add(letters.values(), command.at, asker=run)
+        deliveries.add(unanswered.values(), command.at, asker=run)
 
 
 def poll(unit: UnitOfWork, run: Run, command: do.Await) -> list[Step]:

@@ -156,8 +156,7 @@ class Reader:
         self.feed.readers.add(self)
 
     async def _check_readable(self) -> None:
-        """Raises any read error now, while the caller can still get an error instead of a stream.
-        """
+        """Raises any read error now, while the caller can still get it in place of a stream."""
         if self.cursor >= self.feed.next_id:
             if error := self._feeds.stuck.get(self.key):
                 raise StoreFault(error.reason, error.message)

@@ -15,7 +15,7 @@ from ...core.errors import StoreFault
 from ...core.records import Batch, Session
 from ...store.port import Hint
 from ...store.read_pool import ReadPool
-from ..chore import Chore
+from ..periodic import PeriodicTask
 from .feeds import Feeds
 
 _POLL = 0.5  # seconds
@@ -41,7 +41,7 @@ class Listener(Protocol):
 
 class Watcher:
     def __init__(self, read: ReadPool, feeds: Feeds, listener: Listener) -> None:
-        self.chore = Chore(self._refresh)
+        self.task = PeriodicTask(self._refresh)
         self._read = read
         self._feeds = feeds
         self._listener = listener
@@ -57,7 +57,7 @@ class Watcher:
     def read_again(self, keys: Collection[str]) -> None:
         if keys:
             self._stale.update(keys)
-            self.chore.wake()
+            self.task.wake()
 
     async def _refresh(self) -> float:
         shared, clock = self._read.store.shared, asyncio.get_running_loop().time

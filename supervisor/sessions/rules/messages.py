@@ -46,7 +46,7 @@ class Message(Struct, gc=False):
         return self.job and self.key.endswith(self.run)
 
 
-class Letter(NamedTuple):
+class Outgoing(NamedTuple):
     """One message from a handler."""
 
     key: str
@@ -66,28 +66,30 @@ class Sends:
         traceparent: str | None = None,
     ) -> None:
         """`traceparent` applies to the asks. Each send carries its own."""
-        self.letters = [_asking(*ask, traceparent) for ask in asks]  # in the order sent
+        self.immediate = [_asking(*ask, traceparent) for ask in asks]  # in the order sent
         self.later: list[wire.Send] = []  # delayed sends, and unsends that cancel them
         for send in sends:
             worker, session, body, delay, key, trace = send
             if delay is None and key is None:
-                self.letters.append(Letter(key_of(worker, session), body, traceparent=trace))
+                self.immediate.append(Outgoing(key_of(worker, session), body, traceparent=trace))
             else:
                 self.later.append(send)
         self.totals: dict[str, Backlog] = defaultdict(Backlog)  # of `immediate`, by worker
-        for letter in self.letters:
-            self.totals[worker_of(letter.key)].add(1, len(letter.body))
+        for message in self.immediate:
+            self.totals[worker_of(message.key)].add(1, len(message.body))
         self.size = sum(one.size + one.count * _SEND_OVERHEAD for one in self.totals.values())
         self.size += sum(len(send[2]) + _SEND_OVERHEAD for send in self.later)
         # Locking all the sessions of a wide fan-out would hold up other commits. In that case none
         # is locked, and maintenance moves the deliveries later.
-        keys = {letter.key for letter in self.letters}
+        keys = {message.key for message in self.immediate}
         self.keys = tuple(keys) if len(keys) <= MOST_LOCKED else ()
 
 
-def _asking(worker: str, session: str | None, body: bytes, traceparent: str | None) -> Letter:
+def _asking(worker: str, session: str | None, body: bytes, traceparent: str | None) -> Outgoing:
     run = new_id()
-    return Letter(key_of(worker, session or job_name(run)), body, run, session is None, traceparent)
+    return Outgoing(
+        key_of(worker, session or job_name(run)), body, run, session is None, traceparent
+    )
 
 
 def job_name(run: str) -> str:

@@ -11,7 +11,7 @@ from ..store.port import StoreError
 _AFTER_FAILURE = 0.25  # seconds
 
 
-class Chore:
+class PeriodicTask:
     """Calls `step` in a loop.
 
     Each call returns the seconds until the next; `wake` ends that early.

@@ -7,7 +7,7 @@ from ...core.records import Delivery, Notice, Run, Timer
 BYTES_AT_ONCE = 2**21
 
 
-def portion[T: (Run, Delivery, Notice, Timer)](records: Iterable[T]) -> list[T]:
+def limit_by_size[T: (Run, Delivery, Notice, Timer)](records: Iterable[T]) -> list[T]:
     """Returns the leading records, up to the one that brings their size to `BYTES_AT_ONCE`."""
     taken, size = [], 0
     for record in records:
