@@ -241,10 +241,7 @@ class ClaimedRun:
     def _log_if_failed(self, ending: do.Ending | None) -> None:
         if ending and ending.status == "failed":
             log.error(
-                "%s: run %s has failed and will not be retried: %s",
-                self.claim.key,
-                self.id,
-                ending.message,
+                "%s: run %s has failed permanently: %s", self.claim.key, self.id, ending.message
             )
 
     def _release(self, _: object) -> None:

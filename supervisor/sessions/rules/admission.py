@@ -123,9 +123,7 @@ class Admission:
         if earlier is None or not session.has_events_of(earlier):
             return None
         if earlier.digest != _digest(message):
-            problem = (
-                "that Idempotency-Key was used for another message; use a new key for this one"
-            )
+            problem = "that Idempotency-Key was used for another message; use a new key"
             return Conflict("idempotency_conflict", problem)
         return earlier
 

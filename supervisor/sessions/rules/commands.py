@@ -71,10 +71,7 @@ class Command(Struct, gc=False):
         return False
 
     def when_store_is_full(self) -> Self | None:
-        """Returns the form of this command to commit ahead of the others when the disk is full.
-
-        Returns None unless the command can free space, or stop a run that is filling it.
-        """
+        """If the command can free a full disk or stop what fills it, the form to commit first."""
         return None
 
 
@@ -126,10 +123,7 @@ class Stop(RunCommand):
 
 
 class Delete(SessionCommand):
-    """Stops the session's runs as `Stop` does, and deletes it once none is open.
-
-    Returns a Deletion.
-    """
+    """Stops runs as `Stop` does, and deletes the session once none is open. Returns a Deletion."""
 
     gentle: bool = False
 
@@ -172,10 +166,7 @@ class Notify(SessionCommand):
 
 
 class FireTick(Command):
-    """Advances a schedule from `seen` to `tick`, and sends the tick's message.
-
-    This is a compare-and-swap: it returns False if another node has advanced the schedule first.
-    """
+    """Advances a schedule to `tick` and sends its message. Returns False if another node has."""
 
     seen: Tick | None  # None if the schedule is new
     tick: Tick | None  # None if the schedule is to be removed
@@ -251,10 +242,7 @@ class OwnerCommand(Command):
 
 
 class Progress(OwnerCommand):
-    """Logs events, and perhaps a checkpoint.
-
-    The checkpoint commits only if these events and all earlier ones do.
-    """
+    """Logs events. A checkpoint commits only if these and all earlier events do."""
 
     position: int  # events logged under the claim before these
     name: str
@@ -343,8 +331,7 @@ class Await(StepCommand):
     new: Step | None = None
     seconds: float | None = None
     asks: Sends | None = None
-    # Every wait was polled before, so read only those that are answered or due.
-    only_ending: bool = False
+    only_ending: bool = False  # all were polled before, so read only the answered or due waits
 
     def keys(self) -> Sequence[str]:
         return self.claim.keys_with(self.asks)
@@ -354,10 +341,7 @@ class Await(StepCommand):
 
 
 class Park(OwnerCommand):
-    """Releases the claim, and parks the run until one of the named waits ends.
-
-    With no names, the run is parked for `seconds`.
-    """
+    """Releases the claim and parks the run: until a named wait ends, or else for `seconds`."""
 
     names: Sequence[str]
     seconds: float
