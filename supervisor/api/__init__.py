@@ -1,1 +1,1 @@
-"""The Python API: one kind of address, over a node in this process or over HTTP."""
+"""The Python API. The same addresses work on a node in this process and over HTTP."""

@@ -1,4 +1,8 @@
-"""The addresses of a session and of a run, and what they need of the way to their node."""
+"""The addresses of a session and of a run, and the transport that they call.
+
+An address checks its arguments and passes them to a `Transport`. `client.py` implements that over
+HTTP, and `embedded.py` for a node in this process.
+"""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
@@ -20,7 +24,7 @@ from ..core.outcomes import refusal_of, result_of
 from ..core.sending import IfBusy, check_if_busy, check_priority
 
 UNLIMITED = 2**62
-CODEC = Codec(message=UNLIMITED, nesting=400, session_name=UNLIMITED)  # the node knows its limits
+CODEC = Codec(message=UNLIMITED, nesting=400, session_name=UNLIMITED)  # the node applies its limits
 
 
 class LoggedEvent(Struct, frozen=True):
@@ -31,7 +35,7 @@ class LoggedEvent(Struct, frozen=True):
     data: Any
     run: str
     occurred_at: float | None  # by the clock of the node that ran it
-    recorded_at: float  # by the store's
+    recorded_at: float  # by the store's clock
 
     @property
     def terminal(self) -> bool:
@@ -40,13 +44,13 @@ class LoggedEvent(Struct, frozen=True):
 
 
 class Options(TypedDict, total=False):
-    idempotency_key: str  # the same key and message come to the same run
+    idempotency_key: str  # a repeat with the same key and message gets the same run
     timeout: Duration  # seconds, or like "30s", after which the run is failed
-    deadline: datetime  # likewise, with a time zone
-    delay: Duration  # for which the message is held back
-    at: datetime  # likewise, with a time zone
+    deadline: datetime  # when the run is failed if it has not ended; it needs a time zone
+    delay: Duration  # how long the message is held back
+    at: datetime  # until when the message is held back; it needs a time zone
     priority: int  # higher goes first among the sessions that wait; 0 by default
-    if_busy: IfBusy  # what it does if its session has open runs: "wait", "cancel" or "refuse"
+    if_busy: IfBusy  # what to do if the session has open runs: "wait", "cancel" or "refuse"
     traceparent: str | None  # W3C trace context; by default, that of OpenTelemetry's current span
 
 
@@ -55,7 +59,7 @@ type Pages = AsyncGenerator[list[LoggedEvent]]
 
 
 class Sending(Protocol):
-    """The way for messages to one session, or for jobs. It is given durations as seconds."""
+    """Sends messages to one session, or as jobs. Durations in the options are in seconds."""
 
     async def send(self, message: Any, options: Options, *, wait_for_room: bool) -> str: ...
 
@@ -65,7 +69,7 @@ class Sending(Protocol):
 
 
 class Transport(Sending, Protocol):
-    """The way to one session."""
+    """Carries out the calls for one session, over HTTP or in this process."""
 
     def events(self, cursor: int | None, run: str | None, follow: bool) -> Pages: ...
 
@@ -74,7 +78,7 @@ class Transport(Sending, Protocol):
     async def signal(self, name: str, value: Any, run: str | None) -> str: ...
 
     async def run_page(self, run: str, steps_from: int | None) -> dict[str, Any]:
-        """The run with its first steps, or only the steps from that number on."""
+        """Returns the run and its first steps or, given `steps_from`, only the steps from there."""
 
     async def retry(self, run: str, fresh: bool) -> str: ...
 
@@ -84,13 +88,13 @@ class Transport(Sending, Protocol):
 
 
 class Recipient[T: Sending]:
-    """What takes messages: a session, or a worker, which runs each as a job."""
+    """The base of addresses that take messages: a session's, and a worker's for its jobs."""
 
     def __init__(self, transport: T) -> None:
         self._transport = transport
 
     async def tell(self, message: Any = None, **options: Unpack[Options]) -> bool:
-        """Sends a message. False if the mailbox is full."""
+        """Sends a message without waiting for room. Returns False if the mailbox is full."""
         try:
             await self._transport.send(message, checked(options), wait_for_room=False)
         except MailboxFull:
@@ -118,14 +122,14 @@ class Recipient[T: Sending]:
 
 
 class Address(Recipient[Transport]):
-    """A session, whether or not it exists yet. It holds nothing, so make as many as you like."""
+    """The address of a session, which need not exist yet. It holds no resources."""
 
     def events(
         self, after: int | None = None, *, run: str | None = None, follow: bool = False
     ) -> Events:
-        """The events after that id, or all that are kept, until the session is idle.
+        """Yields the events after the id `after`, or all that are kept, until the session is idle.
 
-        `run` limits them to one run, and `follow` goes on for ever.
+        `run` limits them to one run. With `follow`, it keeps waiting for new events.
         """
         return one_by_one(self.event_pages(after, run=run, follow=follow))
 
@@ -138,18 +142,19 @@ class Address(Recipient[Transport]):
         return self._transport.events(None if after is None else after + 1, run, follow)
 
     async def cancel(self, run: str | None = None) -> bool:
-        """Cancels that run, or the current one. False if there was nothing left to cancel."""
+        """Cancels that run, or the current one. Returns False if there was nothing to cancel."""
         return await self._transport.cancel(run)
 
     async def signal(self, name: str, value: Any = None, *, run: str | None = None) -> str:
-        """Ends that run's `ctx.wait(name)`, or the current run's, even one that has yet to begin.
+        """Sends a signal to that run, or to the current one, and returns the run's id.
 
-        Returns the run's id. Raises Conflict if no such run is open, or the name has another value.
+        The signal ends the run's `ctx.wait(name)`, even if that wait has not begun yet. Raises
+        Conflict if no such run is open, or if this name was already signalled with another value.
         """
         return await self._transport.signal(name, value, run)
 
     async def run_info(self, run: str) -> dict[str, Any]:
-        """The run's status, message, outcome and times, and all its steps."""
+        """Returns the run's status, message, outcome and times, and all its steps."""
         info = await self._transport.run_page(run, None)
         following = info.pop("next_steps")
         while following:
@@ -159,19 +164,19 @@ class Address(Recipient[Transport]):
         return info
 
     async def state(self) -> Any:
-        """The state as of the last commit, as JSON values."""
+        """Returns the session's state as of the last commit, as JSON values."""
         return await self._transport.state()
 
     async def delete(self) -> None:
-        """Cancels the session's runs and forgets it."""
+        """Cancels the session's runs, and deletes the session."""
         await self._transport.delete()
 
 
 class RunAddress:
-    """A run, by its id alone. Its calls raise NotFound if there is none."""
+    """The address of a run, by its id alone. Its methods raise NotFound if there is no such run."""
 
     def __init__(self, id: str, find: Callable[[], Awaitable[Transport]]) -> None:
-        """`find` gives the way to the run's session."""
+        """`find` returns the transport for the run's session."""
         if not (isinstance(id, str) and id and id.isprintable()):
             raise BadRequest("bad_parameter", f"{id!r} is not a run's id")
         self.id = id
@@ -187,7 +192,7 @@ class RunAddress:
         return result_of(end.name, end.data)
 
     def events(self, after: int | None = None) -> Events:
-        """Its events after that id, or all of them, ending with the terminal one."""
+        """Yields the run's events after the id `after`, or all, ending with the terminal one."""
         return one_by_one(self.event_pages(after))
 
     async def event_pages(self, after: int | None = None) -> Pages:
@@ -198,22 +203,23 @@ class RunAddress:
                 yield page
 
     async def cancel(self) -> bool:
-        """False if it had ended."""
+        """Cancels the run. Returns False if it had already ended."""
         return await Address(await self._find()).cancel(self.id)
 
     async def signal(self, name: str, value: Any = None) -> None:
-        """Ends its `ctx.wait(name)`, even one that has yet to begin."""
+        """Sends a signal that ends the run's `ctx.wait(name)`, even if that has not begun yet."""
         await Address(await self._find()).signal(name, value, run=self.id)
 
     async def retry(self, *, fresh: bool = False) -> str:
         """Sends a dead letter's message again, and returns the new run's id. Raises Conflict.
 
-        That goes on from the last checkpoint and the finished steps, unless it is to be `fresh`.
+        The new run continues from the last checkpoint and the finished steps, unless `fresh` is
+        true.
         """
         return await (await self._find()).retry(self.id, fresh)
 
     async def info(self) -> dict[str, Any]:
-        """Its worker, session, status, message, outcome and times, and all its steps."""
+        """Returns the run's worker, session, status, message, outcome and times, and its steps."""
         return await Address(await self._find()).run_info(self.id)
 
 
@@ -233,7 +239,7 @@ def checked_name(name: str) -> str:
 
 
 def page_of(first_id: int, name: str, values: list[Any], *shared: Any) -> list[LoggedEvent]:
-    """`shared` is the run and the two times."""
+    """Makes an event of each value. `shared` is the run's id, `occurred_at` and `recorded_at`."""
     return list(map(LoggedEvent, count(first_id), repeat(name), values, *map(repeat, shared)))
 
 
@@ -261,7 +267,8 @@ def checked(options: Options) -> Options:
         check_priority(priority)
     if (if_busy := options.get("if_busy")) is not None:
         check_if_busy(if_busy)
-    # A delay that was computed may have passed, but a timeout below zero is a mistake.
+    # A negative delay is allowed, since a computed one may have passed. A negative timeout is a
+    # mistake, so a numeric timeout is passed on unchanged, to be refused.
     if (timeout := options.get("timeout")) is not None and not isinstance(timeout, int | float):
         options["timeout"] = _seconds("timeout", timeout)
     if (delay := options.get("delay")) is not None:

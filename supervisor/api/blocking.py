@@ -1,4 +1,4 @@
-"""The client for code that is not async: the same one, run on a thread of its own.
+"""The client for code that is not async: an AsyncClient that runs on a thread of its own.
 
 A fork has none of its parent's threads, and must not use its connections. So each process that uses
 a client gets a thread and an AsyncClient of its own, and an address looks them up at each call.
@@ -23,11 +23,12 @@ from .window import Window
 
 
 class Client:
-    """As AsyncClient. It can be shared between threads, and with forks."""
+    """The blocking form of AsyncClient. It can be shared between threads, and with forks."""
 
     def __init__(self, url: str, token: str | None = None, *, patience: float = 60) -> None:
         self._make = partial(AsyncClient, url, token, patience=patience)
-        # By pid. A fork keeps its parent's too, whose finalizers could disturb what the two share.
+        # The loops by pid. A fork keeps its parent's entry alive, because finalizing that could
+        # disturb the descriptors that the two processes share.
         self._loops = {os.getpid(): _LoopThread(self._make())}
 
     @property
@@ -91,7 +92,7 @@ class _LoopThread:
             future.cancel()  # on Ctrl-C
 
     def iterate[T](self, pages: AsyncGenerator[list[T]]) -> Generator[T]:
-        """If it is dropped half-way, the loop's own hook closes `pages`."""
+        """Iterates over the pages' items. If it is abandoned, the loop's hook closes `pages`."""
 
         async def next_page() -> list[T] | None:
             return await anext(pages, None)
@@ -107,7 +108,7 @@ class _LoopThread:
             self._loop.close()
 
     async def _wind_up(self) -> None:
-        await self.client._maps.close()  # first, as that takes tasks
+        await self.client._maps.close()  # before cancelling the tasks, since closing needs them
         others = asyncio.all_tasks() - {asyncio.current_task()}
         for task in others:
             task.cancel()
@@ -149,7 +150,7 @@ class _BlockingRecipient[T: Recipient[Any]](_Blocking[T]):
 
 
 class BlockingAddress(_BlockingRecipient[Address]):
-    """As Address."""
+    """The blocking form of Address."""
 
     def events(
         self, after: int | None = None, *, run: str | None = None, follow: bool = False
@@ -173,7 +174,7 @@ class BlockingAddress(_BlockingRecipient[Address]):
 
 
 class BlockingWorkerAddress(_BlockingRecipient[WorkerAddress]):
-    """As WorkerAddress."""
+    """The blocking form of WorkerAddress."""
 
     def map(
         self,
@@ -183,7 +184,7 @@ class BlockingWorkerAddress(_BlockingRecipient[WorkerAddress]):
         ahead: int = AHEAD,
         **options: Unpack[Options],
     ) -> Generator[Any]:
-        """The messages are read on the caller's thread, as a database's cursor may require."""
+        """As WorkerAddress.map. `messages` is read on the caller's thread, as a cursor may need."""
         loop, source = self._loop, iter(messages)
         window = loop.run(self._address._open_window(messages, return_exceptions, ahead, options))
         coming = loop.start(window.next_page())
@@ -198,13 +199,13 @@ class BlockingWorkerAddress(_BlockingRecipient[WorkerAddress]):
             loop.run(window.close())
             raise
         finally:
-            # It must not wait, as the garbage collector can bring it here on the loop's thread.
+            # Don't wait here, since the garbage collector may run this on the loop's own thread.
             with suppress(RuntimeError):  # the client is closed, and so is the window
                 coming.cancel()
                 loop.start(window.close())
 
     def _fill(self, window: Window, source: Iterator[Any], coming: Future[Any]) -> None:
-        """Until the window is full or, if the input is slow, until there are results to give."""
+        """Reads input until the window is full or, if it is slow, until results are ready."""
         pause_at = time.monotonic() + LONGEST_READ
         while window.wants_more and not (time.monotonic() > pause_at and coming.done()):
             if window.is_backed_up and not self._loop.run(window.wait_for_room()):
@@ -218,7 +219,7 @@ class BlockingWorkerAddress(_BlockingRecipient[WorkerAddress]):
 
 
 class BlockingRunAddress(_Blocking[RunAddress]):
-    """As RunAddress."""
+    """The blocking form of RunAddress."""
 
     @property
     def id(self) -> str:

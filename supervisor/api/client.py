@@ -37,24 +37,29 @@ from .jobs import WorkerAddress
 from .window import OpenMaps
 
 _BLOCK = "1d"
-_STEADY = 1.0  # seconds; a stream that lasts this long was working, even if it had no events
+_STEADY = 1.0  # seconds; a stream that lasts this long was working, even with no events
 _NDJSON = {"Accept": "application/x-ndjson"}
 
-#: What the answer to a message gives of its run.
+#: What the response to a message should contain: the run's id, its events, or its last event.
 type _Wanted = Literal["id", "events", "last event"]
 
 
 class _Lane(asyncio.Lock):
-    """Held from when a message is sent until it is accepted, so that the next can't overtake it."""
+    """A lock that keeps a session's messages in order.
 
-    senders = 0  # that hold it or wait for it
+    It is held from when a message is sent until the node accepts it, so the next can't overtake it.
+    """
+
+    senders = 0  # the number of tasks that hold the lock or wait for it
 
 
 _Lanes = WeakValueDictionary[tuple[str, bool], _Lane]
 
 
 class AsyncClient(Finder):
-    """`patience` is how many seconds it goes on trying to reach a node that is not answering.
+    """An asyncio client for a node's HTTP API.
+
+    `patience` is how many seconds it goes on trying to reach a node that is not answering.
 
     Requests go through `transport` or to the path `unix_socket`, if either is given.
     """
@@ -117,7 +122,10 @@ class AsyncClient(Finder):
 
 
 class _Remote:
-    """Each message has an idempotency key, so any request can be made again."""
+    """The HTTP transport for one session.
+
+    Each message is given an idempotency key, so any request can safely be repeated.
+    """
 
     def __init__(self, link: Link, path: str, lanes: _Lanes) -> None:
         self._link = link
@@ -129,7 +137,8 @@ class _Remote:
         return str(decode_json(exchange.content)["run"])
 
     async def ask(self, message: Any, options: Options) -> Any:
-        # Not ?wait=1, which can't say when the message was accepted and the next one may go.
+        # This avoids ?wait=1, whose response does not show when the message was accepted. The
+        # session's next message can't be sent until then.
         async for page in self._send_and_read(message, options, "last event"):
             end = page[-1]
         return result_of(end.name, end.data)
@@ -141,20 +150,21 @@ class _Remote:
         return self._pages(None, cursor, run, follow=follow)
 
     async def cancel(self, run: str | None) -> bool:
-        # By its id, so that a repeated request can't cancel the run after it.
+        # Name the run by its id, so that a repeated request can't cancel the next run.
         run = run or (await self._call("GET", ""))["run"]
         return bool(run and (await self._call("POST", "/cancel", run=run))["cancelled"])
 
     async def signal(self, name: str, value: Any, run: str | None) -> str:
         body = encoded(value)
-        with suppress(errors.NotFound):  # by its id, for the same reason
+        with suppress(errors.NotFound):  # name the run by its id, as `cancel` does
             run = run or (await self._call("GET", ""))["run"]
         url, params = f"{self._path}/signals/{segment(name)}", {"run": run} if run else None
         request = self._link.request("POST", url, body, params)
         try:
             exchange = await self._link.insist(request, lasting=False, streamed=False)
         except errors.Conflict:
-            # An earlier try, whose answer was lost, may have let the run end.
+            # An earlier try, whose answer was lost, may have delivered the signal and let the run
+            # end.
             steps = (
                 (await Address(self).run_info(run))["steps"] if run and request.was_repeated else []
             )
@@ -174,7 +184,7 @@ class _Remote:
         request = self._link.request("POST", f"{_run_path(run)}/retry?fresh={fresh:d}")
         try:
             exchange = await self._link.insist(request, lasting=True, streamed=False)
-        except errors.Conflict:  # an earlier try, whose answer was lost, may have done it
+        except errors.Conflict:  # an earlier try, whose answer was lost, may have succeeded
             if request.was_repeated and (new := (await self.run_page(run, None))["retried_as"]):
                 return str(new)
             raise
@@ -187,22 +197,24 @@ class _Remote:
         request = self._link.request("DELETE", self._path)
         try:
             await self._link.insist(request, lasting=False, streamed=False)
-        except errors.NotFound:  # an earlier try, whose answer was lost, may have done it
+        except errors.NotFound:  # an earlier try, whose answer was lost, may have succeeded
             if not request.was_repeated:
                 raise
 
     def _home_of(self, run: str) -> _Remote:
-        """Where the run of a message that was sent here can be read."""
+        """Returns the transport from which to read a run that was sent through this one."""
         return self
 
     def _path_to(self, run: str) -> str:
-        """From its own path."""
+        """Returns the run's path, relative to this transport's path."""
         return _run_path(run)
 
     def _lane(self, *, may_be_held: bool) -> _Lane:
-        """Requests on separate connections overtake one another, so a session's go one at a time.
+        """Returns the lock that makes this session's messages go one at a time.
 
-        Those that a full mailbox won't hold have a lane of their own, as they do inside the node.
+        Requests on separate connections could overtake one another. Messages that never wait for
+        room in the mailbox have a separate lock, so that they are not stuck behind those that do.
+        The node treats them in the same way.
         """
         return self._lanes.setdefault((self._path, may_be_held), _Lane())
 
@@ -214,7 +226,7 @@ class _Remote:
     async def _post(
         self, message: Any, options: Options, *, wait_for_room: bool, wanted: _Wanted
     ) -> Exchange:
-        """Returns once the message is accepted."""
+        """Posts a message, and returns once the node has accepted it."""
         body, params, headers = encoded(message), _parameters(options), _headers(options)
         if wait_for_room:
             params["block"] = _BLOCK
@@ -225,7 +237,8 @@ class _Remote:
         lane.senders += 1
         try:
             async with lane:
-                # ?last=1 is cheaper, but is a moment late in saying that the next message may go.
+                # ?last=1 is cheaper, but it reports acceptance a moment late. So use it only if no
+                # other message is waiting for the lock.
                 if wanted == "last event" and lane.senders == 1:
                     params["last"] = "1"
                 request = self._link.request("POST", self._path, body, params, headers)
@@ -245,11 +258,12 @@ class _Remote:
     async def _pages(
         self, exchange: Exchange | None, cursor: int | None, run: str | None, *, follow: bool
     ) -> Pages:
-        """Reads the response, if there is one, and then as many more as it takes.
+        """Yields pages of events from `exchange`, if given, and reconnects as often as needed.
 
-        A proxy can end one cleanly at any point, and only a 204 says that a session has no more.
+        A proxy can end a response cleanly at any point. So the events are over only after a 204, or
+        after the terminal event if `run` is given.
         """
-        at_an_end = False  # of a run
+        at_an_end = False  # whether the last event was a run's terminal event
         again, retries = False, self._link.retries()
         while True:
             if exchange is None:
@@ -263,7 +277,7 @@ class _Remote:
                     )
                 except errors.NotFound as error:
                     if at_an_end and error.reason == "unknown_session":
-                        return  # it was deleted, with nothing after the cursor
+                        return  # the session was deleted, with no events after the cursor
                     raise
             began_at, again, opened_at = cursor, False, time.monotonic()
             try:
@@ -286,14 +300,14 @@ class _Remote:
 
 
 class _RemoteRun(_Remote):
-    """A run's own path has the routes that its session has for it."""
+    """The transport for /runs/{id}, which has the same routes for a run as its session does."""
 
     def _path_to(self, run: str) -> str:
         return ""
 
 
 class _RemoteJobs(_Remote):
-    """A worker's path takes messages as a session's does."""
+    """The transport for /jobs/{worker}, which takes messages as a session's path does."""
 
     async def send_some(self, bodies: Sequence[bytes], first: int, options: Options) -> list[str]:
         url, params = f"{self._path}/batch", _parameters(options) | {"from": str(first)}
@@ -333,7 +347,7 @@ async def _records(exchange: Exchange) -> AsyncIterator[dict[str, Any]]:
                 yield decode_json(line)
             pending.clear()
         else:
-            exchange.renew_turn()  # or an event that takes longer than a turn would never arrive
+            exchange.renew_turn()  # or a large event could be interrupted at every turn
         pending += rest
 
 

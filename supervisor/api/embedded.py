@@ -37,7 +37,11 @@ log = logging.getLogger("supervisord_lite")
 
 
 class _Outbox(list[Message]):
-    """The messages of one transaction. Tasks inherit it with their context, and may outlive it."""
+    """The messages of one transaction.
+
+    A task inherits the outbox with its context, and may outlive the transaction. So `open` is set
+    to False when the transaction ends.
+    """
 
     def __init__(self, outer: _Outbox | None) -> None:
         self.open = True
@@ -46,7 +50,10 @@ class _Outbox(list[Message]):
 
 
 class Supervisor(Finder):
-    """Use it with `async with`. It leaves signals, logging and the event loop policy alone."""
+    """A node that runs in the application's event loop. Use it with `async with`.
+
+    It does not change signal handlers, logging or the event loop policy.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -57,11 +64,14 @@ class Supervisor(Finder):
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str] = DEFAULT_FILE) -> Self:
-        """Raises ConfigError."""
+        """Makes a Supervisor from a TOML file. Raises ConfigError."""
         return cls(load(path))
 
     async def __aenter__(self) -> Self:
-        """Raises StartError. Messages are accepted at once, and wait for their worker to load."""
+        """Starts the node, or raises StartError.
+
+        Messages are accepted at once, and wait for their worker to load.
+        """
         if self._entered:  # a failed second start would take the first one down with it
             raise StartError("this Supervisor is running already; enter it once, and share it")
         if self._node.stopping:
@@ -87,7 +97,7 @@ class Supervisor(Finder):
 
     @property
     def url(self) -> str | None:
-        """Where the node's own HTTP server listens, unless `listen` is "off"."""
+        """The URL of the node's own HTTP server, or None if `listen` is "off"."""
         return self._node.url
 
     @property
@@ -95,7 +105,7 @@ class Supervisor(Finder):
         return self._node.token
 
     def dashboard_link(self) -> str | None:
-        """A new link that signs a browser in, unless `listen` is "off"."""
+        """Returns a new link that signs a browser in, or None if `listen` is "off"."""
         return self._node.sign_in_link()
 
     def session(self, worker: str, name: str) -> Address:
@@ -125,11 +135,13 @@ class Supervisor(Finder):
         return _listed(partial(self._node.sessions.lists.runs, workers, status, earliest))
 
     async def status(self) -> list[dict[str, Any]]:
-        """The rows of `status --json`."""
+        """Returns the rows that `status --json` prints."""
         return await status.rows(self._node)
 
     def asgi(self, *, authorize: Authorize) -> ASGIApp:
-        """The routes of sessions, jobs and chat formats, to mount. It can be made before the start.
+        """Returns an ASGI application with the routes for sessions, jobs and chat formats.
+
+        It can be made and mounted before the node starts.
 
         `authorize(request, worker, session)` says whether a request may use a session.
         """
@@ -149,7 +161,7 @@ class Supervisor(Finder):
 
     @asynccontextmanager
     async def transaction(self, connection: object = None) -> AsyncIterator[None]:
-        """The messages sent inside are accepted together at its end or, on an exception, never.
+        """Accepts the messages sent in the block together at its end, or none if it raises.
 
         Given a psycopg connection to the store's database, they commit with its transaction.
         """
@@ -214,7 +226,7 @@ class _LocalSending(ABC):
         addressed = self._addressed(message, options)
         with self._sessions.reader(addressed.key) as reader:
             await self._sessions.stream(reader, addressed, math.inf)
-            del addressed  # it may be large, and the stream long
+            del addressed  # the message may be large, and the stream may last long
             async for page in _pages(reader):
                 yield page
 
@@ -319,7 +331,7 @@ async def _pages(reader: Reader) -> Pages:
             if not reader.paced:
                 yield page
                 continue
-            for event in page:  # so that the handler moves on with each one
+            for event in page:  # so that the paced handler advances as each event is taken
                 yield [event]
                 reader.taken(event.id + 1)
 

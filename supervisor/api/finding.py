@@ -15,13 +15,13 @@ PAGE = 500
 
 class Finder(ABC):
     def sessions(self, worker: str, prefix: str = "") -> AsyncGenerator[Row]:
-        """The worker's sessions whose names start so, in the order of their names."""
+        """Yields the worker's sessions whose names start with `prefix`, ordered by name."""
         return one_by_one(self._session_pages(worker, prefix))
 
     def runs(
         self, worker: str | None = None, status: str | None = None, since: datetime | None = None
     ) -> AsyncGenerator[Row]:
-        """Runs, newest first, without their messages and results."""
+        """Yields the matching runs, newest first, without their messages and results."""
         return one_by_one(self._run_pages(worker, status, checked_time("since", since)))
 
     @abstractmethod

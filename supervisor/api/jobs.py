@@ -11,13 +11,16 @@ from .address import Options, Recipient, checked
 from .window import JobTransport, OpenMaps, Window
 
 AHEAD = 2000  # jobs of a map that are under way at once, by default
-LONGEST_READ = 0.01  # seconds for which a map reads its input before it sees to anything else
+LONGEST_READ = 0.01  # seconds for which a map reads its input before it lets other work run
 
 type Messages = Iterable[Any] | AsyncIterable[Any]
 
 
 class WorkerAddress(Recipient[JobTransport]):
-    """Each message gets a fresh session, so jobs run side by side and share no state."""
+    """The address of a worker.
+
+    Each message gets a fresh session, so jobs run concurrently and share no state.
+    """
 
     def __init__(self, transport: JobTransport, open_maps: OpenMaps) -> None:
         super().__init__(transport)
@@ -33,9 +36,10 @@ class WorkerAddress(Recipient[JobTransport]):
     ) -> AsyncGenerator[Any]:
         """Runs a job for each message, and gives the results in the messages' order.
 
-        It reads `ahead` messages beyond the last result. A job's failure is raised in its turn or,
-        with `return_exceptions`, given in place of its result. If the map is left early, its jobs
-        are cancelled, unless it has an `idempotency_key` by which another call can find them.
+        It reads up to `ahead` messages beyond the last result that it gave. A job's failure is
+        raised when its result is next or, with `return_exceptions`, given in place of its result.
+        If the map is left early, its jobs are cancelled, unless it has an `idempotency_key` by
+        which another call can find them.
         """
         pages = self.map_pages(messages, return_exceptions, ahead=ahead, **options)
         async with aclosing(pages):
@@ -91,7 +95,7 @@ async def _fill(window: Window, messages: Messages) -> None:
                 pause_at = time.monotonic() + LONGEST_READ
     except Exception as error:
         window.end(error)
-    except asyncio.CancelledError:  # of something that the input awaited, unless the map has ended
+    except asyncio.CancelledError:  # the map has ended, or its input awaited something cancelled
         window.end(RuntimeError("the map's input was cancelled before its end"))
         raise
     else:

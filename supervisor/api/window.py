@@ -28,19 +28,19 @@ from ..core.errors import BadRequest, Error, Expired, MailboxFull, NotFound, Too
 from ..core.sending import MOST_AT_ONCE
 from .address import Options, Sending, encoded
 
-_BATCH = 250  # jobs; the streams that share their commit must not notice it
+_BATCH = 250  # jobs; small enough not to delay the streams that share the batch's commit
 _BATCH_BYTES = 2**20
 _UNSENT_BYTES = 2**22
 _FEWEST_ASKED = 64  # runs, in a request for results
-_MANY = 250  # jobs under way
+_MANY = 250  # with more jobs under way than this, requests for results are spaced out
 # Seconds.
-_GATHERING = 0.02  # between requests for results while many jobs are under way, to fill each
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5  # while the worker is at its limits
-_CANCELLING = 5.0  # for each request of a map that is closing, as the node may be down
+_GATHERING = 0.02  # between requests for results while many jobs are under way
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5  # between tries while the worker is at its limits
+_CANCELLING = 5.0  # the timeout for each request of a closing map, as the node may be down
 
 
 class JobTransport(Sending, Protocol):
-    """The way to one worker's jobs."""
+    """Carries out the calls for one worker's jobs, over HTTP or in this process."""
 
     async def send_some(self, bodies: Sequence[bytes], first: int, options: Options) -> list[str]:
         """Sends jobs, numbered from `first`, until one is refused. Returns the accepted runs' ids.
@@ -49,7 +49,7 @@ class JobTransport(Sending, Protocol):
         """
 
     async def outcomes(self, runs: Sequence[str]) -> list[tuple[str, Any]]:
-        """The status and the result or error of the first few runs, in order.
+        """Returns the status and the result or error of the first few runs, in order.
 
         It waits for the first to end, and gives an empty list if that takes long.
         """
@@ -67,7 +67,7 @@ class Window:
         size: int,
         return_exceptions: bool,
     ) -> None:
-        """Make it on the event loop, and `close` it."""
+        """Create the window on the event loop, and call `close` when the map ends."""
         self._jobs = jobs
         self._can_be_resumed = options.get("idempotency_key") is not None
         self._options = options.copy()
@@ -97,12 +97,12 @@ class Window:
 
     @property
     def wants_more(self) -> bool:
-        """Whether fewer jobs are under way than it has room for."""
+        """Whether the input is still open, and fewer than `size` jobs are under way."""
         return not self._has_ended and self._put_count - self._given_count < self._size
 
     @property
     def is_backed_up(self) -> bool:
-        """Whether the messages that wait to be sent take all the memory that they may."""
+        """Whether the messages that wait to be sent are over their memory limit."""
         return self._put_bytes - self._sent_bytes > _UNSENT_BYTES
 
     def put(self, message: Any) -> None:
@@ -121,14 +121,14 @@ class Window:
         self._wake_sender()
 
     async def wait_for_room(self) -> bool:
-        """False if it will never take another message."""
+        """Waits until the window can take a message. Returns False if it never will again."""
         while not self._has_ended and (self.is_backed_up or not self.wants_more):
             self._more_room.clear()
             await self._more_room.wait()
         return not self._has_ended
 
     async def next_page(self) -> list[Any] | None:
-        """The next results, or None after the last."""
+        """Returns the next results, or None after the last."""
         while True:
             if self._closing:
                 raise RuntimeError("the map was ended, as its client or node was closed")
@@ -144,15 +144,19 @@ class Window:
                 return None
 
     async def close(self) -> None:
-        """Cancels the jobs whose results were not given, unless a caller can come back for them."""
+        """Cancels the jobs whose results were not returned, unless the map can be resumed."""
         self._closing = self._closing or self._loop.create_task(self._give_up())
         await asyncio.shield(self._closing)
 
     async def _take(self) -> list[Any]:
-        """A failure ends the page before it, so it is raised only once those results are given."""
+        """Removes and returns the next page of results.
+
+        A page stops before a failure, so the failure is raised only after the earlier results have
+        been returned.
+        """
         if isinstance(first := self._sent[0], Error):
             if not self._return_exceptions:
-                first.add_note(f"This is for the map's message {self._given_count}, from 0.")
+                first.add_note(f"This is for the map's message {self._given_count}, counting from 0.")
                 raise first
             page: list[Any] = [first]
         else:
@@ -189,7 +193,7 @@ class Window:
     async def _send_all(self) -> None:
         try:
             while not self._closing:
-                # In this order, as the other thread may put a message in, and end, at any moment.
+                # Keep this order, since another thread may call `put` and `end` at any moment.
                 self._more_input.clear()
                 self._sender_sleeps = True
                 has_ended = self._has_ended
@@ -215,7 +219,8 @@ class Window:
             except MailboxFull:
                 await asyncio.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
             except BadRequest as error:
-                if isinstance(error, TooLarge) and len(bodies) > 1:  # for the node, or for a proxy
+                # The node or a proxy refused it.
+                if isinstance(error, TooLarge) and len(bodies) > 1:
                     self._batch_bytes = sum(map(len, bodies)) // 2
                 elif error.reason in ("too_large", "too_deep"):
                     return [error]
@@ -260,7 +265,7 @@ class Window:
         try:
             with suppress(Error, TimeoutError):
                 async with asyncio.timeout(0 if self._can_be_resumed else _CANCELLING):
-                    await self._sender  # for the runs of a batch that is on its way
+                    await self._sender  # to learn the run ids of a batch that is being sent
                 runs = [] if self._can_be_resumed else list(map(str, filter(_is_run, self._sent)))
                 for some in batched(runs, MOST_AT_ONCE, strict=False):
                     async with asyncio.timeout(_CANCELLING):
@@ -270,7 +275,7 @@ class Window:
 
 
 class OpenMaps(set[Window]):
-    """The maps that a client or node closes as it ends, since `break` can leave one open."""
+    """A client's or node's open maps. It closes them at its end, as `break` can leave one open."""
 
     async def close(self) -> None:
         await asyncio.gather(*(window.close() for window in self))

@@ -1,4 +1,4 @@
-"""Who may ask: the tokens, the dashboard's sign-in, and the checks of Host and Origin."""
+"""Access control: the tokens, the dashboard's sign-in, and the checks of Host and Origin."""
 
 import hmac
 import re
@@ -42,9 +42,11 @@ SIGNED_IN = Grant("the dashboard's sign-in", ("read", "metrics"))
 
 
 class Access:
-    """It asks the node for its tokens at each request, so a reload takes effect at once.
+    """Authenticates requests, and checks their rights.
 
-    A sign-in link gives a cookie that can read and do nothing else. It soon expires, because
+    It asks the node for its tokens at each request, so a reload takes effect at once.
+
+    A sign-in link gives a cookie that can read and do nothing else. The link soon expires, because
     it stays in a terminal's scrollback and in a browser's history.
     """
 
@@ -53,7 +55,10 @@ class Access:
         self._links: dict[str, float] = {}
 
     def grant(self, request: Request) -> Grant:
-        """Raises Unauthorized. It is worked out once, though a batch asks for each of its jobs."""
+        """Returns what the request may do, or raises Unauthorized.
+
+        The result is cached in the request's scope, since a batch asks once for each of its jobs.
+        """
         grant: Grant | None = request.scope.get(_GRANT)
         if grant is None:
             grant = request.scope[_GRANT] = self._identify(request)
@@ -91,12 +96,15 @@ class Access:
         return grant
 
     def check_all_workers(self, request: Request, right: Right) -> None:
-        """For what is about the whole node."""
+        """Raises unless the request has that right for all workers, as node-wide routes need."""
         if (grant := self.check(request, right)).workers is not None:
             raise Forbidden("forbidden", f"{grant.name} is for some workers only")
 
     def check_own_page(self, request: Request) -> None:
-        """With no token, `allowed_origins` lets a page use sessions, but not act on processes."""
+        """Raises Forbidden for a request from another origin, if the node has no token.
+
+        `allowed_origins` lets a web page use sessions, but not act on processes.
+        """
         if self._node.token is None and not _is_own_origin(request.headers):
             raise Forbidden("foreign_origin", "only the node's own dashboard may ask for this")
 
@@ -113,23 +121,26 @@ class Access:
         return f"?key={key}"
 
     def sign_in(self, request: Request, response: Response) -> None:
-        """Sets the cookie if the request has a link's key. Otherwise it must be let in already."""
+        """Sets the cookie if the request has a valid link's key, or else checks its rights."""
         if self._links.get(request.query_params.get("key", ""), 0) > time.monotonic():
             response.set_cookie(*self._cookie(), httponly=True, samesite="strict")
         else:
             self.check_all_workers(request, "read")
 
     def _cookie(self) -> tuple[str, str]:
-        """Its name and its value. The name is the node's own, as cookies don't tell ports apart."""
+        """Returns the sign-in cookie's name and value.
+
+        The name depends on the token, since a browser shares cookies between all ports of a host.
+        """
         value = hmac.digest((self._node.token or "").encode(), b"dashboard", "sha256").hex()
         return f"supervisord-lite-{value[:8]}", value
 
 
 class Screen:
-    """Refuses a request before it is routed."""
+    """Middleware that refuses a request with a bad Host, Origin or path before it is routed."""
 
     def __init__(self, app: ASGIApp, node: Node | None = None) -> None:
-        """With no node, it is in an application that checks hosts and origins itself."""
+        """`node` is None inside an application, which checks hosts and origins itself."""
         settings = node and node.config.settings
         self._app = app
         self._node = node
@@ -143,7 +154,7 @@ class Screen:
     def _objection(self, scope: Scope) -> Error | None:
         is_tokenless = self._node is not None and self._node.token is None
         if (is_tokenless or self._hosts) and scope["path"] not in OPEN_PATHS:
-            # With no token, these keep out web pages that the user's browser has open.
+            # With no token, these checks keep out web pages that the user's browser has open.
             headers = Headers(scope=scope)
             name, origin = _hostname(headers.get("host", "")), headers.get("origin", "").lower()
             if not (Listen(name, 0).is_loopback or {name, "*"} & self._hosts):
@@ -161,7 +172,7 @@ class Screen:
 
 
 def _is_own_origin(headers: Headers) -> bool:
-    """A client that is no browser sends no Origin."""
+    """Whether the Origin header matches Host or is absent, as it is for a non-browser client."""
     host = headers.get("host", "").lower()
     return headers.get("origin", "").lower() in ("", f"http://{host}", f"https://{host}")
 

@@ -35,12 +35,15 @@ _ALIVE = {"status": "ok"}
 
 
 def session_app(sessions: Sessions, authorize: Authorize) -> ASGIApp:
-    """For an application to mount. It lists nothing, as `authorize` is about one session."""
+    """Returns the routes for an application to mount.
+
+    The routes that list sessions and runs are left out, since `authorize` checks one session.
+    """
     return Screen(Router(_work_routes(sessions, authorize, lambda *_: EVERYTHING)))
 
 
 def owner_app(sessions: Sessions) -> ASGIApp:
-    """For a socket that only those can reach who may do anything."""
+    """Returns routes with no authentication, for a socket that only the node's owner can reach."""
     routes = _work_routes(sessions, lambda *_: True, lambda *_: EVERYTHING)
     return Screen(Router(routes + ListRoutes(sessions, lambda *_: EVERYTHING).routes()))
 
@@ -62,7 +65,7 @@ def node_routes(node: Node, access: Access) -> list[Route]:
 
 
 def overflow_app(settings: Settings) -> ASGIApp:
-    """Answers once on each connection that is past the limits."""
+    """Returns the application for connections past the limits. It answers once, and closes."""
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         # A node that is full is alive, and a restart would only bring the same clients back.

@@ -14,14 +14,14 @@ from ..core.errors import BadRequest, Error
 from .responses import refusal, while_connected
 from .writes import write
 
-#: Gives the bytes from the first offset to before the second.
+#: Yields an artifact's bytes in the half-open range between two offsets.
 type Content = Callable[[int, int], AsyncIterator[bytes]]
 
 _ONE_RANGE = re.compile(r"bytes=([0-9]{0,30})-([0-9]{0,30})", re.IGNORECASE)
 
 
 def download(request: Request, facts: Mapping[str, Any], content: Content) -> Response:
-    """The conditions are tried in the order of RFC 9110, section 13.2.2."""
+    """Returns the response for an artifact. Preconditions follow RFC 9110, section 13.2.2."""
     asked, size, tag = request.headers, facts["bytes"], f'"{facts["sha256"]}"'
     # A shared cache would go on serving a signed URL after its session was deleted.
     headers = {"ETag": tag, "Cache-Control": "private, no-cache, no-transform"}
@@ -52,7 +52,11 @@ def _tags(request: Request, header: str) -> set[str]:
 
 
 def _range(header: str, size: int) -> range | None:
-    """None for a header to ignore, as a server may one that is malformed or has several ranges."""
+    """Parses a Range header. The result is empty if the range can't be satisfied.
+
+    Returns None if the header should be ignored. A server may ignore one that is malformed or has
+    several ranges.
+    """
     match = _ONE_RANGE.fullmatch(header)
     first, last = match.groups() if match else ("", "")
     if not first:
@@ -73,7 +77,8 @@ class _Download(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start = {"status": self.status_code, "headers": self.raw_headers}
         await send({"type": "http.response.start", **start})
-        # If the artifact goes or the client is dropped, the answer falls short of its length.
+        # If the artifact is removed or the client is dropped, the response ends short of its
+        # Content-Length, which tells the client that it is incomplete.
         with suppress(ClientDisconnect, OSError, Error):
             if scope["method"] != "HEAD":
                 await while_connected(receive, self._pump(send))

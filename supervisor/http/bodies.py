@@ -1,9 +1,11 @@
 """Reads the bodies of requests, and bounds the time and the memory that they take.
 
-An upload has to keep a pace: it may fall only so many seconds behind a given rate, and can't get
-ahead. So one that has sent 15 MB at once has no more time left than one that has sent nothing.
-There are two paces. An upload that misses the slow one is dropped. One that misses the brisk one is
-dropped only when the memory that it holds is needed for another.
+An upload has to keep a *pace*: it may fall only a set number of seconds behind a given rate. It
+earns no credit for being ahead, so an upload that has sent 15 MB at once has no more time left than
+one that has sent nothing.
+
+There are two paces. An upload that misses the slow pace is dropped. An upload that misses the fast
+pace is dropped only when another upload needs the memory that it holds.
 """
 
 import asyncio
@@ -20,7 +22,7 @@ from .codings import Decoder, decoder_for
 from .receiver import has_all_arrived
 
 LONGEST_STALL = 30.0  # seconds
-_BODIES_AT_ONCE = 16  # of the largest size
+_BODIES_AT_ONCE = 16  # the memory budget, as a number of bodies of the largest size
 _OWN_SHARE = 2**14  # bytes of each body that don't count, so that small ones always get through
 
 
@@ -29,7 +31,7 @@ class _Pace(NamedTuple):
     slack: float  # seconds
 
     def put_off(self, due: float, size: int, now: float) -> float:
-        """When more is due, now that `size` bytes have come. It may be in the past."""
+        """Returns the deadline for more data, now that `size` bytes came. It may have passed."""
         return min(max(due, now - self.slack) + size / self.rate, now + self.slack)
 
 
@@ -43,13 +45,13 @@ class Bodies:
     def __init__(self, limits: Limits) -> None:
         self.limit = limits.message
         self.codec = limits.codec
-        self.arriving: set[Body] = set()  # those that hold some of the budget
-        self.decoding = asyncio.Lock()  # what is being decoded is not counted yet
+        self.arriving: set[Body] = set()  # unfinished uploads that hold some of the budget
+        self.decoding = asyncio.Lock()  # one body at a time, as its decoded size is not counted yet
         self._budget = max(limits.message, 2**24) * _BODIES_AT_ONCE
         self._held = 0
 
     def of(self, request: Request) -> Body:
-        """Use it in a `with`, which releases its memory."""
+        """Returns the request's body. Use it in a `with` block, which releases its memory."""
         return Body(request, self)
 
     def check(self, size: int) -> None:
@@ -87,12 +89,12 @@ class Body:
             self.release()
 
     def keep(self) -> Self:
-        """For a response that needs it after the `with`, and will call `release` itself."""
+        """Keeps the body counted after the `with` block. The caller must then call `release`."""
         self._is_kept = True
         return self
 
     async def message(self) -> bytes:
-        """As one line of JSON that is within the limits."""
+        """Reads the body as a message: one line of JSON that is within the limits."""
         try:
             return self._bodies.codec.message_from(await self.content())
         except Violation as error:
@@ -104,7 +106,8 @@ class Body:
         decoder = decoder_for(headers.getlist("content-encoding"))
         data: bytes | bytearray = await self._receive()
         if not data and "upgrade" in headers and (declared or "transfer-encoding" in headers):
-            # An application's own uvicorn does that, and no body at all would pass for null.
+            # An application's own uvicorn drops the body of a request with an Upgrade header, and
+            # an empty body would be taken for the message null.
             problem = "the Upgrade header made the server drop the body; send plain HTTP/1.1"
             raise BadRequest("bad_request", problem)
         if decoder and data:
@@ -165,4 +168,4 @@ class Body:
 
 
 def _overloaded() -> Unavailable:
-    return Unavailable("overloaded", "too many large messages are on their way in")
+    return Unavailable("overloaded", "too many large messages are being uploaded; try again")

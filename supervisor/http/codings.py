@@ -1,4 +1,4 @@
-"""Undoes a request's Content-Encoding, and stops at a given size however well it was compressed."""
+"""Decompresses a request's body, and stops at a given size however well it was compressed."""
 
 import gzip
 import zlib
@@ -10,7 +10,7 @@ lazy from compression import zstd  # a Python can be built without it
 
 from ..core.errors import BadRequest
 
-#: Takes the body and the most bytes to give.
+#: Takes the compressed body, and the largest number of bytes to return.
 type Decoder = Callable[[bytes | bytearray, int], bytes]
 
 
@@ -22,7 +22,7 @@ def _deflate(data: bytes | bytearray, most: int) -> bytes:
     stream = zlib.decompressobj()
     decoded = stream.decompress(data, most)
     if len(decoded) < most and (not stream.eof or stream.unused_data):
-        raise EOFError("it does not end where the compressed data does")
+        raise EOFError("the compressed data is incomplete, or other data follows it")
     return decoded
 
 
@@ -39,7 +39,7 @@ ACCEPTED = ", ".join(_OFFERED)
 
 
 def decoder_for(headers: list[str]) -> Decoder | None:
-    """From the request's Content-Encoding headers. None if the body is as it was written."""
+    """Returns the decoder for these Content-Encoding headers, or None if none is needed."""
     coding = ", ".join(headers).lower()
     if coding in ("", "identity"):
         return None

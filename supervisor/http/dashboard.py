@@ -1,7 +1,7 @@
 """Serves the dashboard's files.
 
-They hold nothing of the node's: all that the pages show comes from routes that check the token.
-So a browser that is not signed in gets them too, and its page says how to sign in.
+The files contain no data from the node: all that the pages show comes from routes that check the
+token. So a browser that is not signed in gets them too, and its page says how to sign in.
 """
 
 from importlib.resources import files
@@ -55,7 +55,11 @@ def _file(name: str) -> Response:
 
 
 def _files_in(folder: Traversable, prefix: str = "") -> dict[str, Traversable]:
-    """A request's path is only looked up among these, and never joined to a folder."""
+    """Returns all files under the folder, by relative path.
+
+    A request's path is only looked up among these and never joined to a folder, so it can't reach
+    any other file.
+    """
     found: dict[str, Traversable] = {}
     for entry in folder.iterdir():
         name = prefix + entry.name

@@ -25,7 +25,7 @@ from .access import SIGNED_IN, Access
 from .requests import flag, page_size, parameter, whole_number
 from .responses import answer
 
-_COUNTED = 1000  # of each worker's dead letters and parked runs; the pages write "1,000+"
+_COUNTED = 1000  # dead letters and parked runs are counted up to this; pages show "1,000+"
 _DEAD_LETTERS_SHOWN = 50
 _USUAL_OUTPUT, _MOST_OUTPUT = 2**16, 2**20  # bytes
 _USUAL_EVENTS, _MOST_EVENTS = 100, 5000
@@ -62,7 +62,7 @@ class DebugRoutes:
         return checked
 
     async def _rights(self, request: Request) -> Response:
-        """Any token may ask what it allows."""
+        """Tells the caller what its token allows. Any valid token may ask."""
         grant = self._access.grant(request)
         rights = {"allow": list(grant.rights), "workers": grant.workers}
         return answer(rights | {"by_cookie": grant is SIGNED_IN})
@@ -76,7 +76,10 @@ class DebugRoutes:
         return [await look(name, _DEAD_LETTERS_SHOWN) for name in self._node.config.workers]
 
     async def _describe_node(self, request: Request) -> Any:
-        """It does without the store, so it tells a node that is down from a store that is."""
+        """Describes the node without reading the store.
+
+        So the dashboard can tell whether the node is down, or only its store.
+        """
         config = self._node.config
         return {
             "name": config.settings.node,
@@ -152,7 +155,7 @@ def _as_text(view: dict[str, Any], *fields: str) -> dict[str, Any]:
 
 
 def _with_outputs(rows: list[status.Row], most: float) -> list[status.Row]:
-    """Only each process's last `most` exits keep their output, as a terminal would show it."""
+    """Keeps the output of only each process's last `most` exits, rendered as on a terminal."""
     for row in rows:
         for age, exit in enumerate(reversed(row.get("exits", []))):
             output = exit.pop("output")

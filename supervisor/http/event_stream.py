@@ -14,13 +14,13 @@ from .formats import Format
 from .responses import next_keep_alive, stream_headers, while_connected
 from .writes import write
 
-_WITH_THE_END = 2**16  # last bytes that go in one write with the end of the response
+_WITH_THE_END = 2**16  # final bytes up to this size are sent with the end of the response
 _SHARED_BYTES = 2**21
 _SHARED_FOR = 1.0  # seconds
 
 
 class EventStream(Response):
-    """Takes over a reader that is open and in position, and closes it."""
+    """A streaming response. It takes over an open, positioned reader, and closes it at the end."""
 
     def __init__(
         self,
@@ -48,20 +48,20 @@ class EventStream(Response):
                 else await while_connected(receive, self._pump(send))
             )
             await send({"type": "http.response.body", "body": last})
-        except ClientDisconnect, OSError:  # the latter is also a reader being dropped
+        except ClientDisconnect, OSError:  # `write` raises OSError for a dropped reader
             pass
         finally:
             self._timer.cancel()
             self._reader.close()
 
     async def _pump(self, send: Send) -> bytes:
-        """Returns the last bytes of the stream."""
+        """Writes events until the stream is over. Returns the last bytes, still unsent."""
         body = self._opening
         try:
             while True:
                 if body:
                     await write(send, body, self._reader.paced)
-                del body  # it may be large, and the wait long
+                del body  # it may be large, and the next wait may be long
                 if self._is_over():
                     return b""
                 body = await self._next()
@@ -91,7 +91,7 @@ class EventStream(Response):
 
 
 class Renderings:
-    """The newest batches as they were written out, for all readers of a stream to share."""
+    """A short-lived cache of rendered batches, so that a stream's readers render each only once."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple[object, str, int, int], bytes] = {}

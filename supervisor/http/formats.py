@@ -13,7 +13,7 @@ from ..core.errors import Error
 from ..core.records import Batch
 
 _LINE_BREAK = re.compile(rb"\r\n|\r|\n")
-# They may stand bare in JSON, but some clients split lines at them.
+# JSON allows these characters unescaped, but some clients split lines at them.
 _LOOKS_LIKE_A_BREAK = {c.encode(): b"\\u%04x" % ord(c) for c in "\x85\u2028\u2029"}
 
 
@@ -30,7 +30,7 @@ def lines_of(batch: Batch) -> bytes:
 
 
 def line_of(value: object) -> bytes:
-    """Its JSON, with no line break of any kind."""
+    """Returns the value's JSON, with no line break of any kind."""
     return _without_odd_breaks(json.encode(value))
 
 
@@ -90,7 +90,10 @@ def error_body(error: Error) -> bytes:
 def sse(
     render: Callable[[Batch], bytes], cut_short: Callable[[Error], bytes] | None = None
 ) -> Format:
-    """No blank line follows a comment: some clients would make an event of it, with no id."""
+    """Returns a server-sent events format that renders batches with `render`.
+
+    No blank line follows its comments, since some clients would then make an event with no id.
+    """
     return Format(
         "text/event-stream; charset=utf-8", render, b": keep-alive\n", cut_short or _comment
     )

@@ -1,4 +1,4 @@
-"""What RFC 9112 asks of a server about a request's head, and the parser leaves undone."""
+"""The checks of a request's head that RFC 9112 requires and the parser does not make."""
 
 from urllib.parse import urlsplit
 
@@ -8,7 +8,7 @@ LONGEST_HEAD = 2**16
 
 
 class Unservable(Exception):
-    """The request is answered without the application, and ends its connection."""
+    """A request that is refused without calling the application. Its connection is then closed."""
 
     def __init__(self, status: int, reason: str, message: str) -> None:
         super().__init__(message)
@@ -38,7 +38,7 @@ def check(version: str, target: bytes, headers: Headers) -> None:
 
 
 def in_origin_form(target: bytes, headers: Headers) -> tuple[bytes, Headers]:
-    """A target that is a whole URL may have no path, and its host replaces the Host header's."""
+    """Converts a target that is a whole URL to a path and a query, and updates Host to match."""
     if target.startswith((b"/", b"*")):
         return target, headers
     try:

@@ -1,6 +1,6 @@
 """The routes under /jobs and /runs, whose callers name no session.
 
-Each job and run still has one, and the request must be allowed to use it.
+Each job and run still has a session, and the request must be allowed to use that session.
 """
 
 import io

@@ -24,7 +24,7 @@ from .writes import write
 
 _HELD_FOR = 0.1  # seconds
 
-#: Sends the message and gives the terminal event. It calls its argument once the run is on disk.
+#: Sends the message and returns the terminal event. It calls its argument once the run is on disk.
 type Ask = Callable[[Callable[[], None]], Awaitable[Batch]]
 
 
@@ -32,13 +32,13 @@ class LastEvent(Response):
     def __init__(
         self, ask: Ask, body: Body, format: Format, run_headers: Callable[[], dict[str, str]]
     ) -> None:
-        """It takes `body` over, and releases it. `run_headers` is called once the run is known."""
+        """Takes over `body`, and releases it. `run_headers` is called once the run is known."""
         self.status_code = 200
         self._ask = ask
         self._body = body.keep()
         self._format = format
         self._run_headers = run_headers
-        self._timer: asyncio.TimerHandle | None = None  # from when the message is accepted
+        self._timer: asyncio.TimerHandle | None = None  # None until the message is accepted
         self._meanwhile: asyncio.Task[None] | None = None  # the timer's latest write
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

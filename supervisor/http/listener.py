@@ -1,13 +1,14 @@
-"""Accepts connections, and keeps descriptors back from them for the node.
+"""Accepts connections, and reserves some file descriptors for the node's own use.
 
-The kernel gives each new descriptor the lowest free number. So a connection's number tells how full
-the process is, whoever holds the others: the node, or an application that embeds it. Connections
-with a number below the ceiling are served, and the numbers above it stay free for the node.
+The kernel gives each new descriptor the lowest free number. So a connection's number tells how many
+descriptors are in use, whether by the node or by an application that embeds it. Connections with a
+number below the *ceiling* are served, and the numbers above it stay free for the node.
 
-A connection above the ceiling is kept only until it has its 503, and only a few are kept at once.
-They are counted, and have no band of numbers, because the node's own files could fill such a band.
-While there are that many, accepting pauses, and the rest wait in the kernel's backlog. Then those
-that have sent nothing are refused unheard, so that a liveness probe behind them is reached in time.
+A connection above the ceiling is kept only until it has been sent a 503, and only a few are kept at
+once. They are limited by a count and not by a range of numbers, because the node's own files could
+fill such a range. At that limit accepting pauses, and further clients wait in the kernel's backlog.
+After the pause, connections that have not sent a request are refused without waiting for one, so
+that a liveness probe behind them is reached in time.
 """
 
 import asyncio
@@ -27,7 +28,7 @@ from .protocol import Connection, Site
 
 log = logging.getLogger("supervisord_lite")
 
-# Descriptors that are kept back.
+# The numbers of descriptors that are reserved.
 _FOR_A_WORKER_PROCESS = 16
 _FOR_A_PROGRAM_PROCESS = 6
 _FOR_THE_STORE_AND_THE_REST = 64
@@ -39,13 +40,13 @@ _BACKLOG = 4096
 _ACCEPTS_A_TURN = 64
 _PAUSE = 0.005  # seconds
 _SWEEP_EVERY = 1.0  # seconds
-_SWEPT_AT_ONCE = 1000  # connections; more take turns
+_SWEPT_AT_ONCE = 1000  # connections checked in one sweep; the rest wait for the next
 _WARN_EVERY = 60.0  # seconds
 _LAST_ANSWERS = 1.0  # seconds
 
 
 def descriptor_ceiling(config: Config) -> int:
-    """The lowest descriptor number that is kept back from clients."""
+    """Returns the lowest descriptor number that is reserved for the node."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     reserve = (
         _FOR_A_WORKER_PROCESS * sum(w.processes + w.spares for w in config.workers.values())
@@ -112,7 +113,7 @@ class Listener:
                 client, _ = self._socket.accept()
             except BlockingIOError:
                 return
-            except ConnectionError:  # it left while it was in the backlog
+            except ConnectionError:  # the client left while it was in the backlog
                 continue
             except OSError as error:  # an embedding application has used the reserve up, say
                 self._warn(f"{error.strerror}; raise the limit with `ulimit -n`")
@@ -157,7 +158,10 @@ class Listener:
         self._resuming = self._loop.call_later(_PAUSE, self._resume_once_read)
 
     def _resume_once_read(self) -> None:
-        """On a busy loop the pause can be over before the newest connections have been read."""
+        """Resumes accepting once the newest connections have had time to be read.
+
+        On a busy loop, the pause alone can be over before that.
+        """
         step = self._resume_once_read if self._opening else self._resume
         self._resuming = self._loop.call_later(_PAUSE, step)
 
@@ -179,7 +183,11 @@ class Listener:
         self._sweeping = self._loop.call_later(_SWEEP_EVERY, self._sweep) if is_needed else None
 
     def _follow_configuration(self) -> None:
-        """A reload that adds processes takes their descriptors back from clients, who resume."""
+        """Recomputes the ceiling, and closes connections above it if a reload has lowered it.
+
+        A reload that adds processes needs descriptors for them. The clients can reconnect and
+        resume.
+        """
         before, self._ceiling = self._ceiling, descriptor_ceiling(self._config())
         if self._ceiling < before:
             for connection, number in list(self._served.items())[_ALWAYS_SERVED:]:

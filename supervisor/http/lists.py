@@ -46,7 +46,7 @@ class ListRoutes:
         return answer({"runs": found, "next": _next(request, "before", before)})
 
     def _workers(self, request: Request, worker: str | None) -> Collection[str] | None:
-        """The workers to list: the named one, or else those of the token. None is for all."""
+        """Returns the workers to list: the named one, or else the token's. None means all."""
         grant = self._check(request, "read")
         if worker is None:
             return grant.workers
@@ -56,7 +56,7 @@ class ListRoutes:
 
 
 def _check_known(request: Request, *names: str) -> None:
-    """A filter that is misspelt would otherwise give more than was asked for."""
+    """Refuses unknown parameters. A misspelt filter would otherwise match too much."""
     for name in request.query_params.keys() - {*names, "limit"}:
         raise BadRequest("bad_parameter", f"{name}: unknown; there are {', '.join(names)}, limit")
 

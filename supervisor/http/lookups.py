@@ -1,7 +1,7 @@
 """Starlette's request, with headers and parameters that are quick to look up.
 
-A message can have a dozen options, and most have none. Starlette would search through all the
-headers for each, and raise and catch a KeyError for each one that is missing.
+A message can have a dozen options, and most messages have none. Starlette would search through all
+the headers for each option, and raise and catch a KeyError for each one that is missing.
 """
 
 from functools import lru_cache
@@ -42,7 +42,7 @@ class _Headers(Headers):
 
 
 class _Query(QueryParams):
-    """It can't be changed, so requests can share one."""
+    """Parsed query parameters. They are immutable, so requests can share them."""
 
     def __init__(self, query: bytes) -> None:
         super().__init__(query)

@@ -34,10 +34,10 @@ type _Samples = Iterable[tuple[list[str], float]]
 
 async def scrape(node: Node, accept: str) -> Response:
     rows, dead = await status.rows(node), []
-    with suppress(Unavailable):  # the rest matters most while the store is down
+    with suppress(Unavailable):  # the other metrics matter most while the store is down
         count = node.sessions.dead_letters.recent_counts
         dead = [await count(name) for name in node.config.workers]
-    registry = CollectorRegistry()  # the default one is the host application's
+    registry = CollectorRegistry()  # the default registry belongs to the host application
     registry.register(_Snapshot(node, rows, dead))
     encode, content_type = choose_encoder(accept)
     return Response(encode(registry), headers={"Content-Type": content_type, **NO_STORE})
@@ -57,7 +57,8 @@ class _Snapshot(Collector):
 
     def _processes(self) -> Iterator[Metric]:
         services = self._node.tree.services
-        # One that is on its way in or out has its pid in its path, which would be a new series.
+        # Leave out processes that are starting or stopping. Such a process has its pid in its path,
+        # so each would create a new time series.
         seated = [row for row in self._rows if "rss_bytes" in row and not _is_passing(row)]
         up = (([row["path"]], row["state"] == "running") for row in seated)
         yield _gauge("process_up", "1 if the process is running and ready.", ["path"], up)
@@ -114,7 +115,7 @@ class _Snapshot(Collector):
 
 
 def _counts_as_open(session: status.Row) -> bool:
-    """Whether its run has left the mailbox, and is among the worker's open runs."""
+    """Whether the session's run has left the mailbox but is counted among the open runs."""
     return session["state"] == "running" or bool(session["waiting_for"] and session["mailbox_len"])
 
 

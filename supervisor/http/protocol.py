@@ -1,4 +1,4 @@
-"""One HTTP connection: uvicorn's, with the bounds that it leaves out, and never upgraded.
+"""One HTTP connection: uvicorn's protocol, with added limits and with upgrades declined.
 
 This is the only module that imports uvicorn. uvicorn has no setting for the size of a head, for a
 client that stalls or for the depth of a pipeline, so this subclasses its protocol, which is not a
@@ -56,7 +56,10 @@ class Site:
 
 
 class Connection(HttpToolsProtocol):
-    """Its owner calls `drop_if_stalled` every few seconds, which spares each request a timer."""
+    """A client's connection.
+
+    The listener calls `drop_if_stalled` every few seconds, so a request needs no timer of its own.
+    """
 
     transport: AnswerTransport  # type: ignore[assignment]
 
@@ -71,7 +74,7 @@ class Connection(HttpToolsProtocol):
         self._framing = 0  # bytes in a row that were not body: a head, chunk extensions, trailers
         self._in_body = False
         self._owes_head = True
-        self._ignoring = False  # whatever else the client sends
+        self._ignoring = False  # if True, whatever else the client sends is discarded
         self._streams_unchunked = False
         self._unsent = 0
         self._moved_at = time.monotonic()
@@ -100,14 +103,14 @@ class Connection(HttpToolsProtocol):
             self.transport.close()
 
     def refuse_if_silent(self, error: Error) -> None:
-        """Frees its descriptor now, unless a request on it awaits an answer."""
+        """Refuses and closes the connection now, unless a request on it awaits an answer."""
         if self._owes_head:
             self.refuse(error.http_status, error)
         if self.transport.is_lingering:
             self.abort()
 
     def drop_if_stalled(self, now: float) -> None:
-        """A client has a fixed time for a whole head, and may not leave an answer untaken.
+        """Aborts the connection if the client is too slow to send a head or to read an answer.
 
         Bodies and streams of events have rules of their own, in bodies.py and writes.py.
         """
@@ -136,14 +139,14 @@ class Connection(HttpToolsProtocol):
         self._on_lost(self)
         self._disconnect_requests()
         super().connection_lost(exc)
-        self.app = self.config.loaded_app  # or only the collector could free this object
+        self.app = self.config.loaded_app  # breaks a reference cycle
 
     @override
     def data_received(self, data: bytes | memoryview) -> None:
         if self._ignoring:
             self.transport.discard(len(data))
             return
-        super().data_received(b"")  # stops its keep-alive timer
+        super().data_received(b"")  # stops uvicorn's keep-alive timer
         self._owes_head = not self._unanswered
         self._framing += len(data)
         try:
@@ -164,13 +167,13 @@ class Connection(HttpToolsProtocol):
         heads.check(version := self.parser.get_http_version(), self.url, self.headers)
         self.url, self.headers[:] = heads.in_origin_form(self.url, self.headers)
         if version == "1.0":
-            self.expect_100_continue = False  # it would pass for the answer
+            self.expect_100_continue = False  # HTTP/1.0 would take a 100 for the final answer
         self.server_state.default_headers = _date_header(int(time.time()))
         super().on_headers_complete()
         self._unanswered.append(self.cycle)
         self._framing, self._in_body, self._owes_head = 0, True, False
         self._moved_at = time.monotonic()
-        self.headers = []  # or trailers would pass for headers
+        self.headers = []  # or trailers would be added to the request's headers
 
     @override
     def on_body(self, body: bytes) -> None:
@@ -194,7 +197,11 @@ class Connection(HttpToolsProtocol):
         return self._streams_unchunked or bool(self._unanswered[0].chunked_encoding)
 
     def _give_up(self, why: heads.Unservable) -> None:
-        """Whole requests that came before still get their answers, the last of which says close."""
+        """Stops parsing after an invalid request, and arranges to close the connection.
+
+        Complete requests that came before it still get their answers, and the last answer closes
+        the connection.
+        """
         self._ignoring = True
         broken = self.cycle if self._in_body else None
         if whole := [cycle for cycle in self._unanswered if cycle is not broken]:
@@ -205,9 +212,10 @@ class Connection(HttpToolsProtocol):
             self.refuse(why.status, Error(why.reason, str(why)))
 
     def _prepare_to_close(self) -> bool:
-        """Returns True if the client may still be sending. That is discarded from now on."""
+        """Returns True if the client may still be sending, and discards its data from now on."""
         may_send = self._in_body or self._ignoring or self._framing or len(self._unanswered) > 1
-        if not may_send or self._streams_unchunked:  # the latter may need its reset
+        # An unchunked stream may have to end in a reset.
+        if not may_send or self._streams_unchunked:
             return False
         self._ignoring = True
         self._disconnect_requests()
@@ -215,7 +223,10 @@ class Connection(HttpToolsProtocol):
         return True
 
     def _disconnect_requests(self) -> None:
-        """uvicorn tells only the last request of a pipeline, and it is the first that runs."""
+        """Tells every unanswered request that its client has gone.
+
+        uvicorn tells only the last request of a pipeline, but the first is the one that is running.
+        """
         for cycle in self._unanswered:
             cycle.disconnected = True
             cycle.message_event.set()
@@ -232,7 +243,7 @@ class Connection(HttpToolsProtocol):
             self._decline_upgrade()
 
     def _decline_upgrade(self) -> None:
-        """Reads the head again without the offer, or httptools would skip the request's body.
+        """Parses the head again without its Upgrade header, or httptools would skip the body.
 
         Java's client offers HTTP/2 by default.
         """
@@ -256,13 +267,15 @@ class Connection(HttpToolsProtocol):
 
     def _watch_for_loss(self) -> asyncio.Future[None]:
         if not self.transport.is_closing():
-            self.flow.resume_reading()  # a large body pauses that, and would hide a hang-up
+            self.flow.resume_reading()  # a large body pauses reading, which would hide a hang-up
         return self._loss
 
     def _unchunked(self, cycle: RequestResponseCycle, send: Send) -> Send:
-        """HTTP/1.0 has no chunks, but uvicorn would send them. A stream ends with its connection.
+        """Wraps `send` so that a stream to an HTTP/1.0 client is not chunked.
 
-        Until then any close is a reset, so that one cut off by a kill does not pass for whole.
+        HTTP/1.0 has no chunks, but uvicorn would send them. Without them, closing the connection
+        marks the end of the stream. So until the stream is complete, the socket is set to reset on
+        close. A client then can't mistake a stream that a kill cut off for a whole one.
         """
 
         async def send_unchunked(message: Message) -> None:

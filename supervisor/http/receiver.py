@@ -12,7 +12,7 @@ from starlette.types import Message, Receive
 
 
 class Receiver(NamedTuple):
-    """It is passed as a request's `receive` if the whole request came before it was started."""
+    """A request's `receive`, if the whole request arrived before the application was called."""
 
     receive: Receive
     #: Gives a future that is done once the connection is lost.

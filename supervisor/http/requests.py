@@ -1,4 +1,4 @@
-"""Reads what a request says, refusing early and by name."""
+"""Parses a request's parameters and headers. An error names the parameter that is wrong."""
 
 import re
 from collections.abc import Callable
@@ -30,14 +30,14 @@ _PARAMETERS = (
     "timeout",
     "wait",
 )
-# Too many other names are near to these, so a misspelling of one is let through.
+# Too many other names resemble these short ones, so misspellings of them are not detected.
 _SHORT_PARAMETERS = "at", "last", "sig"
 _SPELLINGS_CHECKED = 20
 _USUAL_PAGE, _LARGEST_PAGE = 100, 1000
 
 
 def read_fields[T](message: bytes, kind: type[T]) -> T:
-    """The fields of a message that the supervisor itself needs."""
+    """Decodes the fields of a message that the supervisor itself needs, or raises BadRequest."""
     try:
         return msgspec.json.decode(message, type=kind)
     except msgspec.ValidationError as error:
@@ -45,7 +45,10 @@ def read_fields[T](message: bytes, kind: type[T]) -> T:
 
 
 def check_spelling(request: Request) -> None:
-    """Other names are let through, as the application that mounts the routes may have its own."""
+    """Refuses a query parameter that looks like a misspelling of a known one.
+
+    Other unknown names are allowed, as the application that mounts the routes may have its own.
+    """
     for name in islice(request.query_params, _SPELLINGS_CHECKED):
         if name in _PARAMETERS or name in _SHORT_PARAMETERS:
             continue
@@ -95,12 +98,12 @@ def timestamp_or_age(text: str) -> float | None:
 
 
 def _with_plus(text: str) -> str:
-    """The "+" of a time zone arrives as a space if it was not escaped."""
+    """Restores the "+" of a time zone, which arrives as a space if it was not escaped."""
     return re.sub(r"(?<=:\d\d)(\.\d+)? (?=\d\d:?\d\d$)", r"\1+", text)
 
 
 def terms(request: Request, if_busy: IfBusy = "wait") -> Terms:
-    """They are checked further when a message is made with them."""
+    """Parses a message's options. They are checked further when the message is made."""
     return Terms(
         idempotency=request.headers.get("idempotency-key"),
         timeout=parameter(request, "timeout", duration),
@@ -114,12 +117,12 @@ def terms(request: Request, if_busy: IfBusy = "wait") -> Terms:
 
 
 def block(request: Request) -> float:
-    """Seconds for which the message may wait for room."""
+    """Returns the seconds for which the message may wait for room in its mailbox."""
     return parameter(request, "block", duration) or 0
 
 
 def cursor(request: Request) -> int | None:
-    """The first id to send."""
+    """Returns the id of the first event to send, from Last-Event-ID or else from `?from=`."""
     last, first = request.headers.get("last-event-id"), request.query_params.get("from")
     try:
         if last:

@@ -16,7 +16,7 @@ from .formats import Format, error_body
 from .receiver import has_all_arrived
 from .writes import SLICE, write
 
-#: Some caches keep an answer that does not forbid it, and a 404 or a signed URL's too.
+#: Some caches keep any answer that does not forbid it, even a 404 or the answer to a signed URL.
 NO_STORE = {"Cache-Control": "no-store"}
 
 _STATUS_OF_REASON = {
@@ -63,7 +63,7 @@ async def send_last(send: Send, body: bytes) -> None:
 
 
 def stream_headers(format: Format) -> dict[str, str]:
-    """They ask proxies to pass a stream on as it is made."""
+    """Returns a stream's headers, which ask proxies not to buffer or change it."""
     return {
         "Content-Type": format.content_type,
         "Cache-Control": "no-store, no-transform",
@@ -73,7 +73,10 @@ def stream_headers(format: Format) -> dict[str, str]:
 
 
 def next_keep_alive(tick: Callable[[], None]) -> asyncio.TimerHandle:
-    """It is on a whole second, so that idle streams share the event loop's wake-ups."""
+    """Schedules `tick` for the next keep-alive.
+
+    The time is rounded to a whole second, so that idle streams share the event loop's wake-ups.
+    """
     loop = asyncio.get_running_loop()
     return loop.call_at(round(loop.time()) + _KEEP_ALIVE, tick)
 
@@ -93,14 +96,15 @@ def refusal(error: errors.Error, **about_the_run: str) -> Response:
 def problem(
     status: int, reason: str, message: object, headers: Mapping[str, str] | None = None
 ) -> Response:
-    """A refusal that has no class of error to give its status."""
+    """Returns an error response with this status, for a refusal that has no Error class."""
     return _Json(error_body(errors.Error(reason, str(message))), status, headers)
 
 
 async def while_connected[T](receive: Receive, work: Awaitable[T]) -> T:
-    """Raises ClientDisconnect if the client leaves first. The body must have been read.
+    """Awaits `work`. If the client leaves first, cancels it and raises ClientDisconnect.
 
-    ASGI tells of that only through `receive`, so on another's server it takes a task to wait there.
+    The request's body must have been read. ASGI reports a disconnect only through `receive`, so on
+    an application's own server an extra task has to wait on that.
     """
     task = asyncio.current_task()
     assert task

@@ -21,7 +21,7 @@ from .responses import problem, refusal
 
 class Router:
     def __init__(self, routes: Iterable[Route]) -> None:
-        """Each path starts with a fixed segment. Of two that fit a request, the first is taken."""
+        """Each route's path must start with a fixed segment. The first matching route is used."""
         self._by_first_segment: dict[str, list[tuple[Route, bool]]] = {}
         for route in routes:
             takes_request = inspect.isroutine(route.endpoint)  # the other kind is an ASGI app
@@ -29,7 +29,8 @@ class Router:
             group.append((route, takes_request))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":  # it acknowledges a lifespan's events, and refuses a WebSocket
+        # An empty Starlette router acknowledges lifespan events, and refuses WebSockets.
+        if scope["type"] != "http":
             await routing.Router()(scope, receive, send)
             return
         response: ASGIApp

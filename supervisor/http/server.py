@@ -23,7 +23,7 @@ _NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25 if sys.platform == "lin
 @contextlib.asynccontextmanager
 async def serve_locally(node: Node) -> AsyncIterator[None]:
     """Serves the state folder's socket, which it makes anew each time it is entered."""
-    anyone = owner_app(node.sessions)  # the folder is its owner's alone
+    anyone = owner_app(node.sessions)  # only the folder's owner can reach the socket
     with node.folder.listening(node.folder.http_socket) as bound:
         async with _listener(node, bound, anyone):
             yield
@@ -31,7 +31,7 @@ async def serve_locally(node: Node) -> AsyncIterator[None]:
 
 @contextlib.asynccontextmanager
 async def serve_on_port(node: Node) -> AsyncIterator[Listening | None]:
-    """Gives None if the configuration names no port."""
+    """Serves the node's TCP port. Yields None if the configuration names no port."""
     if not (listen := node.config.listen):
         yield None
         return
@@ -57,7 +57,8 @@ def _bind(listen: Listen) -> socket.socket:
         raise StartError(f"can't listen on {listen}: {problem}; change supervisor.listen") from None
     # Connections inherit these.
     bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # Or the kernel holds megabytes for each slow reader, who seems stalled until they have gone.
+    # Without this limit the kernel buffers megabytes for each slow reader, and the reader seems
+    # stalled until that buffer has drained.
     with contextlib.suppress(OSError):
         bound.setsockopt(socket.IPPROTO_TCP, _NOTSENT_LOWAT, _UNSENT_IN_THE_KERNEL)
     return bound

@@ -33,9 +33,9 @@ from .responses import NO_STORE, answer, refusal, while_connected
 #: Says whether a request may use a worker's session. It may be async, and may raise.
 type Authorize = Callable[[Request, str, str], bool | Awaitable[bool]]
 type Endpoint = Callable[[Request, str], Awaitable[Response]]
-#: Raises unless the request has that right. It comes before the session is known.
+#: Raises unless the request has that right. It is called before the session is known.
 type Check = Callable[[Request, Right], Grant]
-type Row = tuple[str, str, Right, Endpoint]  # a method, a path, the right that it takes
+type Row = tuple[str, str, Right, Endpoint]  # a route's method, path, required right and endpoint
 
 
 class SessionRoutes:
@@ -79,7 +79,7 @@ class SessionRoutes:
         ]
 
     async def admit(self, request: Request, worker: str, session: str) -> str:
-        """The session's key, if the request may use it."""
+        """Returns the session's key, or raises if the request may not use the session."""
         await self.permit(request, worker, session)
         return self.sessions.key(worker, session)
 
@@ -91,7 +91,7 @@ class SessionRoutes:
             raise Forbidden("forbidden", "this request may not use that session")
 
     def message(self, request: Request, key: str, body: bytes, if_busy: IfBusy = "wait") -> Message:
-        """`if_busy` applies unless the request has its own."""
+        """Makes a message with the request's options. `if_busy` is the default for that option."""
         return messages.to_session(key, body, requests.terms(request, if_busy))
 
     async def send(self, request: Request, message: Message, body: Body) -> Response:
@@ -210,7 +210,10 @@ class SessionRoutes:
 
 
 def try_later(scope: Scope, error: Unavailable) -> Response:
-    """A 503, but for an EventSource: it gives up on that, and tries again after a short stream."""
+    """Returns the error's response or, instead of a 503 to an EventSource, a short stream.
+
+    An EventSource gives up for good after a 503, but reconnects after a stream ends.
+    """
     accepted = Headers(scope=scope).get("accept", "") if scope.get("method") == "GET" else ""
     if error.http_status == 503 and "text/event-stream" in accepted:
         sse = FORMATS["json"]

@@ -17,18 +17,18 @@ from weakref import WeakMethod
 
 from .bodies import LONGEST_STALL
 
-_SHORTEST = 2.0  # seconds
-_BYTES_FOR_A_SECOND = 2**14  # more, up to LONGEST_STALL in all
+_SHORTEST = 2.0  # seconds for which a half-closed connection is kept, at least
+_BYTES_FOR_A_SECOND = 2**14  # each this many discarded bytes add a second, up to LONGEST_STALL
 
 
 class AnswerTransport:
-    """Stands in for a transport. Its owner ends it once it `is_overdue`."""
+    """Wraps an asyncio transport. Its owner must abort it once `is_overdue` returns True."""
 
     def __init__(self, transport: asyncio.Transport, is_receiving: Callable[[], bool]) -> None:
-        """`is_receiving`, the owner's method, says at the close whether more data may come."""
+        """`is_receiving` is a method of the owner. At the close it says if more data may come."""
         self.is_lingering = False
         self._transport = transport
-        self._is_receiving = WeakMethod(is_receiving)  # or only the collector could free its owner
+        self._is_receiving = WeakMethod(is_receiving)  # avoids a reference cycle with the owner
         self._closed_at = 0.0
         self._discarded = 0
         self._call_soon = asyncio.get_running_loop().call_soon

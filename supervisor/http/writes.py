@@ -19,12 +19,12 @@ class _Writes:
 
     def __init__(self) -> None:
         self._moved_at: dict[asyncio.Timeout, float] = {}
-        self._writers: Counter[int] = Counter()  # of each body, by its identity
+        self._writers: Counter[int] = Counter()  # the number of writers of each body, by `id(body)`
         self._held = 0
         self._timer: asyncio.TimerHandle | None = None
 
     async def write(self, send: Send, body: bytes, paced: bool) -> None:
-        """Raises TimeoutError if the reader is dropped."""
+        """Sends the body in slices. Raises TimeoutError if the reader is dropped."""
         loop = asyncio.get_running_loop()
         async with asyncio.timeout(None) as scope:
             self._count(body, 1)

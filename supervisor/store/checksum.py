@@ -20,7 +20,7 @@ _MODE_OFFSET, _WAL_MODE = 18, b"\2\2"  # in SQLite's header
 
 
 def make_room(writer: sqlite3.Connection) -> int:
-    """Returns the checksum's offset in the file."""
+    """Creates the checksum's table with a row of zeros. Returns that row's offset in the file."""
     remove(writer)
     writer.executescript(
         f"CREATE TABLE {TABLE} (sha256 BLOB); INSERT INTO {TABLE} VALUES (zeroblob({_SIZE}))"
@@ -35,7 +35,7 @@ def remove(writer: sqlite3.Connection) -> None:
 
 
 def offset_in(connection: sqlite3.Connection) -> int | None:
-    """Where the checksum is in that file, if it has one."""
+    """Returns the checksum's offset in the database file, or None if it has no checksum."""
     query = "SELECT rootpage * page_size FROM sqlite_schema, pragma_page_size WHERE name = ?"
     page_end = connection.execute(query, [TABLE]).fetchone()
     return page_end[0] - _SIZE if page_end else None
@@ -49,7 +49,7 @@ def write(path: Path, offset: int, progress: Progress) -> None:
 def has_changed(path: Path, offset: int, progress: Progress) -> bool:
     with path.open("rb") as file:
         if os.pread(file.fileno(), len(_WAL_MODE), _MODE_OFFSET) == _WAL_MODE:
-            return False  # a node has used it as its store, so it is no longer a backup
+            return False  # a node has used the file as its store, so it is no longer a backup
         return os.pread(file.fileno(), _SIZE, offset) != _digest(file, offset, progress)
 
 

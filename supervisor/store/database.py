@@ -1,4 +1,8 @@
-"""What the two adapters share: the ambient transaction, and statements over many rows."""
+"""The base class of both adapters: transactions, savepoints and statements over many rows.
+
+The open transaction is kept in a context variable, and is called the *ambient* transaction. A
+repository's statements run inside it, so no connection has to be passed around.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -16,7 +20,11 @@ _SECRET = Statement(t"SELECT value FROM {SECRET}")
 
 
 class _Open:
-    """A transaction. Tasks inherit it with their context, and may outlive it."""
+    """An open transaction.
+
+    A task inherits this object with its context, and may outlive the transaction. So `connection`
+    is set to None when the transaction ends.
+    """
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
@@ -24,7 +32,10 @@ class _Open:
 
 
 class Database(ABC):
-    """The `_each` methods run a statement for many rows, in the way that is quick there."""
+    """Runs statements. The `_each` methods run one for many rows of parameters.
+
+    Each adapter does that in the way that is fastest on its database.
+    """
 
     def __init__(self) -> None:
         self._current: ContextVar[_Open | None] = ContextVar("transaction", default=None)
@@ -43,10 +54,10 @@ class Database(ABC):
 
     @abstractmethod
     def _outermost(self, connection: Any) -> AbstractContextManager[Any]:
-        """Begins, gives the connection, and commits or rolls back."""
+        """Begins a real transaction, yields its connection, and then commits or rolls back."""
 
     def _before_commit(self) -> None:  # noqa: B027
-        """The last chance to write in the transaction."""
+        """A hook that lets an adapter write in the transaction just before it commits."""
 
     @cached_property
     def secret(self) -> bytes:

@@ -1,4 +1,4 @@
-"""What a store needs of a file system: to know its kind, and to put a file in place durably."""
+"""File system helpers: tells whether a path is on a local disk, and replaces a file durably."""
 
 import errno
 import fcntl
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-# Those on which all who map a file into memory are known to see the same bytes.
+# File systems on which all processes that map a file into memory are known to see the same bytes.
 _LOCAL = frozenset({
     "apfs", "bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "hfs", "jfs", "overlay", "ramfs",
     "tmpfs", "ufs", "xfs", "zfs",
@@ -18,18 +18,24 @@ _LOCAL = frozenset({
 
 
 def is_local(path: Path) -> bool:
-    """False for NFS, SMB, FUSE, 9p and virtiofs, and whenever it can't tell."""
+    """Whether the path is on a known local file system.
+
+    Returns False for NFS, SMB, FUSE, 9p and virtiofs, and whenever the type can't be determined.
+    """
     try:
         mounts = psutil.disk_partitions(all=True)
     except OSError:
         return False
-    # Of two mounts in one place, the later hides the earlier.
+    # If two mounts have the same mount point, the later one hides the earlier.
     kinds = {Path(mount.mountpoint): mount.fstype for mount in mounts}
     return next((kinds[place] for place in (path, *path.parents) if place in kinds), "") in _LOCAL
 
 
 def put_in_place(draft: Path, path: Path) -> None:
-    """After a crash or a power cut, `path` is either as it was or the whole draft."""
+    """Renames `draft` to `path` atomically and durably.
+
+    After a crash or a power cut, `path` is either unchanged or the whole draft.
+    """
     sync(draft)
     draft.replace(path)
     sync(path.parent)
@@ -39,14 +45,15 @@ def put_in_place(draft: Path, path: Path) -> None:
 
 @contextmanager
 def draft_for(path: Path) -> Iterator[Path]:
-    """An empty, private file on the same disk. What is left of it afterwards is deleted.
+    """Yields an empty, private file on the same disk as `path`, for the caller to fill and rename.
 
-    It is in a locked folder with a fixed name, so the next try clears up after one that was killed.
+    The file is in a locked folder, which is deleted afterwards. The folder has a fixed name, so the
+    next command cleans up after a command that was killed.
     """
     folder = path.with_name(f".{path.name}.partial")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid not in (os.geteuid(), 0) and is_local(folder):
-        raise PermissionError(errno.EACCES, f"{folder} is another user's")
+        raise PermissionError(errno.EACCES, f"{folder} belongs to another user")
     with (folder / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

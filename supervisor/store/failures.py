@@ -1,4 +1,4 @@
-"""How a failure of the store is told to operators and to callers."""
+"""Reports a failure of the store: in the log for operators, and as an error for callers."""
 
 import logging
 from functools import lru_cache
@@ -12,7 +12,7 @@ RESTORE = "restore it from a backup"
 
 
 def damaged(what: str, remedy: str = RESTORE) -> StoreDamaged:
-    """Logs it too, since the read that finds damage may have no caller to tell."""
+    """Makes a StoreDamaged error and logs it, since a background read has no caller to tell."""
     message = f"the store is damaged: {what}; {remedy}"
     log_once(message)
     return StoreDamaged(message)
@@ -24,7 +24,7 @@ def log_once(message: str) -> None:
 
 
 def for_callers(error: StoreError, outcome: str = "") -> Unavailable:
-    """`outcome` says what became of the request."""
+    """Converts a store's error to a public one. `outcome` says what happened to the request."""
     message = f"{error}; {outcome}" if outcome else str(error)
     if isinstance(error, StoreDamaged):
         return StoreFault("store_damaged", message)

@@ -1,7 +1,9 @@
-"""The note in a state folder that says which PostgreSQL store its sessions are in.
+"""The note in a state folder that says which PostgreSQL store the node's sessions are in.
 
-Its first two lines are the store's identity and where that was. `store copy` adds a third, with
-what a node needs to start on the copy. That can hold a password, so only the owner may read it.
+The note keeps a node from starting on a different or an empty store by mistake. Its first line is
+the store's identity, and its second says where the store was. `store copy` adds a third line with
+the settings that a node needs to start on the copy. Those can include a password, so only the
+file's owner may read it.
 """
 
 from pathlib import Path
@@ -14,7 +16,7 @@ lazy from .disks import put_in_place
 
 
 def identity_of(secret: bytes) -> str:
-    """The same for a copy of a store, and for no other."""
+    """Returns a store's identity. A copy of the store has the same one, and no other store does."""
     return derived(b"identity", secret)
 
 
@@ -23,14 +25,14 @@ def derived(purpose: bytes, secret: bytes) -> str:
 
 
 class Move(msgspec.Struct, frozen=True):
-    url: str | None  # None if the configuration has it
+    url: str | None  # None if the URL is in the configuration
     schema: str
-    unconfirmed: str | None = None  # the copy's receipt, until it is known to have been committed
+    unconfirmed: str | None = None  # the copy's receipt, until the copy is known to be committed
 
 
 class Note:
     def __init__(self, folder: Path) -> None:
-        """Raises StartError if it can't be read."""
+        """Reads the note, if there is one. Raises StartError if it can't be read."""
         self.path = folder / "postgres-store"
         try:
             text = self.path.read_text("utf-8-sig", "replace")
@@ -48,7 +50,7 @@ class Note:
             ) from None
 
     def check(self, identity: str | None) -> None:
-        """`identity` is None for SQLite."""
+        """Raises StartError if the note names another store. `identity` is None for SQLite."""
         if self.identity in ("", identity):
             return
         change = (

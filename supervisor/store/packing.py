@@ -1,7 +1,7 @@
-"""Keeps consecutive batches of one run, name and step in one row, and gets them back unchanged.
+"""Packs consecutive batches of one run, name and step into one row, and unpacks them unchanged.
 
-The row looks like a single batch, with the times of the first. Its `pieces` say how many events
-each batch has, and how much later than those its own times are.
+The row looks like a single batch that has the times of the first. Its `pieces` column has an entry
+for each batch: the number of its events, and the offsets of its two times from the row's times.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ _PIECES = msgpack.Decoder(list[tuple[int, float, float]])
 
 
 def pack(batches: Sequence[Batch]) -> Row:
-    """If there are several, each must have an `occurred_at`."""
+    """Returns one row for the batches. If there are several, each must have an `occurred_at`."""
     first = batches[0]
     if len(batches) == 1:
         return *astuple(first), None

@@ -5,7 +5,7 @@ from collections import deque
 
 # The server refuses a forecast that is further than this from its time on arrival, in seconds.
 MOST_AHEAD, MOST_BEHIND = 0.001, 1.0
-_GOOD_FOR = 2.0  # seconds, in which the two clocks can't drift far apart
+_GOOD_FOR = 2.0  # seconds for which readings are trusted; the clocks drift little in that time
 
 
 class ServerClock:
@@ -14,14 +14,17 @@ class ServerClock:
         self._told_at = -_GOOD_FOR
 
     def note(self, asked_at: float, answer: float) -> None:
-        """`asked_at` is monotonic."""
+        """Records the server's time from a query that was sent at the monotonic time `asked_at`."""
         if asked_at - self._told_at > _GOOD_FOR:
             self._offsets.clear()
         self._offsets.append(answer - asked_at)
         self._told_at = asked_at
 
     def forecast(self) -> float | None:
-        """The earliest that a statement sent now is likely to arrive, if that is known."""
+        """Returns the earliest server time at which a statement sent now is likely to arrive.
+
+        Returns None if there are too few recent readings.
+        """
         now, offsets = time.monotonic(), self._offsets.copy()
         is_known = len(offsets) > 2 and now - self._told_at < _GOOD_FOR
         return now + min(offsets) if is_known else None

@@ -1,4 +1,4 @@
-"""One connection to PostgreSQL, which sends statements together and can be cut.
+"""One connection to PostgreSQL, which pipelines statements and can be aborted by another thread.
 
 A connection that has its server process to itself is given the node's settings once, and prepares
 its statements. One that *shares* server processes, through a pooler in transaction mode, must leave
@@ -26,16 +26,16 @@ from .sql import POSTGRES_NOW
 
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _SELECT_NOW = f"SELECT {POSTGRES_NOW}, pg_backend_pid()"
-_SLOWEST_LINK = 2**20  # bytes a second that a large statement is given time for
+_SLOWEST_LINK = 2**20  # bytes a second; a large statement's timeout allows for this rate
 _LOOK_AGAIN = 2  # milliseconds
 
 
 class Connection:
     def __init__(self, raw: psycopg.Connection[Any], timeout: float, clock: ServerClock) -> None:
         self.raw = raw
-        self.pid = 0  # of its backend
+        self.pid = 0  # the pid of the connection's server process
         self.began: float | None = None  # the server's time at the transaction's first round trip
-        self.now: float | None = None  # for the transaction: that time, or a forecast of it
+        self.now: float | None = None  # the transaction's time: `began`, or a forecast of it
         self.clock = clock
         self.overdue_at: float | None = None
         self.is_shared = False
@@ -47,18 +47,22 @@ class Connection:
         self._unsent_bytes = 0
         self._is_unreplicated = False
         raw.add_notice_handler(self._on_notice)
-        # A descriptor of its own, because libpq closes its one whenever it likes.
+        # A descriptor of its own, because libpq may close its descriptor at any time.
         self._socket = socket.socket(fileno=os.dup(raw.fileno()))
 
     @property
     def hung_up(self) -> bool:
-        """An idle connection is readable only if the server has closed it."""
+        """Whether the server has closed this idle connection. Only that makes it readable."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(0))
 
     def wait_for_server(self, can_do_without: Callable[[], bool]) -> None:
-        """A pooler with no server process free lets a client in, and queues its first statement."""
+        """Waits until a pooler has given this connection a server process.
+
+        A pooler with none free accepts the client and queues its first statement, so this sends an
+        empty one. Raises OperationalError at the timeout, or once `can_do_without` returns True.
+        """
         link, give_up_at = self.raw.pgconn, time.monotonic() + self._timeout
         link.send_query(b"")
         while True:
@@ -97,12 +101,15 @@ class Connection:
             raise
 
     def send(self, sql: str, parameters: Sequence[Any] = (), size: int = 0) -> None:
-        """It travels with the next `fetch`, which also raises its errors."""
+        """Queues a statement. The next `fetch` sends it, and raises its error if it fails."""
         self._unsent.append((sql, parameters))
         self._unsent_bytes += size
 
     def fetch(self, sql: str, parameters: Sequence[Any] = (), size: int = 0) -> list[Any]:
-        """`size` is that of the parameters, if they may be large."""
+        """Sends the queued statements and then this one, and returns this one's rows.
+
+        `size` is the parameters' size in bytes, if they may be large.
+        """
         unsent, self._unsent = self._unsent, []
         queries = [*(() if sql.startswith("ROLLBACK") else unsent), (sql, parameters)]
         self.expect_answer(size + self._unsent_bytes)
@@ -121,11 +128,18 @@ class Connection:
         return self._pipeline.rows(results[-1])
 
     def expect_answer(self, size: int = 0) -> None:
-        """It is cut if nothing moves in time, with more time for `size` bytes to be sent."""
+        """Sets the deadline at which the pool aborts this connection if it is still waiting.
+
+        The deadline allows extra time for sending `size` bytes.
+        """
         self.overdue_at = time.monotonic() + self._timeout + size / _SLOWEST_LINK
 
     def listen(self, channel: str) -> None:
-        """LISTEN takes no parameter, and monitoring roles can read a statement's text."""
+        """Listens on the channel, without putting its secret name in a statement's text.
+
+        Monitoring roles can read that text, and LISTEN takes no parameter. So the name is passed
+        through a setting.
+        """
         self.is_listening = True
         self.send("SELECT set_config('supervisord_lite.channel', $1, false)", [channel])
         self.fetch("""DO $$ BEGIN
@@ -133,7 +147,7 @@ class Connection:
         END $$""")
 
     def notifications(self, seconds: float) -> Iterator[str]:
-        """Their payloads, until none has come for that long."""
+        """Yields the payloads of notifications, until nothing has arrived for `seconds`."""
         while True:
             while notification := self.raw.pgconn.notifies():
                 yield notification.extra.decode()
@@ -141,7 +155,7 @@ class Connection:
                 return
 
     def sever(self) -> None:
-        """Wakes the thread that is waiting on it, with an error."""
+        """Shuts the socket down, so that a thread that is waiting on it gets an error."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -150,7 +164,7 @@ class Connection:
         self._socket.close()
 
     def _on_notice(self, notice: Diagnostic) -> None:
-        """A commit whose wait for a standby is cancelled succeeds, with only a warning.
+        """Detects a commit whose wait for a standby was cancelled. It succeeds with a warning.
 
         The warning has no code of its own, and its text is in the server's language.
         """

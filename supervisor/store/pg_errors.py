@@ -1,4 +1,4 @@
-"""Sorts PostgreSQL's errors into the port's kinds, and adds what to do about some."""
+"""Converts PostgreSQL's errors to the port's error classes, and adds advice to some."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,19 +12,19 @@ from .port import StoreConflict, StoreError, StoreFull, StoreRefused
 _DAMAGE = (
     "XX001",  # data_corrupted
     "XX002",  # index_corrupted
-    "3F000",  # the schema has gone
-    "42P01",  # a table has
-    "42703",  # a column has
-    "58P01",  # a table's file has
+    "3F000",  # the schema is missing
+    "42P01",  # a table is missing
+    "42703",  # a column is missing
+    "58P01",  # a table's file is missing
 )
 _REFUSAL = (
     "22",  # a value is not accepted
-    "23",  # a constraint
-    "42",  # a privilege, or row security
+    "23",  # a constraint is violated
+    "42",  # a privilege is missing, or row security applies
     "53400",  # temp_file_limit, which only a superuser can lift
-    "54",  # a limit of the server's
+    "54",  # one of the server's limits is exceeded
     "57014",  # cancelled, perhaps by something that cancels every long statement
-    "P0",  # a trigger
+    "P0",  # a trigger raised an error
     "XX",  # an internal error
 )
 _CONNECTION = "08", "57P"
@@ -55,7 +55,10 @@ def failures(*, starting: bool = False) -> Iterator[None]:
 
 
 def is_refusal(error: Exception) -> bool:
-    """If so, nothing was committed, and nothing is wrong with the connection that it came on."""
+    """Whether the server rejected the statement, so that nothing was committed.
+
+    After a refusal the connection is still usable.
+    """
     if not isinstance(error, psycopg.Error):
         return isinstance(error, StoreRefused)
     state = error.sqlstate or ""
@@ -63,6 +66,10 @@ def is_refusal(error: Exception) -> bool:
 
 
 def _was_rolled_back(error: psycopg.Error) -> bool:
-    """The server or a pooler can end a connection with any code, even once it has committed."""
+    """Whether the error proves that the transaction did not commit.
+
+    An error that ends the connection proves nothing. The server or a pooler can send one with any
+    code, even after the commit.
+    """
     is_fatal = (error.diag.severity_nonlocalized or error.diag.severity) in ("FATAL", "PANIC")
     return not (is_fatal or error.sqlstate is None or error.sqlstate.startswith(_CONNECTION))

@@ -13,7 +13,7 @@ from ..core.errors import BadRequest
 
 
 class Loan:
-    """Make it on the connection's event loop, and use it from another thread."""
+    """A borrowed connection. Create it on that connection's loop, and use it on another thread."""
 
     now = None
 

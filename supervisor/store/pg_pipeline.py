@@ -35,11 +35,15 @@ class Pipeline:
         self._numbers = count()
 
     def run(self, queries: Sequence[Query]) -> list[PGresult]:
-        """Raises the error of the first that fails. The server skips those after it."""
+        """Sends the queries in one round trip, and returns their results.
+
+        If a query fails, the server skips the rest, and this raises that query's error.
+        """
         link = self._link
         encoded = [(sql, list(map(_encoded, parameters))) for sql, parameters in queries]
-        names: dict[str, bytes] = {}  # that are being prepared
-        preparing: list[str | None] = []  # for each result that is to come
+        names: dict[str, bytes] = {}  # the statements that this call prepares, by their SQL
+        # For each expected result: the SQL if it is of a PREPARE, or else None.
+        preparing: list[str | None] = []
         results: list[PGresult] = []
         try:
             link.enter_pipeline_mode()
@@ -79,7 +83,7 @@ class Pipeline:
             self._loader.set_pgresult(None)  # it may be large
 
     def wait(self, milliseconds: int | None = None, events: int = select.POLLIN) -> bool:
-        """Takes in what the server has sent. Returns False if nothing happened in time."""
+        """Waits for the socket and reads what the server has sent. Returns False on a timeout."""
         poll = select.poll()
         poll.register(self._link.socket, events)
         if is_ready := bool(poll.poll(milliseconds)):

@@ -1,4 +1,9 @@
-"""A node's own connections to PostgreSQL, which never hang."""
+"""The pool of a node's own connections to PostgreSQL.
+
+No call waits for ever. Each statement has a deadline, and a watchdog thread shuts down the socket
+of any connection that is overdue. The server process of a broken connection may still hold locks,
+so the pool remembers it and terminates it through the next connection that is used.
+"""
 
 import contextlib
 import logging
@@ -24,16 +29,21 @@ from .port import StoreError
 
 log = logging.getLogger("supervisord_lite")
 
-# Only such a backend may be ended. One that awaits a standby would commit without it.
+# Only a backend that is waiting for its client may be terminated. If it is waiting for a standby,
+# terminating it would complete the commit without the standby.
 AWAITS_CLIENT = "wait_event_type = 'Client'"
-_LOOK_AGAIN = 0.002  # seconds between looks for a free connection
-_POOLER_LENDS_IN = 0.05  # seconds, if it has a server process free
+_LOOK_AGAIN = 0.002  # seconds between checks for a free connection
+_POOLER_LENDS_IN = 0.05  # seconds within which a pooler assigns a server process, if one is free
 _PING = 2  # seconds between a listener's checks of its connection
-_WHILE_DEAF = 0.5  # seconds between looks at the store by a node that is not listening
+_WHILE_DEAF = 0.5  # seconds between polls of the store by a node that can't listen
 
 
 def check_url(url: str) -> None:
-    """libpq's errors quote a bad URL, and it reads a password with @ or / in part as the host."""
+    """Raises StartError if the URL is malformed, without showing any of it.
+
+    libpq's own errors would quote the URL. And if a password contains @ or /, libpq reads a part of
+    it as the host, which its errors also show.
+    """
     credentials = url.partition("://")[2].rpartition("@")[0]
     with contextlib.suppress(psycopg.Error, UnicodeError):
         conninfo_to_dict(url)
@@ -43,7 +53,7 @@ def check_url(url: str) -> None:
 
 
 class Connections:
-    """As many as there are threads in the store at once. One that goes silent is cut."""
+    """A pool with a connection for each thread that is using the store at the same time."""
 
     def __init__(self, url: str, timeout: float, fsync: bool) -> None:
         self.pooler_keeps_sessions = False  # until `examine_pooler` has shown that it does
@@ -55,8 +65,9 @@ class Connections:
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
         self._open: set[Connection] = set()  # idle, busy, or on their way from one to the other
-        # Backends that may not know that their connection broke. One that is shared is ours only
-        # while it is in the transaction that began by that time.
+        # The pids of backends that may not have noticed that their connection broke, each with a
+        # time. A backend that is shared through a pooler is ours only while it is in a transaction
+        # that began by that time.
         self._lost: dict[int, float] = {}
         self._silent = False  # the last try to connect timed out
         self._probing = threading.Lock()
@@ -75,7 +86,8 @@ class Connections:
                 self._end_lost(connection)
             yield connection
         except (psycopg.Error, StoreError) as error:
-            # After a failover it may be talking to a standby, or to nobody. So may the others.
+            # Discard this connection and the idle ones unless the server only refused the
+            # statement. After a failover they may lead to a standby, or to nothing.
             sound = is_refusal(error)
             if connection.raw.broken:
                 began = connection.began if connection.is_shared else sys.float_info.max
@@ -100,7 +112,8 @@ class Connections:
         with self.taken() as connection:
             if not connection.is_shared:
                 return connection.fetch(sql, parameters, size)
-            with connection.transaction():  # for the settings
+            # A shared connection's settings last for one transaction.
+            with connection.transaction():
                 return connection.fetch(sql, parameters, size)
 
     def examine_pooler(self) -> None:
@@ -129,7 +142,10 @@ class Connections:
         return None
 
     def _connect_or_wait(self) -> Connection:
-        """The server, the role or a pooler may allow no more. One of ours will soon be free."""
+        """Opens a connection or, if that is refused, waits for one of the pool's to be free.
+
+        The server, the role or a pooler may be at its limit on connections.
+        """
         try:
             return self._connect()
         except psycopg.errors.ConnectionTimeout:
@@ -146,7 +162,8 @@ class Connections:
         return any(not (one.raw.closed or one.is_listening) for one in self._open.copy())
 
     def _connect(self) -> Connection:
-        # While the server is silent one caller tries it, or each queued call would wait its turn.
+        # While the server is not answering, only one caller tries to connect and the others fail at
+        # once. Otherwise each queued call would wait for a timeout of its own.
         probing = self._silent
         if probing and not self._probing.acquire(blocking=False):
             raise StoreError("PostgreSQL: the server is not answering")
@@ -164,7 +181,7 @@ class Connections:
         self._open.add(connection)
         self._busy.add(connection)
         try:
-            if self.pooler_keeps_sessions:  # none may come free until one of ours is closed
+            if self.pooler_keeps_sessions:  # the pooler may have none free until one of ours closes
                 due = time.monotonic() + _POOLER_LENDS_IN
                 connection.wait_for_server(lambda: bool(self._idle) and time.monotonic() > due)
             self._configure(connection)
@@ -200,7 +217,10 @@ class Connections:
         connection.configure(settings, is_shared=is_shared)
 
     def _end_lost(self, connection: Connection) -> None:
-        """They would hold their locks until TCP gave up, which takes hours."""
+        """Terminates the backends of broken connections.
+
+        Otherwise they would hold their locks until TCP gave up, which takes hours.
+        """
         lost = self._lost.copy()
         alive = connection.fetch(
             f"""SELECT pid, CASE WHEN {AWAITS_CLIENT} THEN pg_terminate_backend(pid) END
@@ -225,7 +245,7 @@ class Connections:
 
 
 def relay(connections: Connections, channel: str, hear: Callable[[str], None]) -> None:
-    """Passes each notification's payload on, and "" whenever some may have been missed."""
+    """Calls `hear` with each notification's payload, and with "" if some may have been missed."""
     can_listen = True
     while not connections.closed.is_set():
         with contextlib.suppress(psycopg.Error, StoreError):
@@ -237,7 +257,7 @@ def relay(connections: Connections, channel: str, hear: Callable[[str], None]) -
 
 
 def _listen(connections: Connections, channel: str, hear: Callable[[str], None]) -> None:
-    """Raises once the connection fails. Returns if this store can never be listened to."""
+    """Listens until the connection fails, and then raises. Returns if LISTEN is not possible."""
     with connections.taken() as connection:
         if connection.is_shared:
             log.warning(

@@ -3,9 +3,10 @@
 A pooler in transaction mode lends a server process for one transaction at a time. Settings,
 prepared statements and LISTEN would stay with that process, and reach the pool's other clients.
 
-PostgreSQL tells a client its process id as it connects. A pooler has to make that number up, which
-gives it away. To learn the pooler's mode, two clients take turns asking which process serves them.
-In session mode each always has the same one, and never the other's.
+PostgreSQL tells a client its process id as it connects. A pooler has to invent that number, so a
+mismatch with `pg_backend_pid()` reveals a pooler. To learn the pooler's mode, two clients take
+turns asking which process serves them. In session mode each always has the same one, and never the
+other's.
 """
 
 from collections.abc import Callable
@@ -19,12 +20,16 @@ from ..core.errors import StartError
 type Fetch = Callable[[str], list[Any]]
 
 _PID = "SELECT pg_catalog.pg_backend_pid()"
-# Uneven, so that a pool that hands its processes out in turn can't keep step with it.
+# The order is irregular, so that a round-robin pool can't happen to match it.
 _TURNS = (0, 1, 1, 0, 0, 0, 1, 0) * 4
 
 
 def pooler_keeps_sessions(dial: Callable[[], AbstractContextManager[tuple[Fetch, int]]]) -> bool:
-    """False if there is no pooler. `dial` gives a connection, and the process id it was told."""
+    """Returns True if the URL leads to a pooler in session mode, and False if there is no pooler.
+
+    It also returns False for transaction mode. `dial` opens a connection, and yields its `fetch`
+    and the process id that was reported when it connected.
+    """
     with dial() as (first, told):
         if first(_PID) == [(told,)]:
             return False

@@ -16,9 +16,12 @@ def for_one_row(statement: Statement, schema: str, values: Sequence[Any]) -> Que
 
 
 def for_each_row(statement: Statement, schema: str, rows: Values, *, is_select: bool) -> Query:
-    """Even one row goes as arrays, since only a join is sure to be planned as index lookups."""
+    """Renders a statement for many rows of parameters, as one query.
+
+    Even a single row is sent as arrays, since only a join is sure to be planned as index lookups.
+    """
     sql = _for_each_row(statement, schema, is_select)
-    if len(rows) == 1 and sql.startswith("INSERT"):  # which looks nothing up
+    if len(rows) == 1 and sql.startswith("INSERT"):  # an INSERT needs no index lookup
         return for_one_row(statement, schema, *rows)
     return sql, list(map(list, zip(*rows, strict=True)))
 
@@ -44,7 +47,7 @@ def _for_one_row(statement: Statement, schema: str) -> str:
 
 @cache
 def _for_each_row(statement: Statement, schema: str, is_select: bool) -> str:
-    """The arrays are joined in as the table `given`."""
+    """Renders SQL that joins the parameters' arrays in as a table named `given`."""
     names = ", ".join(parameter.name for parameter in statement.parameters)
     arrays = ", ".join(
         f"${number}::{SQL_TYPES[parameter.type]}[]"
@@ -63,5 +66,5 @@ def _for_each_row(statement: Statement, schema: str, is_select: bool) -> str:
 
 
 def _qualified(table: Table, schema: str) -> str:
-    """An application's connection has a search path of its own."""
+    """Qualifies a table's name, since an application's connection has its own search path."""
     return f'"{schema}".{table.name}'

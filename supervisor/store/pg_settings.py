@@ -11,7 +11,7 @@ def settings_for(version: int, name: str, timeout: float, durability: str) -> di
     return {
         "application_name": name,  # tells other nodes whose connection it is
         "synchronous_commit": durability,
-        "client_min_messages": "warning",  # a commit that no standby has is only warned of
+        "client_min_messages": "warning",  # an unreplicated commit is reported only by a warning
         "exit_on_error": "off",
         # Frees the locks of a node that froze, though not after a pipeline: see `_end_lost`.
         "idle_in_transaction_session_timeout": milliseconds,
@@ -39,7 +39,10 @@ def settings_for(version: int, name: str, timeout: float, durability: str) -> di
 
 
 def durability_for(inherited: str, *, fsync: bool) -> str:
-    """It is always set, so that a reload of the server's configuration can't weaken it."""
+    """Returns the value for `synchronous_commit`.
+
+    The node always sets it, so that a reload of the server's configuration can't weaken it.
+    """
     if not fsync:
         return "off"
-    return inherited if inherited == "remote_apply" else "on"  # only that one promises more
+    return inherited if inherited == "remote_apply" else "on"  # the only level above "on"

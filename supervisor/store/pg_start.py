@@ -19,8 +19,8 @@ _MIGRATION_TIMEOUT = 60
 
 class Prepared(NamedTuple):
     identity: str  # the same for a copy of this store, and for no other
-    description: str  # of where it is, with no password
-    channel: str  # for hints
+    description: str  # where the store is, with no password
+    channel: str  # the NOTIFY channel for hints
     pooler_keeps_sessions: bool
 
 
@@ -35,10 +35,11 @@ def prepare(
                 migrate(connection, schema)
                 secret = read_secret(connection, schema)
                 check_identity(identity := identity_of(secret))
-                # Any role may listen on any channel that it can name, and hints name sessions.
+                # Hints contain session names, and any role may listen on any channel whose name it
+                # knows. So the name is derived from the store's secret.
                 channel = derived(b"hints", secret)
                 if not connection.is_shared:
-                    connection.listen(channel)  # a role that can't is told now
+                    connection.listen(channel)  # fail now if the role may not listen
                     connection.fetch("UNLISTEN *")
                 place = describe(connection, schema)
                 return Prepared(identity, place, channel, connections.pooler_keeps_sessions)
@@ -46,7 +47,7 @@ def prepare(
 
 @contextmanager
 def patient_connections(url: str) -> Iterator[Connections]:
-    """For work on the whole schema."""
+    """Yields a pool with a long timeout, for migrations and transfers."""
     with closing(Connections(url, _MIGRATION_TIMEOUT, fsync=True)) as connections:
         connections.examine_pooler()
         yield connections
@@ -72,7 +73,7 @@ def check_server(connection: Connection, *, fsync: bool) -> None:
 
 
 def migrate(connection: Connection, schema: str) -> None:
-    """One node at a time, and all or nothing."""
+    """Creates or upgrades the schema in the caller's transaction, one node at a time."""
     fetch, quoted = connection.fetch, f'"{schema}"'
     fetch("SELECT pg_advisory_xact_lock(hashtext($1))", [schema])
     # Even with IF NOT EXISTS, creating needs a privilege that a prepared role may lack.
@@ -87,7 +88,7 @@ def migrate(connection: Connection, schema: str) -> None:
 
 
 def read_format(connection: Connection, schema: str) -> int | None:
-    """None if there is no store."""
+    """Returns the store's format number, or None if there is no store."""
     found = "SELECT 1 FROM pg_tables WHERE schemaname = $1 AND tablename = 'versions'"
     if not connection.fetch(found, [schema]):
         return None

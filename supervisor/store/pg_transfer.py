@@ -1,7 +1,7 @@
 """Reads and writes whole PostgreSQL stores, with COPY and a row at a time.
 
-Each is one transaction. So what is read is the store at one moment, and a load that fails or is
-killed leaves nothing behind, not even the schema.
+Each read or load is one transaction. So a read sees a consistent snapshot, and a load that fails or
+is killed leaves nothing behind, not even the schema.
 """
 
 from collections.abc import Generator, Iterator
@@ -57,7 +57,7 @@ class _Schema:
 
 class PostgresSource(_Schema):
     def count_rows(self) -> int:
-        """The server's estimate."""
+        """Returns the server's estimate of the number of rows."""
         [(count,)] = self._connection.fetch(
             """SELECT coalesce(sum(n_live_tup), 0) FROM pg_stat_user_tables
             WHERE schemaname = $1 AND relname = ANY($2::text[])""",
@@ -77,11 +77,14 @@ class PostgresSource(_Schema):
 
 
 class PostgresTarget(_Schema):
-    """No node can start on it while this lasts."""
+    """A store that is being loaded. No node can start on it until the transaction ends."""
 
     @property
     def receipt(self) -> str:
-        """Tells one load from any other, even of the same source: it names the transaction."""
+        """An id that differs for each load, even of the same source.
+
+        It is the store's identity and the id of the transaction that loaded it.
+        """
         [(loaded_by,)] = self._connection.fetch(f"SELECT xmin::text FROM {self.names(SECRET)}")
         return f"{self.identity}-{loaded_by}"
 
@@ -90,7 +93,10 @@ class PostgresTarget(_Schema):
         return any(fetch(f"SELECT 1 FROM {self.names(table)} LIMIT 1") for table in WITH_DATA)
 
     def running_nodes(self) -> list[str]:
-        """One that is frozen has lost its lease, but still has its connections."""
+        """Returns the names of the nodes that hold a lease or are still connected.
+
+        A frozen node has lost its lease, but still has its connections.
+        """
         self._connection.fetch(f"LOCK {self.names(NODES)} IN SHARE MODE")
         found = self._connection.fetch(
             f"""SELECT DISTINCT name FROM {self.names(NODES)} WHERE expires_at > {POSTGRES_NOW}
@@ -99,7 +105,7 @@ class PostgresTarget(_Schema):
         return [name for (name,) in found]
 
     def load(self, source: Source, row_count: int, progress: Progress) -> float:
-        """Replaces all that it holds. Returns the seconds by which times were moved."""
+        """Replaces the store's rows with the source's. Returns the seconds added to their times."""
         shift = shift_between(source.skew, self.skew)
         progress.begin("Copying", row_count)
         self._connection.fetch(f"TRUNCATE {self.names(*CARRIED)}")
@@ -124,7 +130,10 @@ class PostgresTarget(_Schema):
                 copy.write_row(row)
 
     def _restart_identity_columns(self) -> None:
-        """New rows must be numbered after the old. A rollback would not undo a `setval`."""
+        """Restarts each identity column above its highest copied value.
+
+        It uses ALTER TABLE because a rollback would not undo a `setval`.
+        """
         fetch, carried = self._connection.fetch, {table.name: table for table in CARRIED}
         for table, column in fetch(
             """SELECT table_name::text, column_name::text FROM information_schema.columns
@@ -139,7 +148,7 @@ class PostgresTarget(_Schema):
 
 @contextmanager
 def open_source(url: str, schema: str) -> Iterator[PostgresSource]:
-    """Nodes go on working meanwhile. It changes nothing, so it can read from a standby."""
+    """Opens a snapshot of the store, while nodes go on working. It can read from a standby."""
     with _connected(url) as connection:
         source = PostgresSource(connection, schema)
         if not (found := read_format(connection, schema)):
@@ -150,8 +159,8 @@ def open_source(url: str, schema: str) -> Iterator[PostgresSource]:
                 f"{source.place} has format {found}, which this command can't read. Back it up "
                 "with pg_dump, or start a node first, which upgrades it."
             )
-        # The lock comes before the snapshot. To an older one, tables that a restore has filled
-        # again would look empty.
+        # Take the lock before the snapshot. A restore truncates and refills the tables, and they
+        # would look empty to a snapshot from before it.
         lock = f"LOCK {source.names(*CARRIED)} IN ACCESS SHARE MODE"
         with connection.transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", lock):
             yield source
@@ -159,7 +168,10 @@ def open_source(url: str, schema: str) -> Iterator[PostgresSource]:
 
 @contextmanager
 def open_target(url: str, schema: str, *, fsync: bool, commit: bool) -> Iterator[PostgresTarget]:
-    """It is made or upgraded, as by a node. All of that is undone unless `commit` is true."""
+    """Opens a store for loading, and creates or upgrades its schema as a node would.
+
+    Everything is rolled back at the end unless `commit` is true.
+    """
     with _connected(url) as connection, connection.transaction():
         check_server(connection, fsync=fsync)
         migrate(connection, schema)

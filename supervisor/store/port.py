@@ -1,9 +1,10 @@
 """What the session logic needs of a database.
 
-Calls block, and may come from any thread. Each runs inside the transaction of the current context
-if there is one, and else on its own. Most take many things at once, so that the number of
-statements follows the number of commits and not the number of sessions. Inside a transaction, a
-write that returns nothing may raise its error from a later call.
+All methods block, and may be called from any thread. A call runs inside the current context's
+transaction if there is one, and otherwise in a transaction of its own. Most methods take many
+records at once, so the number of statements grows with the number of commits and not with the
+number of sessions. Inside a transaction, a write that returns nothing may raise its error from a
+later call.
 """
 
 from collections.abc import Callable, Collection
@@ -13,36 +14,36 @@ from typing import Any, NamedTuple, Protocol
 from ..core.clocks import StoreTime
 from . import repository_ports as ports
 
-SECOND_WRITER = "+"  # after a node's id, it names that node's writer of large commits
+SECOND_WRITER = "+"  # appended to a node's id, to name that node's writer of large commits
 
 
 class StoreError(Exception):
     """The database failed. If that was during a commit, the commit may yet have happened."""
 
-    was_rolled_back = False  # the database said so, which leaves no doubt
+    was_rolled_back = False  # True if the database confirmed that nothing was committed
 
 
 class StoreFull(StoreError):
-    """The database's disk has no room, or may have none."""
+    """The database's disk is full, or gave an error that may mean that it is full."""
 
 
 class StoreConflict(StoreError):
-    """What `Sessions.assume` was told is no longer true. Nothing was committed."""
+    """A session that was given to `Sessions.assume` has changed since. Nothing was committed."""
 
 
 class StoreRefused(StoreError):
-    """The database answered that it can't do this, and would again. Nothing was committed."""
+    """The database rejected the request, and would reject it again. Nothing was committed."""
 
 
 class StoreDamaged(StoreRefused):
-    """Something that was stored is unreadable or gone. Make one with `failures.damaged`."""
+    """Stored data is unreadable or missing. Create this error with `failures.damaged`."""
 
 
 class Hint(NamedTuple):
-    """Where another node should look. Hints can be lost."""
+    """Tells other nodes what a commit changed, so that they can read it at once. It can be lost."""
 
-    keys: Collection[str] | None  # sessions that changed; None: any may have
-    workers: Collection[str]  # those with sessions to claim
+    keys: Collection[str] | None  # the sessions that changed, or None if any may have
+    workers: Collection[str]  # the workers that have sessions to claim
 
 
 class Store(Protocol):
@@ -76,38 +77,42 @@ class Store(Protocol):
     def nodes(self) -> ports.Nodes: ...
     @property
     def shared(self) -> bool:
-        """Whether other nodes may use it too."""
+        """Whether other nodes may use this store at the same time."""
 
     def transaction(self, connection: Any = None) -> AbstractContextManager[None]:
-        """Commits on success and rolls back on any exception. A nested one is a savepoint.
+        """Opens a transaction, which commits on success and rolls back on any exception.
 
-        Given what `adopt` returned, it is a savepoint in the application's own transaction.
+        A nested transaction is a savepoint. If `connection` is a value that `adopt` returned, this
+        is a savepoint in the application's own transaction.
         """
 
     def adopt(self, connection: object) -> Any:
-        """Takes an application's connection, on the event loop that it belongs to."""
+        """Wraps an application's connection for `transaction`. Call it on the connection's loop."""
 
     def now(self) -> StoreTime:
-        """It may stand still for the length of a transaction."""
+        """Returns the store's time, which may stay the same throughout a transaction."""
 
     def instant(self, timestamp: float) -> StoreTime:
-        """When a caller's absolute time comes, by `now`."""
+        """Converts a caller's Unix timestamp to a time on the store's clock."""
 
     @property
     def secret(self) -> bytes:
-        """Random, and the same for every node."""
+        """Random bytes that were made with the store, and are the same for every node."""
 
     def hint(self, sender: str, hint: Hint) -> None:
-        """Tells the other nodes that hold a lease, once the transaction commits."""
+        """Sends the hint to the other nodes that hold a lease, once the transaction commits."""
 
     def listen(self, receiver: str, callback: Callable[[Hint], None]) -> None:
-        """Has other nodes' hints passed to `callback`, on any thread, until `close`."""
+        """Calls `callback` with each hint from another node, on any thread, until `close`."""
 
     def compact(self) -> bool:
-        """Gives a little free space back to the file system. True if there is more."""
+        """Returns a little free space to the file system. Returns True if there is more to do."""
 
     def scrub(self) -> bool:
-        """After `compact`, clears removed rows from its files. False if that must be repeated."""
+        """Erases removed rows from the store's files. Call it after `compact`.
+
+        Returns False if it could not finish, and must be called again.
+        """
 
     def use_reserve(self) -> None:
         """Lets this transaction, and a few small ones after it, grow a store that is full."""

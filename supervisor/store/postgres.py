@@ -63,11 +63,12 @@ _key_and_change_columns = attrgetter("key", *(column.name for column in _CHANGE_
 
 
 class _Sessions(Sessions):
-    """Never waits for a lock, so no node or application can hold the others' commits up."""
+    """Locks sessions without waiting, so no node or application can delay the others' commits."""
 
     _LOCK = Statement(t"{SELECT} WHERE key = {KEY} {SKIP_LOCKED}", KEY)
-    # An INSERT would wait for another's INSERT of that key. A transaction can hold only so many
-    # advisory locks, so keys share them. EXISTS could be planned as a hash of the whole table.
+    # A plain INSERT would wait for another transaction's INSERT of the same key, so this first
+    # tries an advisory lock. A transaction can hold only a limited number of those, so the keys
+    # share 256. The subquery avoids EXISTS, which could be planned as a hash of the whole table.
     _CREATE = Statement(
         t"""INSERT INTO {SESSIONS} ({SESSIONS.fields}) SELECT {KEY}, {WORKER}, {_EMPTY} {FROM_ROWS}
         WHERE CASE WHEN (SELECT true FROM {SESSIONS} AS s WHERE s.key = {KEY}) THEN false
@@ -84,7 +85,8 @@ class _Sessions(Sessions):
         KEY,
         *_CHANGE_COLUMNS,
     )
-    # The server's own timeout does not cover a client that stops halfway through an exchange.
+    # _EVICT terminates the backends of nodes that have lost their lease, to free their locks. The
+    # server's own timeout does not cover a client that stops halfway through an exchange.
     _SILENT_SINCE = Parameter("since", float)
     _EVICT = Statement(
         t"""SELECT pg_terminate_backend(pid) FROM {NODES} JOIN pg_stat_activity
@@ -108,7 +110,8 @@ class _Sessions(Sessions):
         self._db.write_each(self._CREATE, [(key, worker_of(key)) for key in keys])
         rows = self._db.select_each(self._LOCK, singles(keys))
         found = {session.key: session for session in starmap(Session, rows)}
-        # Only now: whoever removed the session has committed its tombstone, and let go of its row.
+        # Read tombstones only after locking. By then a transaction that removed the session has
+        # committed its tombstone and released the row.
         found |= self._deleted(key for key, session in found.items() if not session.version)
         return list(found.values())
 
@@ -134,7 +137,8 @@ class _Nodes(Nodes):
         _NUMBER,
         _AFTER,
     )
-    # It waits for a transaction that holds the row, and shuts out one that is still on its way.
+    # This waits for a commit that holds the writer's row, and makes a commit that has not yet
+    # reached the server fail.
     _GIVE_UP = Statement(
         t"""INSERT INTO {COMMITS} VALUES ({_WRITER}, 0, {_NUMBER})
         ON CONFLICT (writer) DO UPDATE SET given_up = {_NUMBER} RETURNING number""",
@@ -147,7 +151,7 @@ class _Nodes(Nodes):
         check_format(self._db.select(self._CHECK)[0][0], "the store")
 
     def probe(self) -> None:
-        """Numbering the commit is the test write. This gives a newer format a clear error."""
+        """Checks the format, for a clear error. Numbering the commit serves as the test write."""
         self.check_format()
 
     def number_commit(self, writer: str, number: int, after: int = 0) -> None:
@@ -205,7 +209,8 @@ class PostgresStore(Database, Repositories):
     def assume_time(self) -> bool:
         """Makes `now` return a predicted time in this transaction. Returns False if it can't."""
         connection = self._ambient
-        # A pooler's server process must be known before it holds locks, to end it if it is lost.
+        # Through a pooler, the node must learn the server process's pid before that process takes
+        # locks, so that it can terminate the process if the connection breaks.
         if not isinstance(connection, Connection) or connection.is_shared or connection.now:
             return False
         if now := connection.clock.forecast():
@@ -228,7 +233,7 @@ class PostgresStore(Database, Repositories):
                 sender, *hint = msgspec.json.decode(
                     payload, type=tuple[str, list[str] | None, list[str]]
                 )
-            except msgspec.DecodeError:  # some may have been missed
+            except msgspec.DecodeError:  # an empty payload means that hints may have been missed
                 callback(Hint(None, ()))
             else:
                 if sender != receiver:
@@ -238,15 +243,15 @@ class PostgresStore(Database, Repositories):
         threading.Thread(target=relay, args=arguments, name="store-listen", daemon=True).start()
 
     def compact(self) -> bool:
-        """That is autovacuum's job."""
+        """Does nothing, since autovacuum reclaims free space."""
         return False
 
     def scrub(self) -> bool:
-        """The server's files are its own to clear."""
+        """Does nothing, since a client can't clear the server's files."""
         return True
 
     def use_reserve(self) -> None:
-        """It has none."""
+        """Does nothing, since a PostgreSQL store has no reserve of disk space."""
 
     def close(self) -> None:
         self._connections.close()
@@ -277,7 +282,7 @@ class PostgresStore(Database, Repositories):
         return found
 
     def _send(self, query: Query, size: int = 0) -> None:
-        """In a transaction of the node's own, this costs no round trip."""
+        """Runs a statement without a result. In the node's own transaction it is only queued."""
         if isinstance(ambient := self._ambient, Connection):
             ambient.send(*query, size)
         else:

@@ -1,4 +1,4 @@
-"""Calls the store off the event loop."""
+"""Runs reads of the store on threads, so that they don't block the event loop."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -14,7 +14,7 @@ PAGE = 2**18  # bytes of events that are read, or given to a reader, at a time
 
 
 class ReadPool:
-    """Await it with a function that reads. A failure of the store is raised as Unavailable."""
+    """`await pool(function, *args)` runs a read. A StoreError is raised as Unavailable."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -30,7 +30,10 @@ class ReadPool:
             raise for_callers(error) from None
 
     async def page(self, key: str, cursor: int) -> list[Batch]:
-        """Events from an id that is known to have been logged."""
+        """Reads a page of events from `cursor`, an id that is known to have been logged.
+
+        Raises Expired if retention has removed that event.
+        """
         batches = await self(self.store.log.read, {key: cursor}, PAGE)
         if not batches or batches[0].first_id > cursor:
             raise expired(cursor)
@@ -49,7 +52,10 @@ class ReadPool:
 
 
 def in_own_thread[T](function: Callable[[], T]) -> asyncio.Future[T]:
-    """The loop's default threads are the application's too, and it may be keeping them all busy."""
+    """Runs a function on a new thread.
+
+    The loop's default executor is shared with the application, which may be keeping it busy.
+    """
     executor = ThreadPoolExecutor(1, "store-call")
     try:
         return asyncio.get_running_loop().run_in_executor(executor, function)

@@ -30,86 +30,95 @@ from ..core.run_logs import RunLog
 
 class Sessions(Protocol):
     def get(self, keys: Collection[str]) -> list[Session]:
-        """One that was removed comes back empty, with the counters that it had."""
+        """Returns the sessions that are stored. A removed one is empty, but keeps its counters."""
 
     def lock(self, keys: Collection[str]) -> list[Session]:
-        """Locks them, making any that are new. Leaves out those that others have locked."""
+        """Locks and returns the sessions, creating any that are new.
+
+        Sessions that another transaction has locked are left out.
+        """
 
     def assume(self, sessions: Collection[Session]) -> bool:
-        """Locks them without reading them, in the belief that they are as given.
+        """Locks the sessions without reading them, on the assumption that they are unchanged.
 
-        If that is wrong, a later call or the commit raises StoreConflict. Returns False, having
-        done nothing, if the store would rather have them read.
+        If one has changed, a later call or the commit raises StoreConflict. Returns False, having
+        done nothing, if the caller should use `lock` instead.
         """
 
     def lock_claimable(self, worker: str, limit: int) -> list[Session]:
-        """Locks those with the highest priority and, among equals, the longest wait."""
+        """Locks and returns claimable sessions, by highest priority and then longest wait."""
 
     def save(self, sessions: Sequence[Session]) -> None: ...
 
     def remove(self, sessions: Sequence[Session]) -> None:
-        """With their states. Unless it is a job, a session's counters stay, under a hash."""
+        """Removes the sessions and their states.
+
+        Unless a session is a job, its counters are kept in a tombstone, under a hash of its key.
+        """
 
     def states(self, keys: Collection[str]) -> dict[str, bytes]: ...
 
     def save_states(self, states: Mapping[str, bytes]) -> None: ...
 
     def parked(self, before: StoreTime, limit: int) -> list[Session]:
-        """Those whose parked run is to be woken by then, soonest first."""
+        """Returns the sessions whose parked run is due to wake by `before`, soonest first."""
 
     def count_parked(self, worker: str, most: int | None = None) -> int:
-        """Without those in a backoff."""
+        """Counts the worker's parked sessions, up to `most`. Those in a backoff are not counted."""
 
     def workers_with_parked(self) -> list[str]: ...
 
     def busy(self, worker: str, limit: int) -> list[Session]:
-        """Some with runs that have not ended."""
+        """Returns up to `limit` of the worker's sessions that have open runs."""
 
     def abandoned(self, now: StoreTime, limit: int) -> list[Session]:
-        """Some whose owner's lease has run out."""
+        """Returns up to `limit` sessions that are claimed by a node whose lease has expired."""
 
     def sweepable(self, worker: str, before: StoreTime, limit: int) -> list[str]: ...
 
     def backlogs(self) -> dict[str, Backlog]:
-        """Each worker's open runs, without those that are parked with none behind them."""
+        """Totals each worker's open runs. A parked run with no message behind it is left out."""
 
     def workers(self) -> list[str]:
-        """Those with anything left for retention to remove."""
+        """Returns the workers that have anything left for retention to remove."""
 
 
 class Runs(Protocol):
     def add(self, runs: Sequence[tuple[Run, bytes]]) -> None:
-        """Each with its message."""
+        """Stores new runs, each with its message."""
 
     def get(self, ids: Collection[str]) -> list[Run]: ...
 
     def save(self, runs: Sequence[Run]) -> None: ...
 
     def with_idempotency(self, keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], Run]:
-        """The newest run for each pair of a session and an idempotency key."""
+        """Returns the newest run for each pair of a session key and an idempotency key."""
 
     def open(self, sessions: Sequence[Session], limit: int) -> list[Run]:
-        """The first runs of each that have neither ended nor are delayed, in order."""
+        """Returns up to `limit` open runs of each session, in order, except delayed ones."""
 
     def next_work(self, sessions: Sequence[Session]) -> list[Work]:
-        """The first run of each that has not ended."""
+        """Returns each session's first open run, with its message, checkpoint and crashes."""
 
     def top_priority(self, session: Session) -> tuple[int, int]:
-        """The highest among its open runs, and how many have it."""
+        """Returns the highest priority among the session's open runs, and how many runs have it."""
 
     def outcomes(self, ids: Collection[str], longest: int) -> list[Outcome]:
-        """Without deleted sessions' runs. Data of more than `longest` bytes is left in the log."""
+        """Returns the status and result of each run, except the runs of deleted sessions.
+
+        A result of more than `longest` bytes is given as None, and must be read from the log.
+        """
 
     def delayed(self, key: str, limit: int) -> list[Run]: ...
 
     def note_parked(self, sessions: Collection[Session]) -> None:
-        """Copies `is_parked` to the first open run of each, so that lists find it by an index."""
+        """Copies each session's `is_parked` to its first open run, so that lists can index it."""
 
     def take_out(self, run: str) -> bytes:
-        """Removes its row alone, to be added again, and gives its message."""
+        """Removes only the run's own row, so that it can be added again. Returns its message."""
 
     def page(self, keys: Collection[str], from_seq: int, limit: int) -> list[Run]:
-        """Up to `limit` runs of each session, in order."""
+        """Returns up to `limit` runs of each session, in order, starting at `from_seq`."""
 
     def messages(self, ids: Collection[str]) -> dict[str, bytes]: ...
 
@@ -122,48 +131,51 @@ class Runs(Protocol):
     def save_crashes(self, crashes: Mapping[str, Crashes]) -> None: ...
 
     def logs(self, ids: Collection[str]) -> dict[str, RunLog]:
-        """Of those that have logged anything."""
+        """Returns the logs by run id. Runs that have logged nothing are left out."""
 
     def save_logs(self, logs: Mapping[str, RunLog]) -> None: ...
 
     def due(self, before: StoreTime, limit: int) -> list[Run]:
-        """Open runs whose deadline comes by then, and those whose `run_timeout` does."""
+        """Returns open runs whose deadline or `run_timeout` expires by `before`."""
 
     def without_caller(self, now: StoreTime, limit: int) -> list[Run]:
-        """Some open runs whose `caller` is a node that has lost its lease."""
+        """Returns up to `limit` open runs whose `caller` is a node that has lost its lease."""
 
     def remove(self, ids: Collection[str]) -> None:
-        """With their checkpoints, crashes, logs, steps, signals and asks."""
+        """Removes the runs, with their checkpoints, crashes, logs, steps, signals and asks."""
 
 
 class Steps(Protocol):
     def save(self, steps: Sequence[Step]) -> None:
-        """A `first_id` that is stored already stays."""
+        """Inserts or updates the steps. A `first_id` that is already stored is not overwritten."""
 
     def get(self, run: str, names: Collection[str]) -> list[Step]: ...
 
     def unfinished(self, run: str) -> list[Step]: ...
 
     def ending(self, run: str, now: StoreTime) -> list[Step]:
-        """The open waits that are answered or due, and the one that will be due next."""
+        """Returns the run's open waits that are answered or due, and the next one to be due."""
 
     def note_answered(self, run: str, names: Collection[str]) -> None: ...
 
     def page(
         self, run: str, from_number: int, limit: int, size: int
     ) -> tuple[list[Step], int | None]:
-        """Up to `limit` and about `size` bytes of them in order, and the next one's number."""
+        """Returns up to `limit` steps in order, with about `size` bytes of results at most.
+
+        The second value is the number of the next step, or None if there are no more.
+        """
 
     def note_voided(self, run: str, names: Collection[str]) -> None:
-        """Clears their `first_id`."""
+        """Records that the steps' events have been voided, by clearing their `first_id`."""
 
     def interrupt(self, run: str) -> None:
-        """Marks all that are unfinished so."""
+        """Gives all of the run's unfinished steps the status "interrupted"."""
 
     def copy_done(self, run: str, heir: str) -> None: ...
 
     def remove_some(self, runs: Collection[str], limit: int) -> set[str]:
-        """Removes up to `limit` of their steps, and says which of them have some left."""
+        """Removes up to `limit` of the runs' steps. Returns the runs that still have steps."""
 
 
 class Signals(Protocol):
@@ -179,7 +191,7 @@ class Signals(Protocol):
 
 
 class Asks(Protocol):
-    """Only a transaction that has locked the asker's session changes them."""
+    """Only a transaction that has locked the asking run's session may change its asks."""
 
     def add(self, asks: Sequence[Ask]) -> None: ...
 
@@ -188,34 +200,34 @@ class Asks(Protocol):
     def get(self, runs: Collection[str]) -> list[Ask]: ...
 
     def open(self, keys: Collection[str]) -> list[Ask]:
-        """Those that these sessions' runs have made, and that have no answer yet."""
+        """Returns the unanswered asks that the runs of these sessions have made."""
 
     def still_open(self, key: str, names: Collection[str]) -> set[str]:
-        """Those of the session's waits that have any such ask."""
+        """Returns the names of those of the session's waits that still have an unanswered ask."""
 
     def size(self, asker: str, name: str) -> int:
-        """Of a wait's answers."""
+        """Returns the total size, in bytes, of the answers to one wait."""
 
     def of(self, asker: str, name: str) -> list[Ask]:
-        """A wait's, in order."""
+        """Returns the asks of one wait, in the order of their messages."""
 
     def remove(self, asker: str, name: str) -> None: ...
 
     def pass_on(self, asker: str, heir: str) -> None:
-        """Those whose runs ended as `done`."""
+        """Moves the asks that succeeded from a dead letter to the run that retries it."""
 
 
 class Notices(Protocol):
     def add(self, notices: Sequence[Notice]) -> None: ...
 
     def first(self, key: str, limit: int) -> list[Notice]:
-        """Without their answers."""
+        """Returns the session's oldest notices, without their answers."""
 
     def take(self, notices: Sequence[Notice]) -> list[Notice]:
-        """Removes them, and gives them whole."""
+        """Removes the notices, and returns them with their answers."""
 
     def keys(self, limit: int) -> list[str]:
-        """Some sessions that have any."""
+        """Returns the keys of up to `limit` sessions that have notices."""
 
 
 class Timers(Protocol):
@@ -224,25 +236,28 @@ class Timers(Protocol):
     def named(self, key: str, names: Collection[str]) -> list[Timer]: ...
 
     def due(self, key: str, before: StoreTime, limit: int) -> list[Timer]:
-        """The session's that are due by then, soonest first."""
+        """Returns the session's timers that are due by `before`, soonest first."""
 
     def upcoming(self, before: StoreTime, limit: int) -> list[Timer]:
-        """The same, of all sessions."""
+        """Returns the timers of all sessions that are due by `before`, soonest first."""
 
     def messages(self, timers: Sequence[Timer]) -> list[bytes]: ...
 
     def remove(self, timers: Sequence[Timer]) -> None: ...
 
     def empty_those_for(self, target: str) -> list[Timer]:
-        """Erases their target and their message. Gives the empty ones that belong to it."""
+        """Erases the target and message of the timers that would send to a deleted session.
+
+        Returns the erased timers that this session itself owns, for the caller to remove.
+        """
 
 
 class Ticks(Protocol):
     def add(self, tick: Tick) -> None:
-        """Unless the schedule has one."""
+        """Stores the tick, unless its schedule has one already."""
 
     def lock(self, schedule: str) -> Tick | None:
-        """None if it has none, or another transaction has locked it."""
+        """Locks and returns the schedule's tick. Returns None if it is missing or locked."""
 
     def save(self, tick: Tick) -> None: ...
 
@@ -253,22 +268,25 @@ class Ticks(Protocol):
 
 class Log(Protocol):
     def append(self, batches: Sequence[Batch]) -> None:
-        """For sessions that this transaction has saved."""
+        """Stores batches of events. This transaction must already have saved their sessions."""
 
     def extend(self, sessions: Sequence[Session], batches: Mapping[str, Sequence[Batch]]) -> None:
-        """Saves stored sessions to which nothing has happened but events, with those events."""
+        """Stores batches for existing sessions whose only change is that they have new events.
+
+        It also updates the sessions' log counters, so they need not be saved.
+        """
 
     def read(self, cursors: Mapping[str, int], size: int) -> list[Batch]:
-        """For each session, the batch that holds that id and about `size` bytes after it."""
+        """Returns each session's batch that holds its cursor, and about `size` bytes after that."""
 
     def at(self, places: Collection[tuple[str, int]]) -> list[Batch]:
-        """The batches that end with these ids, each of which is the last of a run."""
+        """Returns the batch that ends at each (session key, id). Each id must be a run's last."""
 
     def rewinds(self, key: str, first_id: int, end_id: int) -> list[Batch]:
-        """The batches of `rewind` events that end between these ids, in order."""
+        """Returns the batches of `rewind` events that end in [first_id, end_id), in order."""
 
     def oldest(self, keys: Collection[str], limit: int) -> list[Extent]:
-        """Up to `limit` of each session, in order."""
+        """Describes up to `limit` of each session's oldest batches, in order."""
 
     def trim(self, through_ids: Mapping[str, int]) -> None: ...
 
@@ -279,7 +297,7 @@ class Artifacts(Protocol):
     def read(self, run: str, artifact: str, from_number: int, limit: int) -> list[bytes]: ...
 
     def remove_some(self, runs: Collection[str], limit: int) -> set[str]:
-        """Removes up to `limit` of their parts, and says which of them have some left."""
+        """Removes up to `limit` of the runs' parts. Returns the runs that still have parts."""
 
 
 class Deliveries(Protocol):
@@ -288,51 +306,51 @@ class Deliveries(Protocol):
     def of_runs(self, runs: Collection[str]) -> list[Delivery]: ...
 
     def first(self, limits: Mapping[str, int]) -> list[Delivery]:
-        """Up to that many of each session, in the order added."""
+        """Returns each session's oldest deliveries, in order, up to the limit for that session."""
 
     def messages(self, deliveries: Sequence[Delivery]) -> list[bytes]: ...
 
     def remove(self, deliveries: Sequence[Delivery]) -> None: ...
 
     def deliverable(self, worker: str, limit: int) -> list[str]:
-        """Some sessions that have any, and whose mailbox is not known to be full."""
+        """Returns the keys of sessions that have deliveries and are not marked as full."""
 
     def backlogs(self) -> dict[str, Backlog]:
-        """How many wait for each worker."""
+        """Returns the number and total size of the deliveries for each worker."""
 
 
 class DeadLetters(Protocol):
     def note(self, refusals: Sequence[Refusal], keep: int) -> None:
-        """Adds them, and drops all but each worker's last `keep`."""
+        """Stores the refusals, and drops all but the newest `keep` refusals of each worker."""
 
     def refusals(self, worker: str, limit: int) -> list[Refusal]:
-        """Newest first."""
+        """Returns the worker's refusals, newest first."""
 
     def forget_refusals(self, key: str) -> None: ...
 
     def purge_refusals(self, worker: str) -> None: ...
 
     def runs(self, worker: str, limit: int) -> list[Run]:
-        """Those that are listed as dead letters, in the order that they failed."""
+        """Returns the worker's dead letters, in the order that they failed."""
 
     def latest(self, worker: str, before: tuple[StoreTime, str], limit: int) -> list[Run]:
-        """The same, newest first. `before` is when one ended, and its id."""
+        """Returns dead letters, newest first. `before` is a cursor: a run's end time and its id."""
 
     def has_any(self, session: Session) -> bool: ...
 
     def failed_by(self, worker: str, before: StoreTime, limit: int) -> list[Run]:
-        """Runs that failed by then and are still kept for that, retried or not."""
+        """Returns runs that failed by `before` and are still kept, even if they were retried."""
 
     def workers(self) -> list[str]:
-        """Those with any such run."""
+        """Returns the workers that have failed runs that are still kept."""
 
     def count(self, worker: str, most: int | None = None) -> tuple[int, int, int]:
-        """Failed runs up to `most`, refusals that are kept, and refusals that were dropped."""
+        """Counts dead letters (up to `most`), refusals that are kept, and dropped refusals."""
 
 
 class Lists(Protocol):
     def sessions(self, first_key: str, end_key: str, limit: int) -> list[Session]:
-        """In the order of their keys, up to and without the end. None of them is deleted."""
+        """Returns the sessions with keys in [first_key, end_key) in order, except deleted ones."""
 
     def runs(
         self,
@@ -342,13 +360,16 @@ class Lists(Protocol):
         before: tuple[StoreTime, str],
         limit: int,
     ) -> list[tuple[StoreTime, str]]:
-        """When each was submitted, and its id, newest first. Here "parked" is a status too."""
+        """Returns the submission time and id of each matching run, newest first.
+
+        `statuses` may include "parked". `before` is a cursor, in the form of a returned pair.
+        """
 
     def runs_of(self, session: Session, before: int, limit: int) -> list[Run]:
-        """Those with a lower number in the session, newest first."""
+        """Returns the session's runs whose `seq` is below `before`, newest first."""
 
     def workers(self) -> list[str]:
-        """Those with any run."""
+        """Returns the workers that have any stored run."""
 
 
 class Nodes(Protocol):
@@ -365,19 +386,23 @@ class Nodes(Protocol):
         """Makes the node's lease end `lease` seconds from now, and forgets long-gone nodes."""
 
     def all(self) -> list[Node]:
-        """Without those whose lease has run out and whose name another has taken since."""
+        """Returns the nodes, except an expired node whose name a later node has used."""
 
     def check_format(self) -> None:
         """Raises StartError if a newer node has upgraded the store since it was opened."""
 
     def probe(self) -> None:
-        """Makes sure that a numbered transaction writes, and so shows whether the store works."""
+        """Makes sure that a numbered transaction writes something, to test the store."""
 
     def number_commit(self, writer: str, number: int, after: int = 0) -> None:
-        """Numbers the transaction. It is refused if the format is newer, or `after` was lost."""
+        """Records `number` as the writer's latest commit, as a part of this transaction.
+
+        The transaction fails if the store has a newer format, or has lost the writer's earlier
+        commit `after`.
+        """
 
     def has_lost(self, writer: str, number: int) -> bool:
-        """Whether that commit, which had happened, is no longer in the store."""
+        """Whether a commit that once succeeded is now missing, as it can be after a failover."""
 
     def has_committed(self, writer: str, number: int) -> bool:
-        """Whether the writer's latest transaction did. If it did not, it never will."""
+        """Whether the writer's latest transaction, `number`, committed. If not, it never will."""

@@ -10,7 +10,10 @@ _LARGEST = 2**23
 
 
 class Reserve:
-    """A file that holds the space. Deleting rows is itself a write, and needs room in the WAL."""
+    """A file that occupies the reserved space, and is deleted when the space is needed.
+
+    Deleting rows from the store is itself a write, and needs room in the WAL.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -19,11 +22,14 @@ class Reserve:
 
     @property
     def free(self) -> int:
-        """Bytes left on its disk."""
+        """The number of free bytes on the file's disk."""
         return shutil.disk_usage(self._path.parent).free
 
     def take(self) -> bool:
-        """Only if that leaves some room, or the next write would need it back."""
+        """Tries to create the file. Returns True if the reserve is now held.
+
+        It is created only if that leaves some free space. Otherwise the next write would fail.
+        """
         with contextlib.suppress(OSError):
             if self.free >= self.size * 9 // 8:
                 with self._path.open("wb") as file:

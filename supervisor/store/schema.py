@@ -1,4 +1,4 @@
-"""The tables, with their columns and types. A test holds the migrations to this."""
+"""The tables, with their columns and types. A test checks that the migrations match."""
 
 from importlib.resources import files
 
@@ -24,7 +24,7 @@ from .sql import Dialect, Table
 
 FORMAT = 2
 
-# On PostgreSQL the name `sessions` belongs to a view that turns nodes of format 1 away.
+# On PostgreSQL the name `sessions` belongs to a view that raises an error for nodes of format 1.
 SESSIONS = Table("sessions_v2", Session)
 STATES = Table("states", key=str, data=bytes)
 TOMBSTONES = Table("tombstones", Tombstone)
@@ -42,7 +42,7 @@ BATCHES = Table("batches", Batch, pieces=bytes)
 PARTS = Table("parts", Part)
 DELIVERIES = Table("deliveries", Delivery, message=bytes)
 REFUSALS = Table("refusals", Refusal, number=int)
-TALLIES = Table("tallies", worker=str, refused=int)  # of refusals, those that were dropped too
+TALLIES = Table("tallies", worker=str, refused=int)  # counts refusals, including dropped ones
 NODES = Table("nodes", Node, format=int)
 SECRET = Table("secret", value=bytes)
 
@@ -65,7 +65,7 @@ def check_format(found: int, where: str) -> None:
 
 
 def migrations_after(dialect: Dialect, found: int, where: str) -> list[tuple[int, str]]:
-    """The scripts that bring a store of that format up to date, each with the format it makes."""
+    """Returns the scripts that upgrade a store of format `found`, each with its format's number."""
     check_format(found, where)
     folder = files(__package__) / "migrations" / dialect
     return [(n, (folder / f"{n:03}.sql").read_text()) for n in range(found + 1, FORMAT + 1)]

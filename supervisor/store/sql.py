@@ -1,6 +1,6 @@
 """Statements that are written once, and rendered for SQLite and for PostgreSQL.
 
-A statement is a template string of plain SQL. What stands in its braces is one of these:
+A statement is a template string of plain SQL. Each interpolation in it is one of these:
 
 - a `Table`, which PostgreSQL qualifies with the store's schema;
 - a `Parameter`, which has a name and a type. `TABLE["column"]` is one of that column's type;
@@ -42,7 +42,7 @@ LIMIT = Parameter("most", int)
 
 
 class Statement:
-    """Its values are given in the order of `parameters`."""
+    """A SQL template and its parameters. Callers pass values in the order of `parameters`."""
 
     def __init__(self, template: Template, *parameters: Parameter) -> None:
         self.template = template
@@ -67,13 +67,13 @@ class Statement:
 
 
 class Table:
-    """Its columns are the fields of a record, and then any others that are named."""
+    """A table whose columns are the fields of `record`, followed by the columns in `others`."""
 
     def __init__(self, table: str, record: type[Struct] | None = None, /, **others: type) -> None:
         fields = {field.name: field.type for field in structs.fields(record)} if record else {}
         self.name = table
         self.record = record
-        self.fields = ", ".join(fields)  # to select a record
+        self.fields = ", ".join(fields)  # the column list for a SELECT of one record
         self.columns = {
             name: Parameter(name, _stored_type(kind)) for name, kind in (fields | others).items()
         }
@@ -82,10 +82,10 @@ class Table:
         return self.columns[column]
 
     def insert(self, *columns: str, ending: str = "") -> Statement:
-        """Of these columns, or of all."""
+        """Returns an INSERT of these columns, or of all columns if none is given."""
         parameters = [self[name] for name in columns or self.columns]
         names, values = ", ".join(p.name for p in parameters), joined(t"{p}" for p in parameters)
-        # Given a SELECT, SQLite would first copy each page that it changes, to be able to undo it.
+        # SQLite gets VALUES, because for a SELECT it first copies each page that it changes.
         source = ByDialect(t"VALUES ({values})", t"SELECT {values} {FROM_ROWS}")
         return Statement(t"INSERT INTO {self} ({names}) {source} {ending}", *parameters)
 
@@ -118,16 +118,17 @@ def for_sqlite(statement: Statement) -> str:
 
 
 def looked_up(value: Parameter | str) -> ByDialect:
-    """The right side of a join's `=`, so that the left is looked up in its index for each row.
+    """Wraps the right side of a join's `=`, so that each row causes an index lookup on the left.
 
-    Given a plain `=`, a plan that PostgreSQL made while the table was small may read all of it.
-    Use it only for an index's first column. With it, a later column may be left out of the search.
+    With a plain `=`, a plan that PostgreSQL made while the table was small may read the whole
+    table. Use this only for the first column of an index. If a later column is wrapped, PostgreSQL
+    may leave that column out of the index search.
     """
     return ByDialect(t"{value}", t"ANY(ARRAY[{value}])")
 
 
 def among(query: Template) -> ByDialect:
-    """`IN`, so that each value of the query is looked up in an index, as with `looked_up`."""
+    """Returns `IN (query)`, written so that each value causes an index lookup. See `looked_up`."""
     return ByDialect(t"IN ({query})", t"= ANY(ARRAY({query}))")
 
 
@@ -137,12 +138,12 @@ def joined(parts: Iterable[Template], separator: str = ", ") -> Template:
 
 
 def singles(values: Iterable[object]) -> list[tuple[object]]:
-    """Rows of one parameter."""
+    """Wraps each value as a row, for a statement that has one parameter."""
     return [(value,) for value in values]
 
 
 def _stored_type(annotation: object) -> type:
     if isinstance(annotation, type):
         return annotation
-    first = get_args(annotation)[0]  # of `X | None`, or of a Literal
+    first = get_args(annotation)[0]  # the X of `X | None`, or the first value of a Literal
     return type(first) if get_origin(annotation) is Literal else _stored_type(first)

@@ -1,8 +1,8 @@
 """The store as one SQLite file, which a single node has to itself.
 
-After every commit and every read, and so before anyone is answered, it checks that its files still
-have their names. If not, `sqlite_rescue.py` writes the store back first. An idle node reads its
-timers every second, so it notices too.
+After every commit and every read, and so before any caller is answered, the store checks that its
+open files have not been deleted, moved or replaced. If they have, `sqlite_rescue.py` first writes
+the store back to its path. An idle node reads its timers every second, so it notices too.
 """
 
 import logging
@@ -35,7 +35,7 @@ log = logging.getLogger("supervisord_lite")
 
 _MOST_PAGES = 2**32 - 2
 _LONGEST_WAL = 2**24
-_LIMIT_LASTS = 0.25  # seconds
+_LIMIT_LASTS = 0.25  # seconds between recalculations of the database's size limit
 _WAIT_FOR_READERS = 20  # milliseconds that emptying the WAL waits for readers, blocking commits
 _PAGES_FOR_A_CANCEL = 16
 _SPARE_PAGES = 64  # free pages that are not worth giving back
@@ -43,17 +43,20 @@ _FREE_PAGES = Statement(t"PRAGMA freelist_count")
 
 
 class _Nodes(Nodes):
-    """Here a COMMIT happened if it returned, so numbers stay in memory, which saves a write."""
+    """Keeps commit numbers in memory, which saves a write in each commit.
+
+    That is enough on SQLite, where the reply to a COMMIT can't be lost.
+    """
 
     _PROBE = Statement(t"UPDATE {PROBES} SET count = count + 1")
 
     def __init__(self, database: Database) -> None:
         super().__init__(database)
-        self.pending: dict[str, int] = {}  # of the open transaction
+        self.pending: dict[str, int] = {}  # each writer's number in the open transaction
         self.committed: dict[str, int] = {}
 
     def check_format(self) -> None:
-        """No other node can open it."""
+        """Does nothing, since no other node can upgrade the store while this one has it open."""
 
     def probe(self) -> None:
         self._db.write(self._PROBE)
@@ -65,8 +68,8 @@ class _Nodes(Nodes):
         return False
 
     def has_committed(self, writer: str, number: int) -> bool:
-        # A commit whose fsync failed lies unseen in the WAL, and would count after a crash. Any
-        # later one overwrites it.
+        # A commit whose fsync failed is still in the WAL. It is invisible now, but recovery after a
+        # crash would apply it. Any later commit overwrites it, so make one.
         self.probe()
         return self.committed.get(writer) == number
 
@@ -76,14 +79,18 @@ class _Nodes(Nodes):
 
 
 class SqliteStore(Database, Repositories):
-    """One connection writes and checkpoints; more would risk the WAL in SQLite before 3.51.3."""
+    """The SQLite adapter.
+
+    One connection does all writes and checkpoints. Using more could corrupt the WAL in SQLite
+    before 3.51.3.
+    """
 
     shared = False
 
     def __init__(
         self, path: Path, *, fsync: bool = True, mend_folder: Callable[[], None] = lambda: None
     ) -> None:
-        """`mend_folder` remakes the file's folder, or raises StartError if another node has it."""
+        """`repair_folder` recreates the file's folder, or raises StartError if that is taken."""
         Database.__init__(self)
         Repositories.__init__(self, self)
         self.nodes = _Nodes(self)
@@ -95,7 +102,8 @@ class SqliteStore(Database, Repositories):
         self._limited_until = 0.0
         self._writing = threading.Lock()
         self._clock = Clock()
-        self._pages_from_reserve = 0  # the size up to which it may grow though the disk is full
+        # The size in pages up to which the database may grow on a full disk.
+        self._pages_from_reserve = 0
         try:
             self._reserve = Reserve(self._file.beside("reserve"))
             self._open = self._start()
@@ -119,16 +127,16 @@ class SqliteStore(Database, Repositories):
         return self.now() + (timestamp - time.time())
 
     def hint(self, sender: str, hint: Hint) -> None:
-        """There is nobody to tell."""
+        """Does nothing, since a SQLite store has no other nodes."""
 
     def listen(self, receiver: str, callback: Callable[[Hint], None]) -> None:
-        """There is nobody to hear from."""
+        """Does nothing, since a SQLite store has no other nodes."""
 
     def compact(self) -> bool:
         if self.select(_FREE_PAGES)[0][0] <= _SPARE_PAGES:
             return False
         with self._write_access():
-            # The pragma frees a page at each step, and only a script is stepped to its end.
+            # The pragma frees one page at each step, and only `executescript` runs every step.
             step = self._reserve.size // PAGE // 8
             self._writer.executescript(f"PRAGMA incremental_vacuum({step})")
             more = self._pragma("freelist_count") > _SPARE_PAGES
@@ -137,7 +145,7 @@ class SqliteStore(Database, Repositories):
             return more
 
     def scrub(self) -> bool:
-        """The journal, free pages and the WAL hold what was deleted, so all are emptied."""
+        """Empties the journal, the free pages and the WAL, which can all hold deleted data."""
         with self.transaction():
             self._journal.scrub()
         with self._write_access():
@@ -146,7 +154,7 @@ class SqliteStore(Database, Repositories):
 
     def use_reserve(self) -> None:
         reserve, pages = self._reserve, self._pragma("page_count")
-        spare = min(reserve.size // 8, reserve.free - reserve.size // 2)  # the rest is the WAL's
+        spare = min(reserve.size // 8, reserve.free - reserve.size // 2)  # the rest is for the WAL
         self._pages_from_reserve = pages + spare // PAGE
         most = max(self._pages_from_reserve, pages + _PAGES_FOR_A_CANCEL)
         self._pragma(f"max_page_count = {max(most, self._pragma('max_page_count'))}")
@@ -223,7 +231,7 @@ class SqliteStore(Database, Repositories):
                 yield
                 self._keep_in_place()
             except (sqlite3.Error, StoreError, OSError) as error:
-                self._reserve.release()  # it is taken again at once, unless the disk is full
+                self._reserve.release()  # the next write takes it again, unless the disk is full
                 if isinstance(error, StoreError):
                     raise
                 raise failure(error, self._file.path) from error
@@ -233,21 +241,22 @@ class SqliteStore(Database, Repositories):
             self._keep_in_place()
             try:
                 return self._limit_growth()
-            except FileNotFoundError:  # they may have been deleted between the two
+            except FileNotFoundError:  # the files may have been deleted since the check above
                 if self._open.is_in_place():
                     raise
 
     def _keep_in_place(self) -> None:
-        """The caller holds `_writing`."""
+        """Writes the store back if its files were deleted or moved. The caller holds `_writing`."""
         if self._open.is_closed:
             raise StoreError("SQLite: the store is closed")
         while not self._open.is_in_place():
             self._open = self._rescue.write_back(self._open)
 
     def _limit_growth(self) -> None:
-        """Lets the database grow only so far that the WAL can always be emptied into it.
+        """Limits the database's size, so that the disk always has room to checkpoint the WAL.
 
-        Without its reserve it grows only as `use_reserve` allows, which leaves the WAL its room.
+        While the reserve is not held, the database grows only as far as `use_reserve` allows. That
+        leaves the rest of the free space for the WAL.
         """
         reserve = self._reserve
         # Automatic checkpoints never get to the end of the WAL while readers overlap.
@@ -258,7 +267,7 @@ class SqliteStore(Database, Repositories):
             pages, self._pages_from_reserve = (self._size + reserve.free // 3) // PAGE, 0
         else:
             pages = max(self._pages_from_reserve, 1)
-        self._pragma(f"max_page_count = {min(pages, _MOST_PAGES)}")  # never below its size
+        self._pragma(f"max_page_count = {min(pages, _MOST_PAGES)}")  # SQLite keeps it >= the size
         self._pragma(f"wal_autocheckpoint = {reserve.size // PAGE // 2 if roomy else 0}")
         self._limited_until = time.monotonic() + _LIMIT_LASTS
 
@@ -273,7 +282,7 @@ class SqliteStore(Database, Repositories):
     def _checkpoint(self) -> bool:
         """Empties the WAL. False if a reader is in the way, or if the disk has no room for it."""
         with suppress(OSError):
-            # One that ran out of room halfway would leave none for anything else.
+            # A checkpoint that filled the disk halfway would leave no room for anything else.
             if self._pragma("page_count") * PAGE - self._size <= self._reserve.free:
                 is_busy = self._pragma("wal_checkpoint(TRUNCATE)")
                 return not is_busy
@@ -303,7 +312,7 @@ class SqliteStore(Database, Repositories):
 
     def _start(self) -> OpenFile:
         scripts = migrations_after("sqlite", self._file.read_format(), str(self._file.path))
-        self._reserve.release()  # the disk may have filled since a crash left it there
+        self._reserve.release()  # a crash may have left the file, and the disk may be full by now
         if not self._file.path.exists():
             self._file.create()
         files = self._open_files()
@@ -322,7 +331,10 @@ class SqliteStore(Database, Repositories):
 
 
 def _still_open(writer: sqlite3.Connection) -> sqlite3.Connection:
-    """Some errors roll the whole transaction back, and what followed would commit by itself."""
+    """Returns the connection, or raises StoreError if its transaction has been rolled back.
+
+    Some errors roll back the whole transaction, and later statements would then autocommit.
+    """
     if not writer.in_transaction:
         raise StoreError("SQLite: the transaction had already failed")
     return writer

@@ -1,9 +1,9 @@
 """The clock of a SQLite store, by which backoffs, timeouts and deadlines are stored.
 
-It is set from the wall clock when the store opens. From then on it follows the time since the
-machine booted, which includes a suspend and never steps. If the wall clock was stepped between two
-openings in one boot, the stored timers are moved by as much, so each keeps the time it has left.
-After a reboot only the wall clock knows how long the store was closed.
+The clock is set from the wall clock when the store opens. From then on it follows the time since
+the machine booted, which includes a suspend and never steps. If the wall clock was stepped between
+two openings in one boot, the stored timers are moved by as much, so each keeps the time it has
+left. After a reboot only the wall clock knows how long the store was closed.
 """
 
 import sqlite3
@@ -14,7 +14,7 @@ from supervisord_lite.runtime.kernel import boot_id, seconds_since_boot
 from ..core.clocks import StoreTime
 from .schema import CLOCK, RUNS, SESSIONS, SIGNALS, STEPS, TIMERS
 
-_SMALLEST_STEP = 0.01  # seconds; less is the error in reading two clocks at once
+_SMALLEST_STEP = 0.01  # seconds; a smaller difference is noise from reading two clocks
 _TIMERS = (
     (SESSIONS, "runnable_at", "waiting_for IS NOT NULL"),
     (RUNS, "deadline", "deadline IS NOT NULL AND last_id IS NULL"),
@@ -27,7 +27,10 @@ _TIMERS = (
 
 
 def stored_skew(store: sqlite3.Connection) -> float:
-    """How far that store's clock is ahead of the wall clock, which may have been stepped since."""
+    """Returns the seconds by which a store's clock is ahead of the wall clock.
+
+    The two differ if the wall clock has been stepped since the store was last opened.
+    """
     epoch = time.time() - seconds_since_boot()
     return _last_epoch(store, epoch) - epoch
 
@@ -45,7 +48,10 @@ class Clock:
         return StoreTime(self._epoch + seconds_since_boot())
 
     def take_over(self, transaction: sqlite3.Connection) -> None:
-        """Goes on from the clock that the store had when it was last open."""
+        """Shifts pending timers by any step of the wall clock since the store was last opened.
+
+        It also stores this clock's epoch, for the next opening to compare with.
+        """
         boot, step = boot_id(), self._epoch - _last_epoch(transaction, self._epoch)
         if abs(step) > _SMALLEST_STEP:
             for table, column, is_pending in _TIMERS:

@@ -1,4 +1,4 @@
-"""Sorts SQLite's errors into the port's kinds, and adds what to do about each."""
+"""Converts SQLite's errors to the port's error classes, and adds advice on what to do."""
 
 import sqlite3
 from pathlib import Path
@@ -11,7 +11,7 @@ from .port import StoreError, StoreFull, StoreRefused
 RESTORE = "move it away with its -wal and -shm files, and restore it from a backup or start anew"
 _ADVICE = {
     sqlite3.SQLITE_FULL: "free some disk space, or delete sessions",
-    sqlite3.SQLITE_BUSY: "another process has locked the store's file; end that one",
+    sqlite3.SQLITE_BUSY: "another process has locked the store's file; end that process",
     sqlite3.SQLITE_CANTOPEN: "check its permissions, free inodes and the limit on open files",
     sqlite3.SQLITE_CORRUPT: RESTORE,
     sqlite3.SQLITE_NOTADB: RESTORE,
@@ -39,14 +39,17 @@ def cannot_open(error: Exception, path: Path) -> StartError:
 
 
 def damage_in(error: Exception) -> str | None:
-    """What is wrong with the file, if the error means that something is."""
+    """Describes the damage to the file, or returns None if the error does not mean damage."""
     if _is_bad_text(error):
         return "it holds text that is not UTF-8"
     return str(error) if _code(error) in _DAMAGE else None
 
 
 def _is_bad_text(error: Exception) -> bool:
-    """That error is Python's own, and quotes the stored value."""
+    """Whether stored text is invalid UTF-8. The message of that error quotes the stored value.
+
+    Python's sqlite3 module raises it, so it has no SQLite error code.
+    """
     return str(error).startswith("Could not decode")
 
 

@@ -1,7 +1,7 @@
 """The files of a SQLite store: checks them, makes them, and opens connections to them.
 
 A new store is made under another name and then renamed. So `store.db` is never empty, even after a
-kill during the first start, and one that is empty has lost its content.
+kill during the first start, and an empty one must have lost its content.
 
 SQLite keeps the index of its WAL in a file that processes map into memory, which is safe only on a
 local file system. Anywhere else the store is opened through SQLite's `unix-excl` VFS. That locks
@@ -23,7 +23,7 @@ PAGE = 4096
 APPLICATION_ID = 0x53564C54
 _OLDEST = 3, 37  # for STRICT tables
 _SMALLEST = 512  # bytes in a database with one page
-_NEVER_WRITTEN = 2**16  # bytes, at most, of the page that SQLite keeps for its locks
+_NEVER_WRITTEN = 2**16  # the largest size of SQLite's lock-byte page, which is never written
 
 
 class StoreFile:
@@ -37,9 +37,14 @@ class StoreFile:
         return Path(f"{self.path}-{suffix}")
 
     def read_format(self) -> int:
-        """0 if there is no store. A file that is not for us stays as it is."""
+        """Returns the store's format number, or 0 if there is no store.
+
+        Raises StartError if the file is truncated or is another program's. It never changes the
+        file.
+        """
         check_library()
-        # Before SQLite looks: it takes either for a new database, and deletes the WAL.
+        # Check for a missing or empty file before SQLite opens it. SQLite would treat either as a
+        # new database, and delete the WAL.
         if not self.path.exists():
             if size_of(self.wal):
                 raise StartError(
@@ -50,14 +55,15 @@ class StoreFile:
         if (size := size_of(self.path)) < _SMALLEST:
             raise self._cut_to(size)
         with closing(self.inspect()) as reader:
-            reader.execute("BEGIN")  # a running node then keeps these pages until they are measured
+            reader.execute("BEGIN")  # keeps a running node from freeing pages before we measure
             [(version, application, pages, page, tables)] = reader.execute("""
                 SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_user_version,
                 pragma_application_id, pragma_page_count, pragma_page_size""")
             in_wal, size = size_of(self.wal), size_of(self.path)
         if tables and application != APPLICATION_ID:
             raise StartError(f"{self.path} is another program's database; move it away")
-        # With a WAL, SQLite believes the size that is written there, and fails only at checkpoints.
+        # SQLite trusts the page count in the WAL, so a truncated file would fail only at a
+        # checkpoint.
         if size + in_wal + _NEVER_WRITTEN < pages * page:
             raise self._cut_to(size)
         return int(version)
@@ -72,7 +78,7 @@ class StoreFile:
         put_in_place(self.draft, self.path)
 
     def start_draft(self) -> sqlite3.Connection:
-        """An empty database, which counts for nothing until it is renamed."""
+        """Opens a new, empty database under a temporary name, for the caller to fill and rename."""
         for leftover in (self.draft, self.beside("new-wal")):
             leftover.unlink(missing_ok=True)
         draft = connect(self.draft, "mode=rwc")
@@ -80,7 +86,10 @@ class StoreFile:
         return draft
 
     def set_aside(self, why: str, when: float) -> Path | None:
-        """Renames it, with its WAL, if it is there. After a kill, call it with the same time."""
+        """Renames the store and its WAL out of the way. Returns the new path, or None if no store.
+
+        The new name includes `when`. To finish after a kill, call this again with the same time.
+        """
         aside = self.beside(f"{why}-{datetime.fromtimestamp(when, UTC):%Y%m%dT%H%M%S.%fZ}")
         with suppress(FileNotFoundError):
             self.path.rename(aside)
@@ -94,8 +103,8 @@ class StoreFile:
     def finish_restore(self) -> Path | None:
         """Puts `restored` in place, if there is one. Returns where the old store now is.
 
-        That takes several renames. Whoever locks the folder calls this first, so a kill between
-        them can't leave the new file with the old WAL, or the old file without it.
+        That takes several renames. Every process that locks the folder calls this first, so a kill
+        between the renames can't leave the new file with the old WAL, or the old file without it.
         """
         if not self.restored.exists():
             return None
@@ -104,7 +113,7 @@ class StoreFile:
         return old
 
     def inspect(self) -> sqlite3.Connection:
-        """For a store that no node has open."""
+        """Opens a store that no node has open for reading, without creating any file beside it."""
         # Even a reader makes a WAL and its index, unless it is told that nothing will change.
         return self.reader() if self.wal.exists() else connect(self.path, "mode=ro&immutable=1")
 
@@ -112,8 +121,8 @@ class StoreFile:
         return connect(self.path, "mode=rw&vfs=unix-excl" if self.is_exclusive else "mode=rw")
 
     def reader(self) -> sqlite3.Connection:
-        # With `unix-excl`, a read-only connection would take and drop locks of its own, and with
-        # them the process's.
+        # With `unix-excl`, a read-only connection would take and drop locks of its own. Dropping
+        # those would also drop the exclusive lock of this process.
         reader = self.writer() if self.is_exclusive else connect(self.path, "mode=ro")
         reader.setconfig(sqlite3.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE)
         reader.execute("PRAGMA query_only = true")
@@ -135,14 +144,17 @@ def migrate(writer: sqlite3.Connection, scripts: list[tuple[int, str]]) -> None:
 
 
 def count_sessions(path: Path) -> int:
-    """In a store that no node has open, which stays as it is. It raises StartError."""
+    """Counts the sessions in a store that no node has open, without changing it.
+
+    Raises StartError if the store can't be read.
+    """
     file = StoreFile(path)
     try:
         if not (found := file.read_format()):
             return 0
         check_format(found, str(path))
         table = "sessions" if found == 1 else SESSIONS.name
-        # One that was only sent to has no row yet.
+        # A session that has only deliveries waiting for it has no row yet.
         unborn = "" if found == 1 else "UNION SELECT key FROM deliveries"
         keys = f"SELECT key FROM {table} WHERE next_seq > first_seq {unborn}"
         with closing(file.inspect()) as reader:

@@ -1,17 +1,17 @@
 """Stores the newest events of many slow streams in one row for each commit.
 
-In the log's own table, each stream's next token would change pages of its own: of the index, and of
-the session's row. With hundreds of streams, every commit would write hundreds of pages. So small
-batches go to the *journal*, where all of a commit's share one record.
+In the log's own table, each stream's next token would change separate pages: one in the index, and
+one for the session's row. With hundreds of streams, every commit would write hundreds of pages. So
+small batches go to the *journal*, where all the batches of a commit share one record.
 
 A session's batches in the journal are its *stretch*: consecutive, and of one run, name and step.
 All stretches are in memory too, and reads add them to what the tables hold. A stretch is *folded*
 into the tables, as one packed row, when it is full or anything else happens to its session. So the
-tables lag only for sessions that are claimed, and only in their last events and their place in the
-log.
+tables lag only for sessions that are claimed, and only in their last events and their log counters.
 
 A record says which stretches were begun, added to and folded, so reading the records in order gives
-the stretches back. Old records are deleted, once the stretches that began in them are written anew.
+the stretches back. Old records are deleted, once the stretches that began in them have been copied
+to a new record.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -43,9 +43,10 @@ _TRIM = Statement(t"DELETE FROM {JOURNAL} WHERE number < {_NUMBER}", _NUMBER)
 
 
 class Stretch(Struct, array_like=True, gc=False):
-    """It is replaced and never changed, as other threads read it.
+    """A session's batches in the journal. Other threads read it, so it is never modified.
 
-    Its successors share `shared` with it and append to that, which spares a copy for each token.
+    Adding a batch makes a new Stretch. The old and the new one share the list `shared`, and each
+    uses only its first `count` items. That avoids copying the list for each token.
     """
 
     id: int
@@ -66,7 +67,7 @@ class Stretch(Struct, array_like=True, gc=False):
 
     def followed_by(self, batch: Batch, version: int, position: int) -> Stretch:
         shared, size = self.shared, self.size + len(batch.data)
-        shared[self.count :] = (batch,)  # over any that a rolled-back transaction left
+        shared[self.count :] = (batch,)  # overwrites any that a rolled-back transaction left
         return Stretch(self.id, self.began_in, version, position, size, self.count + 1, shared)
 
 
@@ -79,20 +80,28 @@ class _Record(Struct, array_like=True):
 
 
 class Journal:
-    """Only the store's writer changes it. That calls `write`, and then `commit` or `roll_back`."""
+    """The stretches in memory, and their records in the `journal` table.
+
+    Only the store's writer changes the journal. At the end of each transaction it calls `write`,
+    and then `commit` or `roll_back`.
+    """
 
     def __init__(self, database: Database) -> None:
         self._db = database
         self._committed: dict[str, Stretch] = {}  # by session; a commit replaces the dict
         self._changed: dict[str, Stretch] | None = None  # the same, in the open transaction
         self._record = _Record()
-        self._number = 0  # of the last record
+        self._number = 0  # the number of the last record
         self._last_id = 0
         self._has_records = False
 
     @property
     def stretches(self) -> Mapping[str, Stretch]:
-        """Read this before the tables. A fold in between then gives an overlap, never a gap."""
+        """The stretches by session key, including the changes of the caller's own transaction.
+
+        Read this before reading the tables. If a stretch is folded between the two reads, its
+        batches are then seen twice and never missed.
+        """
         is_own = self._changed is not None and self._db.in_transaction
         return self._changed or {} if is_own else self._committed
 
@@ -119,7 +128,11 @@ class Journal:
     def add(
         self, sessions: Sequence[Session], batches: Mapping[str, Sequence[Batch]]
     ) -> list[Session]:
-        """Returns the sessions whose batches it did not take. Their stretches are folded."""
+        """Adds each session's new batch to the journal, if it has only one and that is small.
+
+        Returns the other sessions, whose batches the caller must store. Their stretches are folded
+        first.
+        """
         stretches, record = self._change(), self._record
         longest = min(_ALL_STRETCHES // (len(stretches) or 1), _LONGEST_STRETCH)
         beginning, rest = [], []
@@ -156,7 +169,7 @@ class Journal:
             self._db.write_each(Log.APPEND, [pack(stretch.batches) for stretch in folded])
 
     def scrub(self) -> None:
-        """Has the transaction delete every record, and so the events of deleted sessions."""
+        """Deletes all earlier records, since they may hold the events of deleted sessions."""
         if self._has_records:
             self._trim(self._number + 1)
 
@@ -181,7 +194,7 @@ class Journal:
             self._changed, self._record = None, _Record()
 
     def up_to_date(self, read: Callable[[], list[Session]]) -> list[Session]:
-        """What `read` finds in the table, with each session's latest place in its log."""
+        """Returns the sessions that `read` finds, with their counters updated from the journal."""
         stretches, sessions = self.stretches, read()
         for session in sessions if stretches else ():
             if (stretch := stretches.get(session.key)) and stretch.version > session.version:

@@ -13,7 +13,7 @@ from .database import Values
 from .sqlite_file import StoreFile
 
 _FIXED_HEADER = 20  # bytes that say it is a database, its page size, and that it has a WAL
-_COARSEST_FILE_TIMES = 2.0  # seconds in which a second change to a folder may keep its time
+_COARSEST_FILE_TIMES = 2.0  # seconds; two changes this close may get the same timestamp
 
 type Identity = tuple[int, int]
 
@@ -22,35 +22,37 @@ class OpenFile:
     def __init__(
         self, file: StoreFile, writer: sqlite3.Connection, now: Callable[[], float]
     ) -> None:
-        """The writer must have read something, which opens the WAL."""
+        """`writer` must already have read something, because that is what opens the WAL."""
         self.writer = writer
         self.is_closed = False
-        # Held while the files are replaced, or a new reader could open half of each set.
+        # Held while the files are replaced, so that a new reader can't open a mix of old and new.
         self.opening = threading.Lock()
         self._file = file
         self._now = now
-        self._readers: list[sqlite3.Connection] = []  # those that are idle
+        self._readers: list[sqlite3.Connection] = []  # the idle read connections
         writer.create_function("now", 0, now)
         paths = (file.path, file.wal) if file.is_exclusive else (file.path, file.wal, file.shm)
-        # No other file can get an inode's number while this one is open.
+        # An inode number identifies a file, since it can't be reused while the file is open.
         self._identities = {str(path): _identity(path.stat()) for path in paths}
         self._folder = str(file.path.parent)
-        self._checked_folder: tuple[int, ...] | None = None  # as it was with all names in place
-        # Closing any descriptor of a file drops the process's locks on it, so this one goes last.
+        # The folder's identity and change time when all files were last found in place.
+        self._checked_folder: tuple[int, ...] | None = None
+        # Closing any descriptor of a file drops the process's locks on it, so close this one last.
         self._descriptor = os.open(file.path, os.O_RDONLY)
         self._header = os.pread(self._descriptor, _FIXED_HEADER, 0)
 
     def is_in_place(self) -> bool:
-        """Whether the next start would find what is committed here. It is asked at every commit."""
+        """Whether the next start would find what is committed here. Every commit checks this."""
         try:
             return self._has_its_names() and not (self.is_closed or self.is_overwritten())
         except OSError:
             return False
 
     def _has_its_names(self) -> bool:
-        """The files are looked at only if their folder has changed.
+        """Whether each path still leads to the file that is open.
 
-        On Linux, reading the WAL's times makes the next write update them, which slows a commit.
+        The files themselves are checked only if their folder has changed. On Linux, reading the
+        WAL's times makes the next write update them, which slows a commit.
         """
         folder = os.stat(self._folder)  # noqa: PTH116 (quicker)
         if (version := (*_identity(folder), folder.st_ctime_ns)) == self._checked_folder:
@@ -62,7 +64,7 @@ class OpenFile:
         return True
 
     def is_overwritten(self) -> bool:
-        """True if it was emptied, or if a backup made by VACUUM INTO was copied over it."""
+        """Whether the file was emptied, or a backup made by VACUUM INTO was copied over it."""
         with suppress(OSError):
             return os.pread(self._descriptor, _FIXED_HEADER, 0) != self._header
         return False
@@ -74,9 +76,10 @@ class OpenFile:
         return False
 
     def is_replaced(self, path: Path) -> bool:
-        """Whether that name leads to another file, and one with something in it.
+        """Whether the path now leads to a different file that is not empty.
 
-        An empty file is what a look with the `sqlite3` command leaves, and nothing to keep.
+        An empty file is not worth keeping. The `sqlite3` command creates one if it is run on a path
+        that is missing.
         """
         try:
             found = path.stat()  # only once, because an `rm -r` may still be under way
@@ -85,7 +88,10 @@ class OpenFile:
         return found.st_size > 0 and _identity(found) != self._identities[str(path)]
 
     def read(self, sql: str, rows: Values) -> list[Any] | None:
-        """None if the files are not in place, since what it read could then be lost."""
+        """Runs a query on a read connection.
+
+        Returns None if the files are not in place, since the data that it read could still be lost.
+        """
         reader = None
         try:
             if not (reader := self._take_reader()):
@@ -109,7 +115,10 @@ class OpenFile:
         os.close(self._descriptor)
 
     def abandon(self) -> None:
-        """A plain close would delete the WAL by its name, which may be another file's by now."""
+        """Closes the connections without a checkpoint.
+
+        A normal close would delete the WAL by its path, which may belong to another file by now.
+        """
         self.writer.setconfig(sqlite3.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE)
         self.close()
 
@@ -122,9 +131,8 @@ class OpenFile:
             reader = self._file.reader()
             reader.create_function("now", 0, self._now)
             try:
-                reader.executescript(
-                    "PRAGMA cache_size = -512; PRAGMA user_version"
-                )  # opens the WAL
+                # Reading `user_version` opens the WAL.
+                reader.executescript("PRAGMA cache_size = -512; PRAGMA user_version")
             except sqlite3.Error:
                 reader.close()
                 raise

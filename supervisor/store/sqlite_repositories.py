@@ -1,4 +1,4 @@
-"""The repositories whose tables lag behind the journal (sqlite_journal.py), brought up to date."""
+"""Repositories that combine their tables with the newer events in `sqlite_journal.py`."""
 
 from collections.abc import Collection, Mapping, Sequence
 

@@ -1,11 +1,11 @@
 """Saves a store whose files were deleted, moved or replaced while the node had them open.
 
 A deleted file lives on for as long as it is open, so the node can still read all of the store. It
-copies that, page by page, to a new file under the old name, and goes on there. If the name is no
-longer the node's to take, the copy gets another name and the node stops.
+copies that, page by page, to a new file under the old name, and continues with that file. If
+another file or another node has taken the name, the copy gets another name and the node stops.
 
-A kill in the middle does no further harm. The copy is renamed only once it is whole. If the old
-WAL is still beside it then, replaying that writes the pages that the copy has already.
+A kill in the middle does no further harm. The copy is renamed only once it is whole. If the old WAL
+is still beside it then, replaying the WAL only rewrites pages that the copy already has.
 """
 
 import errno
@@ -26,7 +26,7 @@ from .sqlite_open import OpenFile
 
 log = logging.getLogger("supervisord_lite")
 
-_TRIES = 5  # an `rm -r` that is still under way undoes the first
+_TRIES = 5  # an `rm -r` that is still under way can undo the first tries
 _PAUSE = 0.05  # seconds
 
 
@@ -46,7 +46,9 @@ class Rescue:
         self._copy_is_in_place = False
 
     def write_back(self, old: OpenFile) -> OpenFile:
-        """Raises StartError if the node must stop, and StoreError if a later try may work.
+        """Copies the open store back to its path, and returns the reopened files.
+
+        Raises StartError if the node must stop, and StoreError if a later try may work.
 
         `old` stays open until the new files are, since closing it is what would lose the store.
         """
@@ -66,11 +68,15 @@ class Rescue:
                 return new
         raise StoreError(
             f"a file of {path} was deleted or moved, and it can't be written back yet: {problem}. "
-            "Mend that and keep the node running, because it has the only whole copy"
+            "Fix that and keep the node running, because it has the only whole copy"
         )
 
     def _obstacle(self, old: OpenFile) -> str | None:
-        """Why the store can't go back to its place, and what was done instead."""
+        """Returns None if the store can be written back to its path.
+
+        Otherwise it saves a copy under another name if it can, and returns a message that says what
+        happened.
+        """
         file = self._file
         if old.is_overwritten():
             with suppress(OSError):
@@ -103,7 +109,7 @@ class Rescue:
         file = self._file
         self._reserve.release()  # it may be gone too, and the copy may need its room
         self._copy(old, file.path)
-        self._copy_is_in_place = True  # so that a later try does not take it for another's
+        self._copy_is_in_place = True  # so that a later try does not mistake it for a foreign file
         for stale in (file.wal, file.shm):
             stale.unlink(missing_ok=True)
         new = self._reopen()
@@ -125,7 +131,7 @@ class Rescue:
         )
 
     def _move_wal_away(self, old: OpenFile) -> Path:
-        """The next start would replay it into the other file, and corrupt that."""
+        """Renames the old WAL, which the next start would replay into the other file."""
         file, moved = self._file, self._file.beside("old-wal")
         if old.has(file.wal):
             file.wal.rename(moved)

@@ -1,7 +1,7 @@
-"""Reads and writes whole SQLite stores. A backup of either kind of store is one of these.
+"""Reads and writes whole SQLite stores. A backup of any store is a SQLite store.
 
-A *draft* is a private file that counts for nothing until it is renamed. So it needs no journal and
-no locks, and can be on a file system that has none.
+A *draft* is a private file that nothing uses until it is renamed. So it needs no journal and no
+locks, and can be on a file system that has none.
 """
 
 import shutil
@@ -39,12 +39,12 @@ from .transfer import (
 
 _MAGIC = b"SQLite format 3\0"
 _CACHE = "PRAGMA cache_size = -32768"  # in KiB
-_STEPS_BETWEEN_LOOKS = 1000  # of SQLite's virtual machine
+_STEPS_BETWEEN_LOOKS = 1000  # instructions of SQLite's virtual machine
 _SYNC_EVERY = 2**23  # bytes; one large sync at the end would hold up a node's commits on that disk
 
 
 class SqliteSource:
-    """A store's file, which it only reads. Errors name that file."""
+    """Reads a store's file, and never changes it. Its errors name that file."""
 
     def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
         self.path = path
@@ -52,7 +52,7 @@ class SqliteSource:
         self._execute(_CACHE)
         self.format = self._value("PRAGMA user_version")
         if self.format < 1:
-            raise _damaged(path, "its format's number is wrong")
+            raise _damaged(path, "its format number is invalid")
         check_format(self.format, str(path))
 
     @property
@@ -75,12 +75,13 @@ class SqliteSource:
 
     @property
     def needs_upgrade(self) -> bool:
-        """Whether it has an older format, or events that are still in the journal."""
+        """Whether the store has an older format, or has events that are still in the journal."""
         return self.format < FORMAT or bool(self._execute(f"SELECT 1 FROM {JOURNAL.name} LIMIT 1"))
 
     def has_data(self) -> bool:
         names = {name for (name,) in self._execute("SELECT name FROM sqlite_schema")}
-        tables = names & {"sessions", *(table.name for table in WITH_DATA)}  # format 1's too
+        # "sessions" is format 1's name.
+        tables = names & {"sessions", *(table.name for table in WITH_DATA)}
         return any(self._execute(f"SELECT 1 FROM {name} LIMIT 1") for name in tables)
 
     def check(self, progress: Progress) -> None:
@@ -96,7 +97,10 @@ class SqliteSource:
             self._execute(f"SELECT {select_list(table, 0)} FROM {table.name} LIMIT 0")
 
     def compare_checksum(self, progress: Progress) -> None:
-        """A store that was set aside has no checksum, and passes."""
+        """Raises TransferError if the file has a checksum and does not match it.
+
+        A store that was set aside, unlike a backup, has no checksum.
+        """
         with _reading(self.path):
             offset = checksum.offset_in(self._connection)
         if offset is not None and checksum.has_changed(self.path, offset, progress):
@@ -107,13 +111,14 @@ class SqliteSource:
             )
 
     def copy_to(self, draft: Path, progress: Progress) -> None:
-        """As it is at one moment, while a node may go on writing to it.
+        """Copies a consistent snapshot of the store, while a node may go on writing to it.
 
-        Unlike a copy of its pages, this leaves out the free ones, which can hold deleted data.
+        Unlike a page-by-page copy, this leaves out the free pages, which can hold deleted data.
         """
         pages = self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count")
         size = pages * self._value("PRAGMA page_size")
-        if (free := shutil.disk_usage(draft).free) < size:  # a node may need what is left
+        # Don't fill a disk that a node may be using.
+        if (free := shutil.disk_usage(draft).free) < size:
             raise OSError(f"it needs {show_size(size)}, and its disk has {show_size(free)} free")
 
         def measure() -> None:
@@ -136,7 +141,7 @@ class SqliteSource:
 
 @contextmanager
 def open_store_file(file: StoreFile) -> Iterator[SqliteSource]:
-    """A node may have it open, or open it meanwhile."""
+    """Opens a store for reading. A node may have it open too, or may open it meanwhile."""
     with _reading(file.path):
         if not file.read_format():
             raise TransferError(f"there is no store at {file.path}")
@@ -147,7 +152,7 @@ def open_store_file(file: StoreFile) -> Iterator[SqliteSource]:
 
 @contextmanager
 def open_backup(path: Path) -> Iterator[SqliteSource]:
-    """Refuses a file that is not a store, or not a whole one."""
+    """Opens a backup for reading. Raises TransferError if it is not a store, or is truncated."""
     check_library()
     file, foreign = StoreFile(path), f"{path} is not a backup of a supervisord-lite store"
     try:
@@ -175,7 +180,7 @@ def open_backup(path: Path) -> Iterator[SqliteSource]:
 
 
 def has_data(file: StoreFile) -> bool:
-    """A file that can't be read may have some."""
+    """Whether the store holds any data. A file that can't be read is assumed to hold some."""
     try:
         with _reading(file.path):
             if not file.read_format():
@@ -196,7 +201,7 @@ def write_draft(source: Source, draft: Path, progress: Progress) -> None:
         writer.execute("BEGIN")
         for table in CARRIED:
             names, marks = ", ".join(table.columns), ", ".join("?" * len(table.columns))
-            writer.execute(f"DELETE FROM {table.name}")  # what the migrations put there
+            writer.execute(f"DELETE FROM {table.name}")  # remove rows that the migrations inserted
             with closing(source.rows(table, shift)) as rows:
                 insert = f"INSERT INTO {table.name} ({names}) VALUES ({marks})"
                 writer.executemany(insert, progress.counting(rows))
@@ -204,10 +209,13 @@ def write_draft(source: Source, draft: Path, progress: Progress) -> None:
 
 
 def detach_draft(draft: Path) -> None:
-    """Rids the copy of a store's file of that store's node and clock, as `write_draft` does."""
+    """Prepares a copy of a store's file for use elsewhere, so that it matches `write_draft`'s.
+
+    It folds the journal, shifts the times to the wall clock, and removes the source's node.
+    """
     with _open_draft(draft) as writer:
         if writer.execute("PRAGMA user_version").fetchone()[0] != FORMAT:
-            return  # its times are by the wall clock
+            return  # an older format's times are by the wall clock already
         _empty_journal(writer, draft)
         if shift := shift_between(stored_skew(writer), 0):
             for table in filter(store_times, CARRIED):
@@ -217,14 +225,14 @@ def detach_draft(draft: Path) -> None:
 
 
 def add_checksum(draft: Path, progress: Progress) -> None:
-    """Nothing may change the file after this."""
+    """Writes the checksum into the draft. Nothing may change the file after this."""
     with _open_draft(draft) as writer:
         offset = checksum.make_room(writer)
     checksum.write(draft, offset, progress)
 
 
 def upgrade_draft(draft: Path, progress: Progress) -> None:
-    """Makes the copy of a backup into a store of today's format."""
+    """Makes the copy of a backup into a store of the current format."""
     with _open_draft(draft) as writer:
         checksum.remove(writer)
         _upgrade(writer, draft, progress)
@@ -290,7 +298,10 @@ def _open_draft(draft: Path) -> Iterator[sqlite3.Connection]:
 def _interruptible(
     connection: sqlite3.Connection, look: Callable[[], None] = lambda: None
 ) -> Iterator[None]:
-    """Python acts on Ctrl-C only while it runs, so a long statement calls back into it."""
+    """Lets Ctrl-C interrupt a long statement, and calls `look` regularly while that runs.
+
+    Python handles signals only while it runs Python code, so SQLite is made to call back into it.
+    """
     cause: BaseException = KeyboardInterrupt()  # sqlite3 drops what a callback raises
 
     def call_back() -> bool:
@@ -299,7 +310,7 @@ def _interruptible(
             look()
         except OSError as error:
             cause = error
-            return True  # which ends the statement
+            return True  # a true result aborts the statement
         return False
 
     connection.set_progress_handler(call_back, _STEPS_BETWEEN_LOOKS)
@@ -315,7 +326,11 @@ def _interruptible(
 
 @contextmanager
 def _reading(path: Path, *, only_damage: bool = False) -> Iterator[None]:
-    """With `only_damage`, other errors are left to the caller, as they may be of what it writes."""
+    """Converts SQLite's errors to TransferErrors that name `path`.
+
+    With `only_damage`, errors that don't mean damage are raised unchanged, since they may be about
+    a file that the caller is writing.
+    """
     try:
         yield
     except sqlite3.Error as error:
@@ -324,7 +339,7 @@ def _reading(path: Path, *, only_damage: bool = False) -> Iterator[None]:
         if only_damage:
             raise
         raise TransferError(f"can't read {path}: {error}") from None
-    except UnicodeDecodeError:  # of SQLite's message, which quotes the damaged text
+    except UnicodeDecodeError:  # raised for SQLite's own message, which quotes the damaged text
         raise _damaged(path, "its list of tables can't be read") from None
 
 

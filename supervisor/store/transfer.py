@@ -1,11 +1,12 @@
 """What a backup, a restore or a copy carries from one store to another.
 
-It is every table that `schema.py` declares, with every column, except the few that describe a
-store's own place and nodes. So a new table or column needs no change here.
+A transfer copies every table that `schema.py` declares, with every column, except the few tables in
+LEFT_OUT, which describe one store's own clock, commits and nodes. So a new table or column needs no
+change here.
 
-A stored time means something only beside its store's clock. If the target's clock differs from the
-source's, every `StoreTime` is moved by the difference. A timer then has as long left as it had, and
-an event is as old as it was.
+A stored time is relative to its store's clock. If the target's clock differs from the source's,
+every `StoreTime` is moved by the difference. A timer then has as long left as it had, and an event
+is as old as it was.
 """
 
 from annotationlib import Format, get_annotations
@@ -44,7 +45,7 @@ class TransferError(Error):
 
 @dataclass
 class Progress:
-    """How far the work has come. Another thread may read it, to show it."""
+    """The progress of a transfer. Another thread may read it in order to display it."""
 
     stage: str = "Starting"
     done: int = 0
@@ -60,17 +61,17 @@ class Progress:
 
 
 class Source(Protocol):
-    """A store as it was at one moment."""
+    """A consistent snapshot of a store."""
 
     @property
     def skew(self) -> float:
-        """How far its clock is ahead of this machine's wall clock, in seconds."""
+        """The seconds by which the store's clock is ahead of this machine's wall clock."""
 
     def count_rows(self) -> int:
-        """In the carried tables. It may be an estimate."""
+        """Returns the number of rows in the CARRIED tables. It may be an estimate."""
 
     def rows(self, table: Table, shift: float) -> Generator[Row]:
-        """With the declared columns, and with `shift` added to its times."""
+        """Yields the table's rows, with `shift` added to each of their store times."""
 
 
 def shift_between(source_skew: float, target_skew: float) -> float:
@@ -79,13 +80,16 @@ def shift_between(source_skew: float, target_skew: float) -> float:
 
 
 def store_times(table: Table) -> list[str]:
-    """At run time a `StoreTime` is a plain float, so this reads the annotations as written."""
+    """Returns the names of the table's columns that hold a `StoreTime`.
+
+    At run time a `StoreTime` is a plain float, so this reads the annotations as source text.
+    """
     written = get_annotations(table.record, format=Format.STRING) if table.record else {}
     return [name for name, kind in written.items() if "StoreTime" in kind]
 
 
 def shifted(column: str, shift: float) -> str:
-    """As SQL for both databases. The time 0 stands for "at once", and stays."""
+    """Returns SQL for the column plus `shift`. The time 0 means "at once", and is not shifted."""
     return f"CASE WHEN {column} > 0 THEN {column} + {shift:f} ELSE {column} END"
 
 

@@ -1,6 +1,6 @@
 """How the client's requests reach a node.
 
-    link.py          builds a request, and makes it again until it is answered
+    link.py          builds a request, and retries it until it is answered
     connections.py   decides which request has a connection, and when
     direct.py        one connection straight to the node, over TCP, TLS or a Unix socket
     httpx.py         one connection through a proxy, or through the caller's own transport

@@ -14,7 +14,7 @@ class Request:
     headers: dict[str, str]
     body: bytes = b""
     longest_silence: float = _SILENCE
-    was_repeated: bool = False  # it has been tried more than once
+    was_repeated: bool = False  # True once the request has been tried more than once
 
 
 class Head(NamedTuple):
@@ -34,14 +34,14 @@ class Silent(Broken):
 
 
 class Connection(Protocol):
-    """It carries one request at a time, and connects again whenever it has to."""
+    """A connection that carries one request at a time, and reconnects whenever it has to."""
 
     async def send(self, request: Request) -> Head: ...
 
     async def read(self) -> bytes:
-        """More of the answer's body. It is empty at the end."""
+        """Returns the next part of the response's body, or b"" at its end."""
 
     async def finish(self) -> None:
-        """Ends the request, however far it has got, and makes way for the next."""
+        """Ends the current request, finished or not, so that the next one can be sent."""
 
     async def aclose(self) -> None: ...

@@ -2,12 +2,13 @@
 
 HTTP/1.1 needs a connection for each request that is under way.
 
-A brief request is one that the node answers by itself. Those have a few connections of their own,
-so a cancel never waits behind the runs that it would end. A lasting request waits for a run or for
-room in a mailbox, perhaps for ever. Lasting requests start a few at a time, and each keeps its
-connection for as long as there are descriptors to spare, here and on the node. Past that they take
-turns: the oldest is interrupted for one that waits, and its caller makes it again. That is safe
-because a message has an idempotency key and a stream has a cursor.
+A *brief* request is one that the node answers without waiting for a run. Brief requests have a few
+connections of their own, so a cancel never waits behind the runs that it would end. A *lasting*
+request waits for a run or for room in a mailbox, perhaps for ever. Lasting requests start a few at
+a time, and each keeps its connection for as long as there are descriptors to spare, here and on the
+node. When descriptors run short they take turns: the oldest request is interrupted so that a
+waiting one can start, and its caller repeats it. That is safe because a message has an idempotency
+key and a stream has a cursor.
 """
 
 import asyncio
@@ -24,29 +25,29 @@ from .connection import Connection, Head, Request
 _BRIEF_AT_ONCE = 32
 _STARTING_AT_ONCE = 128
 _FEWEST_LASTING = 16
-_FIRST_ROOM = 64  # lasting requests, before the descriptors have been counted
+_FIRST_ROOM = 64  # the limit on lasting requests until the descriptors have been counted
 _IDLE_KEPT = 128
 _SLOW_UPLOAD = 2**14  # bytes a second; a turn is long enough for its body at this rate
 
 # Seconds.
 _REVIEW_EVERY = 0.1
-_STARTED_AFTER = 1.0  # a request with no answer by then is taken to be waiting for room
+_STARTED_AFTER = 1.0  # a request with no answer by then is assumed to be waiting for mailbox room
 _TURN = 5.0
-_SHORT_TURN = 0.5  # of a stream, while a request that has had no turn yet is stuck
+_SHORT_TURN = 0.5  # a stream's turn, while a request that has had no turn yet is stuck
 _NODE_FULL_FOR = 60.0
 
 type OnClose = Callable[[Exchange, Connection | None], Awaitable[None]]
 
 
 class Interrupted(Exception):
-    """The request's turn is over. Make it again."""
+    """The request lost its connection to a waiting request. The caller should repeat it."""
 
 
 class Exchange:
     """One request and its answer, which hold a connection until `aclose`."""
 
     head: Head
-    content: bytes  # after `read_all`
+    content: bytes  # set by `read_all`
 
     def __init__(self, request: Request, on_close: OnClose) -> None:
         self._connection: Connection | None = None
@@ -68,7 +69,7 @@ class Exchange:
         self.is_answered = True
 
     async def read(self) -> bytes:
-        """More of the answer's body. It is empty at the end."""
+        """Returns the next part of the response's body, or b"" at its end."""
         assert self._connection
         return await self._wait(self._connection.read)
 
@@ -102,7 +103,7 @@ class Exchange:
             await self._on_close(self, connection)
 
     async def _wait[T, *Ts](self, step: Callable[[*Ts], Awaitable[T]], *arguments: *Ts) -> T:
-        """Every wait on the connection goes through here, so that it can be interrupted."""
+        """Awaits one operation on the connection, in a way that `interrupt` can end."""
         if not self._is_interrupted:
             try:
                 async with asyncio.timeout(None) as self._waiting:
@@ -127,7 +128,10 @@ class Connections:
         self.turns = Turns()
 
     async def send(self, request: Request, *, lasting: bool, again: bool) -> Exchange:
-        """Returns once the answer's head has come. `again`: it has had a turn before."""
+        """Sends the request, and returns once the response's head has arrived.
+
+        `again` means that the request was interrupted before, so it queues behind new requests.
+        """
         exchange = Exchange(request, self._end_lasting if lasting else self._end_brief)
         if not lasting:
             await self._brief.acquire()
@@ -188,7 +192,7 @@ class Turns:
         self._timer: asyncio.TimerHandle | None = None
 
     async def enter(self, exchange: Exchange, *, again: bool) -> None:
-        """Call `leave` afterwards, even if this is cancelled."""
+        """Waits for the exchange's turn. Call `leave` afterwards, even if this is cancelled."""
         turn = asyncio.get_running_loop().create_future()
         (self._again if again else self._new).append((exchange, turn))
         if not self._has_counted and len(self._holding) >= self._room:
@@ -208,7 +212,7 @@ class Turns:
         self.started(exchange)
 
     def node_is_full(self) -> None:
-        """Gives some of the node's connections up, or a cancel would find none."""
+        """Lowers the limit on lasting requests, so that the node has a connection for a cancel."""
         now = time.monotonic()
         if now - self._node_full_at > _TURN:  # refusals come in bursts
             self._node_full_at, self._room_on_node = now, len(self._holding) * 3 // 4
@@ -236,7 +240,8 @@ class Turns:
         self._count_room(now)
         waiting = min(len(self._new) + len(self._again), _STARTING_AT_ONCE)
         if (excess := len(self._holding) + waiting - self._room) > 0:
-            # While the line moves by itself, interruptions would only add to a busy node's work.
+            # While requests are ending by themselves, interruptions would only add to a busy node's
+            # work.
             is_stuck = bool(self._new) and now - self._freed_at > _SHORT_TURN
             short = is_stuck or len(self._holding) > self._room
             due = [one for one in self._holding if one.has_had_its_turn(now, short=short)]
@@ -257,9 +262,12 @@ class Turns:
 
 
 def _spare_descriptors() -> int:
-    """A quarter of the limit is left for brief requests and the rest of the program."""
+    """Returns how many more descriptors lasting requests may use, which can be negative.
+
+    A quarter of the limit is left for brief requests and the rest of the program.
+    """
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         return limit * 3 // 4 - psutil.Process().num_fds()
-    except OSError, psutil.Error:  # counting them takes one too
+    except OSError, psutil.Error:  # counting needs a descriptor too, and there may be none
         return -limit // 4

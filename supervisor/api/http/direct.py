@@ -13,7 +13,7 @@ lazy from aiohappyeyeballs import start_connection
 
 from .connection import CONNECT_TIMEOUT, Broken, Head, Request, Silent
 
-_READ_AHEAD = 2**16  # bytes; past that it stops reading, so a slow reader holds the node back
+_READ_AHEAD = 2**16  # unread bytes at which reading pauses, so a slow reader slows the node
 _LONGEST_HEAD = 2**17  # bytes
 _LONGEST_IDLE = 5.0  # seconds; a firewall may forget a quiet connection and tell neither end
 _NEXT_ADDRESS_AFTER = 0.25  # seconds (RFC 8305)
@@ -25,7 +25,7 @@ async def connect_tcp(host: str, port: int, tls: SSLContext | None) -> Socket:
     loop = asyncio.get_running_loop()
     try:
         found = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, 0, socket.AI_NUMERICHOST)
-    except socket.gaierror:  # it is a name, and looking that up takes a thread
+    except socket.gaierror:  # the host is a name, and resolving it needs a thread
         found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     # A name's first address may be one that never answers, as IPv6 does on some networks.
     sock = await start_connection(found, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
@@ -66,11 +66,11 @@ class DirectConnection:
         if self._has_socket:
             self._has_socket = False
             self._socket.abort("the connection was closed")
-            await asyncio.sleep(0)  # in which the loop frees its descriptor
+            await asyncio.sleep(0)  # lets the loop close the descriptor
 
 
 class Socket(asyncio.Protocol):
-    """The loop calls `data_received`, and the parser then calls the methods named `on_...`."""
+    """One open socket. The loop calls `data_received`, and the parser calls the `on_` methods."""
 
     _transport: asyncio.Transport
 
@@ -127,7 +127,10 @@ class Socket(asyncio.Protocol):
         self._reusable_until = 0.0
 
     async def _more(self) -> None:
-        """Waits for anything to happen. A request that is still going out is not a silence."""
+        """Waits until data arrives or the connection closes.
+
+        Raises Silent if nothing arrives in time, unless more of the request was sent meanwhile.
+        """
         if self._problem is not None:
             raise Broken(self._problem)
         unsent = self._transport.get_write_buffer_size()
@@ -172,14 +175,14 @@ class Socket(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         if self._is_complete:  # some proxies send a 408 on a connection that is idle
-            raise HttpParserError("it answers no request")
+            raise HttpParserError("the server sent a response without a request")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._head is None:  # and not a trailer
+        if self._head is None:  # after the head, it would be a trailer
             self._headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) >= 200:  # the others come before the answer
+        if (status := self._parser.get_status_code()) >= 200:  # skip interim (1xx) responses
             self._head = Head(status, self._headers)
         self._headers = []
 
@@ -189,6 +192,6 @@ class Socket(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if self._head:
             self._is_complete = True
-            # A refusal can come before all of the request has gone.
+            # A refusal can come before the whole request has been sent.
             if self._parser.should_keep_alive() and not self._transport.get_write_buffer_size():
                 self._reusable_until = time.monotonic() + _LONGEST_IDLE

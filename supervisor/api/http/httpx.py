@@ -11,7 +11,7 @@ from .connection import CONNECT_TIMEOUT, Broken, Head, Request, Silent
 
 
 class HttpxConnection:
-    """It has an httpx client to itself, as a shared one looks through its whole pool each time."""
+    """A connection with its own httpx client. A shared one would scan its pool for each request."""
 
     _chunks: AsyncIterator[bytes]
 
@@ -22,7 +22,7 @@ class HttpxConnection:
 
     @classmethod
     def by_environment(cls, tls: SSLContext, origin: str) -> Self:
-        """It obeys HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY."""
+        """Makes a connection that obeys HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY."""
         return cls(httpx2.AsyncClient(verify=tls), origin)
 
     @classmethod
@@ -58,7 +58,7 @@ class HttpxConnection:
 
 
 class _Borrowed(httpx2.AsyncBaseTransport):
-    """The caller's own transport, which all connections share and so none may close."""
+    """Wraps the caller's transport so that no connection closes it, since they all share it."""
 
     def __init__(self, transport: httpx2.AsyncBaseTransport) -> None:
         self._transport = transport
@@ -78,7 +78,7 @@ def _as_our_errors() -> Iterator[None]:
 
 
 class Cookies:
-    """The node sets none for a client, but a load balancer in front of it may."""
+    """A cookie jar. The node sets no cookies for a client, but a load balancer may."""
 
     def __init__(self, origin: str) -> None:
         self._origin = origin

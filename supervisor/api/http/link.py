@@ -1,4 +1,4 @@
-"""The way to a node over HTTP: makes a request again until it is answered, or patience runs out."""
+"""Sends requests to a node, and retries each until it is answered or `patience` runs out."""
 
 import asyncio
 import random
@@ -34,7 +34,8 @@ _REFUSALS: list[type[errors.Error]] = [
 ]
 _LOST_ON_THE_WAY = dict.fromkeys((408, 502, 504), errors.Unavailable)
 _ERRORS = {kind.http_status: kind for kind in _REFUSALS} | _LOST_ON_THE_WAY
-# The status does not tell these apart, and an error at the end of a stream has none.
+# These errors are chosen by their reason. The status does not tell them apart, and an error at the
+# end of a stream has no status.
 _ERRORS_BY_REASON = {
     "expired": errors.Expired,
     "store_damaged": errors.StoreFault,
@@ -89,7 +90,11 @@ class Link:
     async def insist(
         self, request: Request, *, lasting: bool, streamed: bool, again: bool = False
     ) -> Exchange:
-        """Returns a success. If it is `streamed`, the caller reads its body and closes it."""
+        """Sends the request until it succeeds. Raises if it is refused, or `patience` runs out.
+
+        If `streamed` is true, the caller reads the response's body and closes the exchange.
+        `connections.py` explains `lasting` and `again`.
+        """
         retries = self.retries()
         while True:
             try:
@@ -103,7 +108,7 @@ class Link:
                 if isinstance(error, errors.Error) and error.reason == "too_many_connections":
                     self._connections.turns.node_is_full()
                 if isinstance(error, Silent) and await self._is_alive():
-                    retries = self.retries()  # it was waiting for room, and goes on
+                    retries = self.retries()  # the request was only waiting for mailbox room
                 else:
                     await retries.after(error)
             request.was_repeated = True
@@ -114,7 +119,7 @@ class Link:
         if self._cookies:
             self._cookies.add_to(request)
         exchange = await self._connections.send(request, lasting=lasting, again=again)
-        if exchange.head.header(b"set-cookie"):  # a load balancer's, say
+        if exchange.head.header(b"set-cookie"):  # from a load balancer, for example
             self._cookies = self._cookies or Cookies(self._url.origin)
             self._cookies.take_from(exchange.head, request)
         if not (streamed and exchange.is_success):
@@ -137,7 +142,7 @@ class Link:
 def _way_to(
     url: NodeUrl, transport: httpx2.AsyncBaseTransport | None, unix_socket: str | None
 ) -> Callable[[], Connection]:
-    """Gives the function that makes each of the client's connections."""
+    """Returns the function that makes each of the client's connections."""
     if transport and unix_socket:
         raise TypeError("give a client `transport` or `unix_socket`, and not both")
     if transport:
@@ -167,7 +172,7 @@ class Retries:
         self._pause = 0.01
 
     async def after(self, error: Exception) -> None:
-        """Waits for the next try, or raises."""
+        """Sleeps until the next try. Raises if the error is final, or `patience` has run out."""
         now = time.monotonic()
         self._failing_since = self._failing_since or now
         out_of_patience = now - self._failing_since >= self._patience
@@ -192,7 +197,7 @@ def _error_in(exchange: Exchange) -> errors.Error:
     try:
         error = decode_json(exchange.content)["error"]
         reason, message = error["reason"], error["message"]
-    except ValueError, msgspec.DecodeError, LookupError, TypeError:  # a proxy's page, say
+    except ValueError, msgspec.DecodeError, LookupError, TypeError:  # a proxy's error page, say
         reason, message = "http_error", f"HTTP {status}"
         with suppress(ValueError):
             message += f" {HTTPStatus(status).phrase}"

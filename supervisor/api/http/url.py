@@ -1,4 +1,4 @@
-"""The URL that a client is given, taken apart."""
+"""Parses the URL that a client is given."""
 
 import re
 from base64 import b64encode
@@ -11,7 +11,7 @@ _PORTS = {"http": 80, "https": 443}
 
 
 class NodeUrl:
-    """All of its parts are ASCII, and safe to put in a request's head."""
+    """A node's URL. All of its parts are ASCII, and safe to put in a request's head."""
 
     def __init__(self, url: str) -> None:
         try:
@@ -40,5 +40,5 @@ class NodeUrl:
             self.credentials = f"Basic {b64encode(pair).decode()}"
 
     def __str__(self) -> str:
-        """Without its password."""
+        """Returns the URL without its user name and password."""
         return self.origin + self.prefix

@@ -23,7 +23,8 @@ class Artifacts(Repository):
         _NUMBER,
         LIMIT,
     )
-    # Descriptions come first, and so go first. A download is then never short without an error.
+    # An artifact's description is part 0, so it is removed first. A download of a partly removed
+    # artifact then fails, and does not just come out short.
     _FIRST = Statement(
         t"""SELECT run, artifact, number FROM {PARTS} WHERE run = {_RUN}
         ORDER BY number LIMIT {LIMIT}""",

@@ -73,7 +73,7 @@ class Notices(Repository):
     )
     _WHOLE = Statement(t"SELECT {NOTICES.fields} FROM {NOTICES} WHERE number = {_NUMBER}", _NUMBER)
     _REMOVE = NOTICES.delete("number")
-    # It hops from session to session in the index.
+    # A skip scan: it jumps from one session's key to the next in the index.
     _KEYS = Statement(
         t"""WITH RECURSIVE each_key (target) AS (
             SELECT min(key) FROM {NOTICES}

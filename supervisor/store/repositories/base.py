@@ -16,7 +16,7 @@ class Repository:
         self._db = database
 
     def _each_worker(self, next_worker: Statement) -> list[str]:
-        """Hops through an index, by a statement that gives the first worker after a name."""
+        """Lists workers by a skip scan. `next_worker` selects the first worker after a name."""
         found = [""]
         while following := self._db.select(next_worker, found[-1]):
             found += following[0]

@@ -30,7 +30,8 @@ class Deliveries(Repository):
     _BACKLOGS = Statement(
         t"SELECT {WORKER_OF_KEY}, count(*), sum(size) FROM {DELIVERIES} GROUP BY 1"
     )
-    # It hops from session to session in the index. '0' is the character after '/'.
+    # A skip scan: it jumps from one session's key to the next in the index. '0' is the character
+    # after '/'.
     _DELIVERABLE = Statement(
         t"""WITH RECURSIVE each_key (target) AS (
             SELECT ({_KEY_AFTER} {WORKER} || '/' ORDER BY key LIMIT 1)

@@ -1,4 +1,4 @@
-"""Pages of sessions and of runs. Each is read along an index, so it costs only what it holds."""
+"""Pages of sessions and of runs. Each is read along an index, so its cost depends on its size."""
 
 from collections.abc import Collection
 from itertools import starmap

@@ -16,7 +16,7 @@ from .base import KEY, Repository
 
 _ID, _END, _SIZE = BATCHES["last_id"], Parameter("end_id", int), Parameter("size", int)
 _ROW_COST = "200"  # bytes that a batch counts for in a page, besides its data
-_PIECE_COST = "10"  # and so about as much for each that is packed, by the bytes of `pieces`
+_PIECE_COST = "10"  # times the length of `pieces`, about _ROW_COST for each packed batch
 _SELECT = t"SELECT {BATCHES.fields}, pieces FROM {BATCHES}"
 _PLACE = "key", "version", "next_id", "position"
 _place_of = attrgetter(*_PLACE)
@@ -39,7 +39,8 @@ class Log(Repository):
         _ID,
         _SIZE,
     )
-    # SQLite rewrites the index entries of every column that an UPDATE names.
+    # This sets only the log's counters, because SQLite rewrites the index entries of every column
+    # that an UPDATE names.
     ADVANCE = SESSIONS.update(*_PLACE)
     _AT = Statement(
         t"SELECT {BATCHES.fields} FROM {BATCHES} WHERE key = {KEY} AND last_id = {_ID}", KEY, _ID

@@ -16,9 +16,10 @@ _A_DAY = "86400"
 
 
 class Nodes(Repository, ABC):
-    """Each adapter numbers commits in its own way."""
+    """The nodes' leases. Each adapter's subclass adds its own way of numbering commits."""
 
-    # The end is reckoned on arrival, so a renewal that was held up can't shorten a later one.
+    # The lease's end is computed when the statement arrives, so a delayed renewal can't shorten a
+    # later one.
     _ANNOUNCE = Statement(
         t"""INSERT INTO {NODES} ({NODES.fields}, format)
         VALUES ({joined(t"{given}" for given in _GIVEN)}, {NOW} + {_LEASE}, {_SCHEDULES},
@@ -30,7 +31,8 @@ class Nodes(Repository, ABC):
         _LEASE,
         _SCHEDULES,
     )
-    # No sooner: a node that was only frozen needs the number of its last commit when it wakes.
+    # An expired node is kept for a day. If it was only frozen, it needs the number of its last
+    # commit when it wakes.
     _FORGET = Statement(t"DELETE FROM {NODES} WHERE expires_at < {NOW} - {_A_DAY} RETURNING id")
     _ALL = Statement(
         t"""SELECT {NODES.fields} FROM {NODES} WHERE expires_at > {NOW}

@@ -187,7 +187,7 @@ class Runs(Repository):
         try:
             return {run: msgpack.decode(record, type=RunLog) for run, record in rows}
         except DecodeError, UnicodeError:
-            raise damaged("what a run logged can't be decoded") from None
+            raise damaged("a run's log can't be decoded") from None
 
     def save_logs(self, logs: Mapping[str, RunLog]) -> None:
         rows = [(run, msgpack.encode(log)) for run, log in logs.items()]
@@ -212,5 +212,5 @@ def _decoded(record: bytes | None) -> Crashes:
 
 
 def _well_formed(ids: Collection[str]) -> list[str]:
-    """Callers can give any text as an id, even text that the database can't encode."""
+    """Drops ids that no run can have. Callers can pass text that the database can't encode."""
     return list(filter(str.isalnum, ids))

@@ -14,7 +14,7 @@ from .base import KEY, NO_LIMIT, TIME, WORKER, Repository
 
 SELECT = t"SELECT {SESSIONS.fields} FROM {SESSIONS}"
 _IN_LINE = "pending > 0 AND owner IS NULL AND waiting_for IS NULL"
-# Each of these parts has an index.
+# Each SELECT below is served by a partial index.
 _UNDER_WAY = t"{SELECT} WHERE owner IS NOT NULL AND pending > 0 UNION ALL {SELECT} WHERE {_IN_LINE}"
 _ARE_PARKED = t"{SELECT} WHERE waiting_for IS NOT NULL"
 _HELD_UP = t"{SELECT} WHERE coalesce(waiting_for, '') <> '' AND pending > 1"
@@ -67,7 +67,8 @@ class Sessions(Repository):
         ORDER BY worker LIMIT 1""",
         WORKER,
     )
-    # It hops from owner to owner in the index, past the sessions of those that are alive.
+    # A skip scan: it jumps from one owner to the next in the index, and so never reads the sessions
+    # of live nodes.
     _ABANDONED = Statement(
         t"""WITH RECURSIVE each_owner (node) AS (
             SELECT min(owner) FROM {SESSIONS} WHERE owner IS NOT NULL
@@ -97,7 +98,7 @@ class Sessions(Repository):
         return [found[key] for key in keys if key in found]
 
     def lock(self, keys: Collection[str]) -> list[Session]:
-        """Enough where a transaction locks the whole database."""
+        """Only reads the sessions, which is enough where a transaction locks the whole database."""
         found = {session.key: session for session in self.get(keys)}
         return [found.get(key) or Session(key, worker_of(key)) for key in keys]
 
@@ -155,7 +156,7 @@ class Sessions(Repository):
         return list(starmap(Session, self._db.select(statement, *values)))
 
     def _deleted(self, keys: Iterable[str]) -> dict[str, Session]:
-        """For each of these that has a tombstone, an empty session that goes on from there."""
+        """Returns an empty session for each key that has a tombstone, with the saved counters."""
         keys_by_digest = {self._digest(key): key for key in keys}
         found = {}
         for row in self._db.select_each(self._TOMBSTONE, singles(keys_by_digest)):

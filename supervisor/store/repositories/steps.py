@@ -1,4 +1,4 @@
-"""The steps and waits of runs, and the signals that they have yet to take."""
+"""The steps and waits of runs, and the signals that no wait has consumed yet."""
 
 from collections.abc import Collection, Sequence
 from itertools import accumulate, starmap

@@ -1,4 +1,4 @@
-"""Messages that are not yet due, and where each schedule stands."""
+"""Messages that are not yet due, and the stored state of each schedule."""
 
 from collections.abc import Collection, Sequence
 from itertools import starmap

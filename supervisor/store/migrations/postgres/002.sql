@@ -12,7 +12,8 @@ ALTER TABLE marks ADD CHECK (refuse_format_1()) NOT VALID;
 ALTER TABLE nodes ADD format bigint NOT NULL DEFAULT 1;
 ALTER TABLE nodes ADD CHECK (CASE WHEN format = 1 THEN refuse_format_1() END) NOT VALID;
 
--- A writer's last commit, and the last that it has given up on, which must not arrive late.
+-- For each writer, the number of its last commit and of the last commit that it gave up on.
+-- A commit that was given up on is refused if it arrives late.
 CREATE TABLE commits (
     writer text COLLATE "C" PRIMARY KEY,
     number bigint NOT NULL,
@@ -48,7 +49,7 @@ CREATE INDEX sessions_parked ON sessions_v2 (runnable_at)
     WHERE waiting_for IS NOT NULL AND runnable_at IS NOT NULL;
 CREATE INDEX sessions_parked_by_worker ON sessions_v2 (worker, waiting_for)
     WHERE waiting_for IS NOT NULL;
--- Its condition is spelled so that no other index can serve the query.
+-- This index's condition is written so that no other index can serve the query that uses it.
 CREATE INDEX sessions_held_up ON sessions_v2 (worker)
     WHERE coalesce(waiting_for, '') <> '' AND pending > 1;
 
@@ -137,8 +138,8 @@ CREATE TABLE steps (
     result bytea,
     PRIMARY KEY (run, name)
 );
--- Its condition always holds. It keeps a search by name from using this index, and so reading all
--- the steps of the run.
+-- This index's condition is always true. It keeps a search by name from choosing this index, which
+-- would read all the steps of the run.
 CREATE INDEX steps_in_order ON steps (run, number) WHERE number >= 0;
 CREATE INDEX steps_unfinished ON steps (run, answered, due_at)
     WHERE status IN ('running', 'waiting', 'interrupted');
@@ -203,5 +204,5 @@ CREATE TABLE ticks (
     skipped bigint NOT NULL
 );
 
--- Only in rows that were copied from SQLite.
+-- This column is set only in rows that were copied from SQLite.
 ALTER TABLE batches ADD pieces bytea;

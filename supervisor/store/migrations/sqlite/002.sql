@@ -21,7 +21,7 @@ CREATE INDEX sessions_parked ON sessions_v2 (runnable_at)
     WHERE waiting_for IS NOT NULL AND runnable_at IS NOT NULL;
 CREATE INDEX sessions_parked_by_worker ON sessions_v2 (worker, waiting_for)
     WHERE waiting_for IS NOT NULL;
--- Its condition is spelled so that no other index can serve the query.
+-- This index's condition is written so that no other index can serve the query that uses it.
 CREATE INDEX sessions_held_up ON sessions_v2 (worker)
     WHERE coalesce(waiting_for, '') <> '' AND pending > 1;
 
@@ -41,7 +41,7 @@ INSERT INTO crashes
     SELECT id, CAST('{"total":' || streak || ',"streak":' || streak || '}' AS BLOB)
     FROM runs WHERE streak > 0 AND last_id IS NULL;
 
--- The table is made again, as new columns would come after the message.
+-- The table is rebuilt, because added columns would come after `message`, which must be last.
 ALTER TABLE runs RENAME TO runs_v1;
 CREATE TABLE runs (
     id TEXT PRIMARY KEY,
@@ -146,8 +146,8 @@ CREATE TABLE steps (
     result BLOB,
     PRIMARY KEY (run, name)
 ) STRICT;
--- Its condition always holds. It keeps a search by name from using this index, and so reading all
--- the steps of the run.
+-- This index's condition is always true. It keeps a search by name from choosing this index, which
+-- would read all the steps of the run.
 CREATE INDEX steps_in_order ON steps (run, number) WHERE number >= 0;
 CREATE INDEX steps_unfinished ON steps (run, answered, due_at)
     WHERE status IN ('running', 'waiting', 'interrupted');
