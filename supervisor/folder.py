@@ -34,7 +34,7 @@ class StateFolder:
         self._lock = path / "lock"
         self._lock_identity = ""  # the `identity_of` the lock file that this process holds
         self._held = contextlib.ExitStack()
-        self._mending = threading.Lock()
+        self._repairing = threading.Lock()
 
     def log(self, service: str) -> Path:
         return self._logs / f"{service}.log"
@@ -49,7 +49,7 @@ class StateFolder:
         Yields the lock file's identity, which is the same for every node that locks this folder.
         """
         with self._held:
-            self.mend()
+            self.repair()
             for leftover in self.spool.iterdir():
                 leftover.unlink()
             try:
@@ -57,13 +57,13 @@ class StateFolder:
             finally:
                 self._lock_identity = ""
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Creates any missing folders, and takes the lock unless the present lock file is held.
 
         So if the lock file has been deleted or replaced, the new one is locked. Any thread may call
         this. Raises StartError, or FolderTaken if another node has the lock.
         """
-        with self._mending:
+        with self._repairing:
             try:
                 is_new = not self.path.exists()
                 self._make_private()

@@ -42,7 +42,9 @@ def open_store(settings: Settings, folder: StateFolder) -> Store:
     finish_restore(folder)
     note = Note(folder.path)
     if not (address := locate(settings, folder, note)):
-        return SqliteStore(folder.database, fsync=settings.sync == "disk", mend_folder=folder.mend)
+        return SqliteStore(
+            folder.database, fsync=settings.sync == "disk", repair_folder=folder.repair
+        )
     if address.is_from_note:
         log.info("the store is %s, where `store copy` moved it", note.place)
     store = PostgresStore(

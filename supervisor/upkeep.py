@@ -58,13 +58,13 @@ class Upkeep:
 
     async def run(self) -> None:
         """Repairs the folder until cancelled. Raises FolderTaken if another node has locked it."""
-        is_failing, mended_at = False, None
+        is_failing, repaired_at = False, None
         while True:
             await asyncio.sleep(_CHECK_EVERY)
-            if (stamps := self._stamps()) and stamps == mended_at:
+            if (stamps := self._stamps()) and stamps == repaired_at:
                 continue
             try:
-                await self._mend()
+                await self._repair()
             except FolderTaken:
                 raise
             except (StartError, OSError) as error:
@@ -72,7 +72,7 @@ class Upkeep:
                     log.error("can't recreate missing files in the state folder: %s", error)
                 is_failing = True
             else:
-                is_failing, mended_at = False, stamps
+                is_failing, repaired_at = False, stamps
 
     async def close(self) -> None:
         async with self._lock, AsyncExitStack() as stack:
@@ -93,9 +93,9 @@ class Upkeep:
             return None
         return stamps if all(time.time() - at > _TIMESTAMP_RESOLUTION for _, at in stamps) else None
 
-    async def _mend(self) -> None:
+    async def _repair(self) -> None:
         async with self._lock:
-            self._folder.mend()
+            self._folder.repair()
             self._link()
             if self.token:
                 self._folder.own_token(self.token)

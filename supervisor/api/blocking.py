@@ -102,12 +102,12 @@ class _LoopThread:
 
     def close(self) -> None:
         if not self._loop.is_closed():
-            self.run(self._wind_up())
+            self.run(self._shut_down())
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
 
-    async def _wind_up(self) -> None:
+    async def _shut_down(self) -> None:
         await self.client._maps.close()  # before cancelling the tasks, since closing needs them
         others = asyncio.all_tasks() - {asyncio.current_task()}
         for task in others:

@@ -32,12 +32,12 @@ from .address import (
 from .finding import PAGE, Finder, RowPages
 from .http.connection import Request
 from .http.connections import Exchange, Interrupted
-from .http.link import PASSING, Link, error_for
+from .http.link import RETRYABLE, Link, error_for
 from .jobs import WorkerAddress
 from .window import OpenMaps
 
 _BLOCK = "1d"
-_STEADY = 1.0  # seconds; a stream that lasts this long was working, even with no events
+_HEALTHY_AFTER = 1.0  # seconds; a stream that lasts this long was working, even with no events
 _NDJSON = {"Accept": "application/x-ndjson"}
 
 #: What the response to a message should contain: the run's id, its events, or its last event.
@@ -102,20 +102,20 @@ class AsyncClient(Finder):
         return RunAddress(id, find)
 
     def _session_pages(self, worker: str, prefix: str) -> RowPages:
-        return self._listed("sessions", f"/sessions/{segment(worker)}", prefix=prefix)
+        return self._list_pages("sessions", f"/sessions/{segment(worker)}", prefix=prefix)
 
     def _run_pages(
         self, worker: str | None, status: str | None, since: datetime | None
     ) -> RowPages:
         earliest = since.isoformat() if since else None
-        return self._listed("runs", "/runs", worker=worker, status=status, since=earliest)
+        return self._list_pages("runs", "/runs", worker=worker, status=status, since=earliest)
 
-    async def _listed(self, field: str, path: str, **filters: str | None) -> RowPages:
+    async def _list_pages(self, field: str, path: str, **filters: str | None) -> RowPages:
         given = {name: value for name, value in filters.items() if value}
         url = f"{path}?{urlencode(given | {'limit': PAGE}, errors='surrogatepass')}"
         while url:
             request = self._link.request("GET", url)
-            exchange = await self._link.insist(request, lasting=False, streamed=False)
+            exchange = await self._link.send(request, lasting=False, streamed=False)
             page = decode_json(exchange.content)
             yield page[field]
             url = page["next"]
@@ -161,7 +161,7 @@ class _Remote:
         url, params = f"{self._path}/signals/{segment(name)}", {"run": run} if run else None
         request = self._link.request("POST", url, body, params)
         try:
-            exchange = await self._link.insist(request, lasting=False, streamed=False)
+            exchange = await self._link.send(request, lasting=False, streamed=False)
         except errors.Conflict:
             # An earlier try, whose answer was lost, may have delivered the signal and let the run
             # end.
@@ -183,7 +183,7 @@ class _Remote:
     async def retry(self, run: str, fresh: bool) -> str:
         request = self._link.request("POST", f"{_run_path(run)}/retry?fresh={fresh:d}")
         try:
-            exchange = await self._link.insist(request, lasting=True, streamed=False)
+            exchange = await self._link.send(request, lasting=True, streamed=False)
         except errors.Conflict:  # an earlier try, whose answer was lost, may have succeeded
             if request.was_repeated and (new := (await self.run_page(run, None))["retried_as"]):
                 return str(new)
@@ -196,12 +196,12 @@ class _Remote:
     async def delete(self) -> None:
         request = self._link.request("DELETE", self._path)
         try:
-            await self._link.insist(request, lasting=False, streamed=False)
+            await self._link.send(request, lasting=False, streamed=False)
         except errors.NotFound:  # an earlier try, whose answer was lost, may have succeeded
             if not request.was_repeated:
                 raise
 
-    def _home_of(self, run: str) -> _Remote:
+    def _transport_for(self, run: str) -> _Remote:
         """Returns the transport from which to read a run that was sent through this one."""
         return self
 
@@ -220,7 +220,7 @@ class _Remote:
 
     async def _call(self, method: str, path: str, **params: str) -> Any:
         request = self._link.request(method, self._path + path, params=params)
-        exchange = await self._link.insist(request, lasting=False, streamed=False)
+        exchange = await self._link.send(request, lasting=False, streamed=False)
         return decode_json(exchange.content or b"null")
 
     async def _post(
@@ -242,7 +242,7 @@ class _Remote:
                 if wanted == "last event" and lane.senders == 1:
                     params["last"] = "1"
                 request = self._link.request("POST", self._path, body, params, headers)
-                return await self._link.insist(request, lasting=wait_for_room, streamed=streamed)
+                return await self._link.send(request, lasting=wait_for_room, streamed=streamed)
         finally:
             lane.senders -= 1
 
@@ -251,7 +251,9 @@ class _Remote:
         if not (run := exchange.head.header(b"x-run-id")):
             await exchange.aclose()
             raise errors.Error("http_error", "the answer has no X-Run-Id; is the URL a node's?")
-        async with aclosing(self._home_of(run)._pages(exchange, None, run, follow=False)) as pages:
+        async with aclosing(
+            self._transport_for(run)._pages(exchange, None, run, follow=False)
+        ) as pages:
             async for page in pages:
                 yield page
 
@@ -272,7 +274,7 @@ class _Remote:
                 url = f"{self._path}/events"
                 request = self._link.request("GET", url, params=params, headers=_NDJSON)
                 try:
-                    exchange = await self._link.insist(
+                    exchange = await self._link.send(
                         request, lasting=True, streamed=True, again=again
                     )
                 except errors.NotFound as error:
@@ -292,8 +294,8 @@ class _Remote:
                     raise errors.Unavailable("cut_short", "the stream ended early")
             except Interrupted:
                 again = True
-            except PASSING as error:
-                if cursor != began_at or time.monotonic() - opened_at > _STEADY:
+            except RETRYABLE as error:
+                if cursor != began_at or time.monotonic() - opened_at > _HEALTHY_AFTER:
                     retries = self._link.retries()  # the node was reached, so patience starts over
                 await retries.after(error)
             exchange = None
@@ -324,10 +326,10 @@ class _RemoteJobs(_Remote):
         await self._runs_in_answer(request, lasting=False)
 
     async def _runs_in_answer(self, request: Request, *, lasting: bool) -> list[Any]:
-        exchange = await self._link.insist(request, lasting=lasting, streamed=False)
+        exchange = await self._link.send(request, lasting=lasting, streamed=False)
         return list(decode_json(exchange.content)["runs"])
 
-    def _home_of(self, run: str) -> _Remote:
+    def _transport_for(self, run: str) -> _Remote:
         return _RemoteRun(self._link, _run_path(run), self._lanes)
 
     def _lane(self, *, may_be_held: bool) -> _Lane:

@@ -82,7 +82,7 @@ class Supervisor(Finder):
         except BaseException:
             self._entered = False
             raise
-        self._watch = asyncio.create_task(self._stop_if_it_gives_up())
+        self._watch = asyncio.create_task(self._stop_when_due())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -123,7 +123,7 @@ class Supervisor(Finder):
 
     def _session_pages(self, worker: str, prefix: str) -> RowPages:
         self._node.sessions.check_worker(worker)
-        return _listed(partial(self._node.sessions.lists.sessions, worker, prefix))
+        return _list_pages(partial(self._node.sessions.lists.sessions, worker, prefix))
 
     def _run_pages(
         self, worker: str | None, status: str | None, since: datetime | None
@@ -132,7 +132,7 @@ class Supervisor(Finder):
             self._node.sessions.check_worker(worker)
         workers = None if worker is None else [worker]
         earliest = since.timestamp() if since else None
-        return _listed(partial(self._node.sessions.lists.runs, workers, status, earliest))
+        return _list_pages(partial(self._node.sessions.lists.runs, workers, status, earliest))
 
     async def status(self) -> list[dict[str, Any]]:
         """Returns the rows that `status --json` prints."""
@@ -187,7 +187,7 @@ class Supervisor(Finder):
         outbox = self._outbox.get()
         return outbox if outbox is not None and outbox.open else None
 
-    async def _stop_if_it_gives_up(self) -> None:
+    async def _stop_when_due(self) -> None:
         try:
             await self._node.should_stop.wait()
             if self._node.failure:
@@ -217,12 +217,12 @@ class _LocalSending(ABC):
         return (await self._sessions.send(addressed, math.inf if wait_for_room else 0)).id
 
     async def ask(self, message: Any, options: Options) -> Any:
-        self._check_may_wait()
+        self._check_outside_transaction()
         end = await self._sessions.ask(self._addressed(message, options), math.inf)
         return result_of(end.name, decode_json(end.data))
 
     async def stream(self, message: Any, options: Options) -> Pages:
-        self._check_may_wait()
+        self._check_outside_transaction()
         addressed = self._addressed(message, options)
         with self._sessions.reader(addressed.key) as reader:
             await self._sessions.stream(reader, addressed, math.inf)
@@ -237,7 +237,7 @@ class _LocalSending(ABC):
     @abstractmethod
     def _addressed(self, message: Any, options: Options) -> Message: ...
 
-    def _check_may_wait(self) -> None:
+    def _check_outside_transaction(self) -> None:
         if self._supervisor._open_outbox() is not None:
             problem = "nothing runs until the transaction ends; use tell() or send() inside it"
             raise BadRequest("in_transaction", problem)
@@ -245,7 +245,7 @@ class _LocalSending(ABC):
 
 class _LocalJobs(_LocalSending):
     async def send_some(self, bodies: Sequence[bytes], first: int, options: Options) -> list[str]:
-        self._check_may_wait()
+        self._check_outside_transaction()
         sessions = self._sessions
         sessions.check_worker(self._worker)
         batch = messages.batch(self._worker, bodies, first, _terms(options), sessions.limits.codec)
@@ -269,7 +269,7 @@ class _Local(_LocalSending):
         self._name = name
 
     async def events(self, cursor: int | None, run: str | None, follow: bool) -> Pages:
-        self._check_may_wait()
+        self._check_outside_transaction()
         with self._sessions.reader(self._key) as reader:
             await reader.seek(cursor, run, follow=follow)
             async for page in _pages(reader):
@@ -279,7 +279,7 @@ class _Local(_LocalSending):
         return await self._sessions.cancel(self._key, run) is not None
 
     async def signal(self, name: str, value: Any, run: str | None) -> str:
-        self._check_may_wait()
+        self._check_outside_transaction()
         return (await self._sessions.signal(self._key, name, self._sessions.encode(value), run)).id
 
     async def run_page(self, run: str, steps_from: int | None) -> dict[str, Any]:
@@ -291,14 +291,14 @@ class _Local(_LocalSending):
         return dict(decode_json(json.encode(view)))
 
     async def retry(self, run: str, fresh: bool) -> str:
-        self._check_may_wait()
+        self._check_outside_transaction()
         return (await self._sessions.retry(self._key, run, fresh=fresh)).id
 
     async def state(self) -> Any:
         return await self._sessions.queries.state(self._key)
 
     async def delete(self) -> None:
-        self._check_may_wait()
+        self._check_outside_transaction()
         await self._sessions.delete(self._key)
 
     @property
@@ -336,7 +336,7 @@ async def _pages(reader: Reader) -> Pages:
                 reader.taken(event.id + 1)
 
 
-async def _listed(
+async def _list_pages(
     page_after: Callable[[str | None, int], Awaitable[tuple[list[Row], str | None]]],
 ) -> RowPages:
     cursor = None

@@ -31,10 +31,10 @@ from .address import Options, Sending, encoded
 _BATCH = 250  # jobs; small enough not to delay the streams that share the batch's commit
 _BATCH_BYTES = 2**20
 _UNSENT_BYTES = 2**22
-_FEWEST_ASKED = 64  # runs, in a request for results
-_MANY = 250  # with more jobs under way than this, requests for results are spaced out
+_SMALLEST_PAGE = 64  # runs, in a request for results
+_MANY_JOBS = 250  # with more jobs under way than this, requests for results are spaced out
 # Seconds.
-_GATHERING = 0.02  # between requests for results while many jobs are under way
+_RESULTS_INTERVAL = 0.02  # between requests for results while many jobs are under way
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5  # between tries while the worker is at its limits
 _CANCELLING = 5.0  # the timeout for each request of a closing map, as the node may be down
 
@@ -86,7 +86,7 @@ class Window:
         self._has_ended = False
         self._failure: Exception | None = None  # to raise after the results that came before it
         self._batch_bytes = _BATCH_BYTES
-        self._asked = _FEWEST_ASKED
+        self._page_size = _SMALLEST_PAGE
         self._ask_at = 0.0
         self._sender_sleeps = False
         self._more_input, self._more_sent, self._more_room = (asyncio.Event() for _ in range(3))
@@ -145,7 +145,7 @@ class Window:
 
     async def close(self) -> None:
         """Cancels the jobs whose results were not returned, unless the map can be resumed."""
-        self._closing = self._closing or self._loop.create_task(self._give_up())
+        self._closing = self._closing or self._loop.create_task(self._cancel_rest())
         await asyncio.shield(self._closing)
 
     async def _take(self) -> list[Any]:
@@ -156,7 +156,9 @@ class Window:
         """
         if isinstance(first := self._sent[0], Error):
             if not self._return_exceptions:
-                first.add_note(f"This is for the map's message {self._given_count}, counting from 0.")
+                first.add_note(
+                    f"This is for the map's message {self._given_count}, counting from 0."
+                )
                 raise first
             page: list[Any] = [first]
         else:
@@ -169,10 +171,10 @@ class Window:
 
     async def _results(self) -> list[Any]:
         """Fetches the next results. A failure that is to be raised replaces its run in `_sent`."""
-        if len(self._sent) > _MANY:
+        if len(self._sent) > _MANY_JOBS:
             await asyncio.sleep(self._ask_at - self._loop.time())
-        self._ask_at = self._loop.time() + _GATHERING
-        runs = list(map(str, takewhile(_is_run, islice(self._sent, self._asked))))
+        self._ask_at = self._loop.time() + _RESULTS_INTERVAL
+        runs = list(map(str, takewhile(_is_run, islice(self._sent, self._page_size))))
         try:
             outcomes = await self._jobs.outcomes(runs)
         except NotFound as error:
@@ -181,7 +183,7 @@ class Window:
             problem = "was deleted, or expired before it was read; see its worker's keep_events"
             self._sent[0] = Expired("expired", f"the result of run {runs[0]} {problem}")
             return []
-        self._asked = min(max(len(outcomes) * 4, _FEWEST_ASKED), MOST_AT_ONCE)
+        self._page_size = min(max(len(outcomes) * 4, _SMALLEST_PAGE), MOST_AT_ONCE)
         page: list[Any] = []
         for status, data in outcomes:
             if status != DONE and not self._return_exceptions:
@@ -260,7 +262,7 @@ class Window:
         self._more_sent.set()
         self._more_room.set()
 
-    async def _give_up(self) -> None:
+    async def _cancel_rest(self) -> None:
         self._more_input.set()
         try:
             with suppress(Error, TimeoutError):

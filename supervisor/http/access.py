@@ -136,7 +136,7 @@ class Access:
         return f"supervisord-lite-{value[:8]}", value
 
 
-class Screen:
+class RequestFilter:
     """Middleware that refuses a request with a bad Host, Origin or path before it is routed."""
 
     def __init__(self, app: ASGIApp, node: Node | None = None) -> None:
@@ -148,10 +148,10 @@ class Screen:
         self._origins = settings.allowed_origins if settings else ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self._objection(scope) if scope["type"] == "http" else None
+        error = self._error_for(scope) if scope["type"] == "http" else None
         await (refusal(error) if error else self._app)(scope, receive, send)
 
-    def _objection(self, scope: Scope) -> Error | None:
+    def _error_for(self, scope: Scope) -> Error | None:
         is_tokenless = self._node is not None and self._node.token is None
         if (is_tokenless or self._hosts) and scope["path"] not in OPEN_PATHS:
             # With no token, these checks keep out web pages that the user's browser has open.

@@ -11,7 +11,7 @@ from ..core.errors import Unavailable
 from ..node import Node
 from ..sessions.service import Sessions
 from . import chat, dashboard, openapi
-from .access import EVERYTHING, Access, Screen
+from .access import EVERYTHING, Access, RequestFilter
 from .debug import DebugRoutes
 from .jobs import JobRoutes
 from .listener import too_many_connections
@@ -21,7 +21,7 @@ from .routing import Router
 from .sessions import Authorize, Check, SessionRoutes, try_later
 lazy from .metrics import scrape  # a node that is never scraped does without prometheus-client
 
-_SHOWN_TO_PAGES = (
+_EXPOSED_HEADERS = (
     "Accept-Ranges",
     "Content-Disposition",
     "Content-Location",
@@ -39,18 +39,18 @@ def session_app(sessions: Sessions, authorize: Authorize) -> ASGIApp:
 
     The routes that list sessions and runs are left out, since `authorize` checks one session.
     """
-    return Screen(Router(_work_routes(sessions, authorize, lambda *_: EVERYTHING)))
+    return RequestFilter(Router(_work_routes(sessions, authorize, lambda *_: EVERYTHING)))
 
 
 def owner_app(sessions: Sessions) -> ASGIApp:
     """Returns routes with no authentication, for a socket that only the node's owner can reach."""
     routes = _work_routes(sessions, lambda *_: True, lambda *_: EVERYTHING)
-    return Screen(Router(routes + ListRoutes(sessions, lambda *_: EVERYTHING).routes()))
+    return RequestFilter(Router(routes + ListRoutes(sessions, lambda *_: EVERYTHING).routes()))
 
 
 def node_app(node: Node, access: Access) -> ASGIApp:
     app = Router(node_routes(node, access))
-    return Screen(_with_cors(app, node.config.settings), node)
+    return RequestFilter(_with_cors(app, node.config.settings), node)
 
 
 def node_routes(node: Node, access: Access) -> list[Route]:
@@ -90,7 +90,7 @@ def _with_cors(app: ASGIApp, settings: Settings) -> ASGIApp:
         allow_origins=settings.allowed_origins,
         allow_methods=("GET", "POST", "DELETE"),
         allow_headers=("*",),
-        expose_headers=_SHOWN_TO_PAGES,
+        expose_headers=_EXPOSED_HEADERS,
     )
 
 

@@ -23,20 +23,20 @@ from .receiver import has_all_arrived
 
 LONGEST_STALL = 30.0  # seconds
 _BODIES_AT_ONCE = 16  # the memory budget, as a number of bodies of the largest size
-_OWN_SHARE = 2**14  # bytes of each body that don't count, so that small ones always get through
+_UNCOUNTED = 2**14  # bytes of each body that don't count, so that small ones always get through
 
 
 class _Pace(NamedTuple):
     rate: int  # bytes a second
     slack: float  # seconds
 
-    def put_off(self, due: float, size: int, now: float) -> float:
+    def extend(self, due: float, size: int, now: float) -> float:
         """Returns the deadline for more data, now that `size` bytes came. It may have passed."""
         return min(max(due, now - self.slack) + size / self.rate, now + self.slack)
 
 
 _SLOW = _Pace(500, LONGEST_STALL)
-_BRISK = _Pace(2**18, 2.0)
+_FAST = _Pace(2**18, 2.0)
 
 
 class Bodies:
@@ -76,7 +76,7 @@ class Body:
         self._request = request
         self._bodies = bodies
         self._now = asyncio.get_running_loop().time
-        self._brisk_until = self._now() + _BRISK.slack
+        self._fast_until = self._now() + _FAST.slack
         self._timeout = asyncio.timeout(None if has_all_arrived(request.receive) else LONGEST_STALL)
         self._displaced = False
         self._is_kept = False
@@ -116,7 +116,7 @@ class Body:
 
     @property
     def is_lagging(self) -> bool:
-        return self._brisk_until < self._now() and not self._timeout.expired()
+        return self._fast_until < self._now() and not self._timeout.expired()
 
     def displace(self) -> None:
         self._displaced = True
@@ -142,8 +142,8 @@ class Body:
                         self._bodies.arriving.add(self)
                     if data or self.counted:  # most bodies are one small chunk
                         now = self._now()
-                        self._brisk_until = _BRISK.put_off(self._brisk_until, len(chunk), now)
-                        self._timeout.reschedule(due := _SLOW.put_off(due, len(chunk), now))
+                        self._fast_until = _FAST.extend(self._fast_until, len(chunk), now)
+                        self._timeout.reschedule(due := _SLOW.extend(due, len(chunk), now))
                     data += chunk
         except TimeoutError:
             data.clear()  # the error's traceback keeps this frame
@@ -163,7 +163,7 @@ class Body:
 
     def _count(self, size: int) -> None:
         self._bodies.check(size)
-        before, self.counted = self.counted, max(size - _OWN_SHARE, 0)
+        before, self.counted = self.counted, max(size - _UNCOUNTED, 0)
         self._bodies.hold(self.counted - before, self)
 
 

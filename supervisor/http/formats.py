@@ -14,7 +14,7 @@ from ..core.records import Batch
 
 _LINE_BREAK = re.compile(rb"\r\n|\r|\n")
 # JSON allows these characters unescaped, but some clients split lines at them.
-_LOOKS_LIKE_A_BREAK = {c.encode(): b"\\u%04x" % ord(c) for c in "\x85\u2028\u2029"}
+_UNICODE_BREAKS = {c.encode(): b"\\u%04x" % ord(c) for c in "\x85\u2028\u2029"}
 
 
 class Format(NamedTuple):
@@ -26,17 +26,17 @@ class Format(NamedTuple):
 
 def lines_of(batch: Batch) -> bytes:
     """The batch's JSON, with no line break of any kind but those between its events."""
-    return _without_odd_breaks(batch.data)
+    return _escape_unicode_breaks(batch.data)
 
 
 def line_of(value: object) -> bytes:
     """Returns the value's JSON, with no line break of any kind."""
-    return _without_odd_breaks(json.encode(value))
+    return _escape_unicode_breaks(json.encode(value))
 
 
-def _without_odd_breaks(data: bytes) -> bytes:
+def _escape_unicode_breaks(data: bytes) -> bytes:
     if not data.isascii():
-        for character, escape in _LOOKS_LIKE_A_BREAK.items():
+        for character, escape in _UNICODE_BREAKS.items():
             data = data.replace(character, escape)
     return data
 

@@ -39,7 +39,7 @@ class LastEvent(Response):
         self._format = format
         self._run_headers = run_headers
         self._timer: asyncio.TimerHandle | None = None  # None until the message is accepted
-        self._meanwhile: asyncio.Task[None] | None = None  # the timer's latest write
+        self._early_write: asyncio.Task[None] | None = None  # the timer's latest write
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
@@ -56,7 +56,7 @@ class LastEvent(Response):
             self._body.release()
             if self._timer:
                 self._timer.cancel()
-        await (self._meanwhile or self._start({"Content-Length": str(len(last))}))
+        await (self._early_write or self._start({"Content-Length": str(len(last))}))
         await send_last(send, last)
 
     def _accepted(self) -> None:
@@ -65,11 +65,11 @@ class LastEvent(Response):
 
     def _tick(self) -> None:
         self._timer = next_keep_alive(self._tick)
-        if self._meanwhile is None:
-            self._meanwhile = asyncio.create_task(_quietly(self._start({})))
-        elif self._meanwhile.done():
+        if self._early_write is None:
+            self._early_write = asyncio.create_task(_quietly(self._start({})))
+        elif self._early_write.done():
             keep_alive = write(self._send, self._format.keep_alive)
-            self._meanwhile = asyncio.create_task(_quietly(keep_alive))
+            self._early_write = asyncio.create_task(_quietly(keep_alive))
 
     async def _start(self, more: dict[str, str]) -> None:
         self.init_headers(stream_headers(self._format) | self._run_headers() | more)

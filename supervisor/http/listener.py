@@ -42,7 +42,7 @@ _PAUSE = 0.005  # seconds
 _SWEEP_EVERY = 1.0  # seconds
 _SWEPT_AT_ONCE = 1000  # connections checked in one sweep; the rest wait for the next
 _WARN_EVERY = 60.0  # seconds
-_LAST_ANSWERS = 1.0  # seconds
+_SHUTDOWN_GRACE = 1.0  # seconds
 
 
 def descriptor_ceiling(config: Config) -> int:
@@ -94,7 +94,7 @@ class Listener:
                 for connection in self._connections():
                     end(connection)
                 if requests := self._site.requests | self._overflow.requests:
-                    await asyncio.wait(requests, timeout=_LAST_ANSWERS)
+                    await asyncio.wait(requests, timeout=_SHUTDOWN_GRACE)
         finally:
             if self._sweeping:
                 self._sweeping.cancel()

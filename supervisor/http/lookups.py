@@ -11,7 +11,7 @@ from starlette.datastructures import Headers, QueryParams
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-_LONGEST_REMEMBERED = 64  # bytes of a query. Short ones, like "wait=1", come again and again
+_LONGEST_CACHED = 64  # bytes of a query. Short ones, like "wait=1", come again and again
 
 
 class IndexedRequest(Request):
@@ -23,7 +23,7 @@ class IndexedRequest(Request):
         super().__init__(scope, receive, send)
         query = scope["query_string"]
         self.headers = _Headers(scope)
-        self.query_params = (_remembered if len(query) <= _LONGEST_REMEMBERED else _Query)(query)
+        self.query_params = (_cached_query if len(query) <= _LONGEST_CACHED else _Query)(query)
 
 
 class _Headers(Headers):
@@ -53,4 +53,4 @@ class _Query(QueryParams):
         return self._last.get(key, default)
 
 
-_remembered = lru_cache(maxsize=256)(_Query)
+_cached_query = lru_cache(maxsize=256)(_Query)

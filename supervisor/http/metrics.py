@@ -59,11 +59,13 @@ class _Snapshot(Collector):
         services = self._node.tree.services
         # Leave out processes that are starting or stopping. Such a process has its pid in its path,
         # so each would create a new time series.
-        seated = [row for row in self._rows if "rss_bytes" in row and not _is_passing(row)]
-        up = (([row["path"]], row["state"] == "running") for row in seated)
+        steady = [
+            row for row in self._rows if "rss_bytes" in row and not _is_starting_or_stopping(row)
+        ]
+        up = (([row["path"]], row["state"] == "running") for row in steady)
         yield _gauge("process_up", "1 if the process is running and ready.", ["path"], up)
         for field, (name, text) in _RESOURCES.items():
-            samples = (([row["path"]], row[field]) for row in seated if row[field] is not None)
+            samples = (([row["path"]], row[field]) for row in steady if row[field] is not None)
             yield _gauge(f"process_{name}", text, ["path"], samples)
         ready = (([name], service.ready) for name, service in services.items())
         yield _gauge("service_ready", "1 if the worker or program is ready.", ["service"], ready)
@@ -119,7 +121,7 @@ def _counts_as_open(session: status.Row) -> bool:
     return session["state"] == "running" or bool(session["waiting_for"] and session["mailbox_len"])
 
 
-def _is_passing(row: status.Row) -> bool:
+def _is_starting_or_stopping(row: status.Row) -> bool:
     return row["kind"] == "process" and row["path"].split("/")[2] in ("starting", "stopping")
 
 

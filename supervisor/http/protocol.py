@@ -73,7 +73,7 @@ class Connection(HttpToolsProtocol):
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._framing = 0  # bytes in a row that were not body: a head, chunk extensions, trailers
         self._in_body = False
-        self._owes_head = True
+        self._awaits_head = True
         self._ignoring = False  # if True, whatever else the client sends is discarded
         self._streams_unchunked = False
         self._unsent = 0
@@ -104,7 +104,7 @@ class Connection(HttpToolsProtocol):
 
     def refuse_if_silent(self, error: Error) -> None:
         """Refuses and closes the connection now, unless a request on it awaits an answer."""
-        if self._owes_head:
+        if self._awaits_head:
             self.refuse(error.http_status, error)
         if self.transport.is_lingering:
             self.abort()
@@ -116,7 +116,7 @@ class Connection(HttpToolsProtocol):
         """
         unsent, before = self.transport.get_write_buffer_size(), self._unsent
         self._unsent = unsent
-        waiting = unsent == before and not self._is_streaming() if unsent else self._owes_head
+        waiting = unsent == before and not self._is_streaming() if unsent else self._awaits_head
         if not unsent and self.transport.is_overdue(now):
             self.abort()
         elif not waiting:
@@ -147,16 +147,16 @@ class Connection(HttpToolsProtocol):
             self.transport.discard(len(data))
             return
         super().data_received(b"")  # stops uvicorn's keep-alive timer
-        self._owes_head = not self._unanswered
+        self._awaits_head = not self._unanswered
         self._framing += len(data)
         try:
             self._parse(memoryview(data))
         except HttpParserError as error:
             why = error.__context__ or error  # httptools wraps what a callback raises
-            self._give_up(why if isinstance(why, heads.Unservable) else heads.malformed(why))
+            self._reject(why if isinstance(why, heads.Unservable) else heads.malformed(why))
             return
         if self._framing > heads.LONGEST_HEAD:
-            self._give_up(heads.too_long())
+            self._reject(heads.too_long())
 
     @override
     def on_headers_complete(self) -> None:
@@ -171,7 +171,7 @@ class Connection(HttpToolsProtocol):
         self.server_state.default_headers = _date_header(int(time.time()))
         super().on_headers_complete()
         self._unanswered.append(self.cycle)
-        self._framing, self._in_body, self._owes_head = 0, True, False
+        self._framing, self._in_body, self._awaits_head = 0, True, False
         self._moved_at = time.monotonic()
         self.headers = []  # or trailers would be added to the request's headers
 
@@ -196,7 +196,7 @@ class Connection(HttpToolsProtocol):
             return False
         return self._streams_unchunked or bool(self._unanswered[0].chunked_encoding)
 
-    def _give_up(self, why: heads.Unservable) -> None:
+    def _reject(self, why: heads.Unservable) -> None:
         """Stops parsing after an invalid request, and arranges to close the connection.
 
         Complete requests that came before it still get their answers, and the last answer closes

@@ -17,7 +17,7 @@ from weakref import WeakMethod
 
 from .bodies import LONGEST_STALL
 
-_SHORTEST = 2.0  # seconds for which a half-closed connection is kept, at least
+_SHORTEST_LINGER = 2.0  # seconds for which a half-closed connection is kept, at least
 _BYTES_FOR_A_SECOND = 2**14  # each this many discarded bytes add a second, up to LONGEST_STALL
 
 
@@ -76,5 +76,5 @@ class AnswerTransport:
         self._discarded += size
 
     def is_overdue(self, now: float) -> bool:
-        allowed = min(_SHORTEST + self._discarded / _BYTES_FOR_A_SECOND, LONGEST_STALL)
+        allowed = min(_SHORTEST_LINGER + self._discarded / _BYTES_FOR_A_SECOND, LONGEST_STALL)
         return self.is_lingering and now - self._closed_at > allowed

@@ -51,10 +51,10 @@ class LogFile:
     If the disk fails, output is lost but nothing is raised.
     """
 
-    def __init__(self, path: Path, config: Logs, mend_folder: Callable[[], None]) -> None:
+    def __init__(self, path: Path, config: Logs, repair_folder: Callable[[], None]) -> None:
         self._path = path
         self._config = config
-        self._mend_folder = mend_folder
+        self._repair_folder = repair_folder
         self._failing = False
         self._last_writer = 0
 
@@ -67,7 +67,7 @@ class LogFile:
             try:
                 self._write(data, writer)
             except FileNotFoundError:
-                self._mend_folder()
+                self._repair_folder()
                 self._write(data, writer)
         except (OSError, StartError) as error:
             if not self._failing:

@@ -85,7 +85,7 @@ class Service(ABC):
         self.helpers: list[Child] = []
         self.supervision = host.supervision
         self.history = History(host.folder.history(name))
-        self._file = LogFile(host.folder.log(name), host.config.settings.logs, host.folder.mend)
+        self._file = LogFile(host.folder.log(name), host.config.settings.logs, host.folder.repair)
         self._host = host
         self._roster = Roster()
         self._change = asyncio.Event()

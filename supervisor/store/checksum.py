@@ -19,7 +19,7 @@ _BLOCK = 2**20
 _MODE_OFFSET, _WAL_MODE = 18, b"\2\2"  # in SQLite's header
 
 
-def make_room(writer: sqlite3.Connection) -> int:
+def add_placeholder(writer: sqlite3.Connection) -> int:
     """Creates the checksum's table with a row of zeros. Returns that row's offset in the file."""
     remove(writer)
     writer.executescript(

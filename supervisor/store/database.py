@@ -19,7 +19,7 @@ type Values = Collection[Sequence[Any]]  # rows of a statement's parameters
 _SECRET = Statement(t"SELECT value FROM {SECRET}")
 
 
-class _Open:
+class _OpenTransaction:
     """An open transaction.
 
     A task inherits this object with its context, and may outlive the transaction. So `connection`
@@ -38,7 +38,7 @@ class Database(ABC):
     """
 
     def __init__(self) -> None:
-        self._current: ContextVar[_Open | None] = ContextVar("transaction", default=None)
+        self._current: ContextVar[_OpenTransaction | None] = ContextVar("transaction", default=None)
 
     @abstractmethod
     def select_each(self, statement: Statement, rows: Values) -> list[Any]: ...
@@ -70,7 +70,7 @@ class Database(ABC):
                 yield
             return
         with self._outermost(connection) as begun:
-            current = _Open(begun)
+            current = _OpenTransaction(begun)
             token = self._current.set(current)
             try:
                 yield
@@ -90,7 +90,7 @@ class Database(ABC):
         return current and current.connection
 
     @contextmanager
-    def _savepoint(self, current: _Open) -> Iterator[None]:
+    def _savepoint(self, current: _OpenTransaction) -> Iterator[None]:
         current.depth += 1
         begin, release, roll_back = _savepoint_statements(current.depth)
         self.write(begin)

@@ -27,7 +27,7 @@ from .sql import POSTGRES_NOW
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _SELECT_NOW = f"SELECT {POSTGRES_NOW}, pg_backend_pid()"
 _SLOWEST_LINK = 2**20  # bytes a second; a large statement's timeout allows for this rate
-_LOOK_AGAIN = 2  # milliseconds
+_POLL_EVERY = 2  # milliseconds
 
 
 class Connection:
@@ -69,7 +69,7 @@ class Connection:
             if not link.is_busy():
                 if link.get_result() is None:
                     return
-            elif self._pipeline.wait(_LOOK_AGAIN):
+            elif self._pipeline.wait(_POLL_EVERY):
                 continue
             elif can_do_without() or time.monotonic() > give_up_at:
                 raise psycopg.OperationalError("the pooler has no server connection free")
@@ -154,7 +154,7 @@ class Connection:
             if not self._pipeline.wait(int(seconds * 1000)):
                 return
 
-    def sever(self) -> None:
+    def abort(self) -> None:
         """Shuts the socket down, so that a thread that is waiting on it gets an error."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

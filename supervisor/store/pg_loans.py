@@ -19,14 +19,16 @@ class Loan:
 
     def __init__(self, connection: object) -> None:
         if not isinstance(connection, psycopg.Connection | psycopg.AsyncConnection):
-            raise _unfit(f"a psycopg 3 connection is needed, not {type(connection).__name__}")
+            raise _bad_connection(
+                f"a psycopg 3 connection is needed, not {type(connection).__name__}"
+            )
         status = connection.info.transaction_status
         if connection.closed or status == TransactionStatus.INERROR:
-            raise _unfit("the connection is closed, or its transaction has failed")
+            raise _bad_connection("the connection is closed, or its transaction has failed")
         if connection.pgconn.pipeline_status:
-            raise _unfit("the connection must not be in pipeline mode")
+            raise _bad_connection("the connection must not be in pipeline mode")
         if status == TransactionStatus.IDLE and connection.autocommit:
-            raise _unfit("the connection must be inside a transaction")
+            raise _bad_connection("the connection must be inside a transaction")
         self._raw = connection
         self._loop = asyncio.get_running_loop()
 
@@ -43,7 +45,9 @@ class Loan:
     def transaction(self) -> Iterator[Loan]:
         [(isolation,)] = self.fetch("SHOW transaction_isolation")
         if isolation != "read committed":  # a snapshot would hide what the nodes do meanwhile
-            raise _unfit(f"the transaction must be READ COMMITTED, not {isolation.upper()}")
+            raise _bad_connection(
+                f"the transaction must be READ COMMITTED, not {isolation.upper()}"
+            )
         self.fetch("SAVEPOINT supervisord_lite")
         try:
             yield self
@@ -60,5 +64,5 @@ async def _fetch_async(raw: psycopg.AsyncConnection[Any], sql: str, parameters: 
     return await cursor.fetchall() if cursor.description else []
 
 
-def _unfit(problem: str) -> BadRequest:
+def _bad_connection(problem: str) -> BadRequest:
     return BadRequest("bad_connection", problem)

@@ -32,10 +32,12 @@ log = logging.getLogger("supervisord_lite")
 # Only a backend that is waiting for its client may be terminated. If it is waiting for a standby,
 # terminating it would complete the commit without the standby.
 AWAITS_CLIENT = "wait_event_type = 'Client'"
-_LOOK_AGAIN = 0.002  # seconds between checks for a free connection
-_POOLER_LENDS_IN = 0.05  # seconds within which a pooler assigns a server process, if one is free
+_POLL_EVERY = 0.002  # seconds between checks for a free connection
+_POOLER_ASSIGNS_WITHIN = (
+    0.05  # seconds within which a pooler assigns a server process, if one is free
+)
 _PING = 2  # seconds between a listener's checks of its connection
-_WHILE_DEAF = 0.5  # seconds between polls of the store by a node that can't listen
+_POLL_STORE_EVERY = 0.5  # seconds between polls of the store by a node that can't listen
 
 
 def check_url(url: str) -> None:
@@ -72,7 +74,7 @@ class Connections:
         self._silent = False  # the last try to connect timed out
         self._probing = threading.Lock()
         self.closed = threading.Event()
-        threading.Thread(target=self._cut_overdue, name="store-watch", daemon=True).start()
+        threading.Thread(target=self._abort_overdue, name="store-watch", daemon=True).start()
 
     @contextmanager
     def taken(self) -> Iterator[Connection]:
@@ -83,7 +85,7 @@ class Connections:
             if self.closed.is_set():
                 raise StoreError("PostgreSQL: the store is closed")
             if self._lost:
-                self._end_lost(connection)
+                self._terminate_lost(connection)
             yield connection
         except (psycopg.Error, StoreError) as error:
             # Discard this connection and the idle ones unless the server only refused the
@@ -131,7 +133,7 @@ class Connections:
     def close(self) -> None:
         self.closed.set()
         for connection in list(self._busy):
-            connection.sever()
+            connection.abort()
         self._drop_idle()
 
     def _reuse(self) -> Connection | None:
@@ -155,7 +157,7 @@ class Connections:
             while time.monotonic() < give_up_at and self._has_any():
                 if connection := self._reuse():
                     return connection
-                time.sleep(_LOOK_AGAIN)
+                time.sleep(_POLL_EVERY)
             raise
 
     def _has_any(self) -> bool:
@@ -182,7 +184,7 @@ class Connections:
         self._busy.add(connection)
         try:
             if self.pooler_keeps_sessions:  # the pooler may have none free until one of ours closes
-                due = time.monotonic() + _POOLER_LENDS_IN
+                due = time.monotonic() + _POOLER_ASSIGNS_WITHIN
                 connection.wait_for_server(lambda: bool(self._idle) and time.monotonic() > due)
             self._configure(connection)
         except BaseException:
@@ -216,7 +218,7 @@ class Connections:
         settings = settings_for(server.server_version, self._name, self._timeout, durability)
         connection.configure(settings, is_shared=is_shared)
 
-    def _end_lost(self, connection: Connection) -> None:
+    def _terminate_lost(self, connection: Connection) -> None:
         """Terminates the backends of broken connections.
 
         Otherwise they would hold their locks until TCP gave up, which takes hours.
@@ -237,11 +239,11 @@ class Connections:
             while True:
                 self._idle.pop().close()
 
-    def _cut_overdue(self) -> None:
+    def _abort_overdue(self) -> None:
         while not self.closed.wait(min(self._timeout / 4, 0.5)):
             for connection in list(self._busy):
                 if (overdue_at := connection.overdue_at) and overdue_at < time.monotonic():
-                    connection.sever()
+                    connection.abort()
 
 
 def relay(connections: Connections, channel: str, hear: Callable[[str], None]) -> None:
@@ -253,7 +255,7 @@ def relay(connections: Connections, channel: str, hear: Callable[[str], None]) -
                 _listen(connections, channel, hear)
                 can_listen = False
         hear("")
-        connections.closed.wait(_WHILE_DEAF)
+        connections.closed.wait(_POLL_STORE_EVERY)
 
 
 def _listen(connections: Connections, channel: str, hear: Callable[[str], None]) -> None:

@@ -13,7 +13,7 @@ def settings_for(version: int, name: str, timeout: float, durability: str) -> di
         "synchronous_commit": durability,
         "client_min_messages": "warning",  # an unreplicated commit is reported only by a warning
         "exit_on_error": "off",
-        # Frees the locks of a node that froze, though not after a pipeline: see `_end_lost`.
+        # Frees the locks of a node that froze, though not after a pipeline: see `_terminate_lost`.
         "idle_in_transaction_session_timeout": milliseconds,
         "lock_timeout": milliseconds,
         # The node times its statements itself, and gives a large one longer.

@@ -27,7 +27,7 @@ class Prepared(NamedTuple):
 def prepare(
     url: str, schema: str, check_identity: Callable[[str], None], *, fsync: bool
 ) -> Prepared:
-    with failures(starting=True), patient_connections(url) as connections:
+    with failures(starting=True), admin_connections(url) as connections:
         while True:
             # Older nodes may be at work, and take the tables' locks in another order.
             with suppress(DeadlockDetected), connections.transaction() as connection:
@@ -46,7 +46,7 @@ def prepare(
 
 
 @contextmanager
-def patient_connections(url: str) -> Iterator[Connections]:
+def admin_connections(url: str) -> Iterator[Connections]:
     """Yields a pool with a long timeout, for migrations and transfers."""
     with closing(Connections(url, _MIGRATION_TIMEOUT, fsync=True)) as connections:
         connections.examine_pooler()

@@ -13,10 +13,10 @@ from .pg_errors import failures
 from .pg_pool import check_url
 from .pg_rendering import SQL_TYPES
 from .pg_start import (
+    admin_connections,
     check_server,
     describe,
     migrate,
-    patient_connections,
     read_format,
     read_secret,
 )
@@ -183,7 +183,7 @@ def open_target(url: str, schema: str, *, fsync: bool, commit: bool) -> Iterator
 @contextmanager
 def _connected(url: str) -> Iterator[Connection]:
     check_url(url)
-    with failures(starting=True), patient_connections(url) as pool, pool.taken() as connection:
+    with failures(starting=True), admin_connections(url) as pool, pool.taken() as connection:
         yield connection
 
 

@@ -172,7 +172,7 @@ class Steps(Protocol):
     def interrupt(self, run: str) -> None:
         """Gives all of the run's unfinished steps the status "interrupted"."""
 
-    def copy_done(self, run: str, heir: str) -> None: ...
+    def copy_done(self, run: str, new_run: str) -> None: ...
 
     def remove_some(self, runs: Collection[str], limit: int) -> set[str]:
         """Removes up to `limit` of the runs' steps. Returns the runs that still have steps."""
@@ -187,7 +187,7 @@ class Signals(Protocol):
 
     def remove(self, run: str, names: Collection[str]) -> None: ...
 
-    def pass_on(self, run: str, heir: str) -> None: ...
+    def pass_on(self, run: str, new_run: str) -> None: ...
 
 
 class Asks(Protocol):
@@ -213,7 +213,7 @@ class Asks(Protocol):
 
     def remove(self, asker: str, name: str) -> None: ...
 
-    def pass_on(self, asker: str, heir: str) -> None:
+    def pass_on(self, asker: str, new_run: str) -> None:
         """Moves the asks that succeeded from a dead letter to the run that retries it."""
 
 

@@ -35,7 +35,7 @@ log = logging.getLogger("supervisord_lite")
 
 _MOST_PAGES = 2**32 - 2
 _LONGEST_WAL = 2**24
-_LIMIT_LASTS = 0.25  # seconds between recalculations of the database's size limit
+_RECALCULATE_LIMIT_EVERY = 0.25  # seconds between recalculations of the database's size limit
 _WAIT_FOR_READERS = 20  # milliseconds that emptying the WAL waits for readers, blocking commits
 _PAGES_FOR_A_CANCEL = 16
 _SPARE_PAGES = 64  # free pages that are not worth giving back
@@ -88,7 +88,7 @@ class SqliteStore(Database, Repositories):
     shared = False
 
     def __init__(
-        self, path: Path, *, fsync: bool = True, mend_folder: Callable[[], None] = lambda: None
+        self, path: Path, *, fsync: bool = True, repair_folder: Callable[[], None] = lambda: None
     ) -> None:
         """`repair_folder` recreates the file's folder, or raises StartError if that is taken."""
         Database.__init__(self)
@@ -109,7 +109,7 @@ class SqliteStore(Database, Repositories):
             self._open = self._start()
         except (sqlite3.Error, OSError) as error:
             raise cannot_open(error, path) from None
-        self._rescue = Rescue(self._file, self._reserve, mend_folder, self._open_files)
+        self._rescue = Rescue(self._file, self._reserve, repair_folder, self._open_files)
         try:
             with self.transaction():
                 journal.load()
@@ -227,7 +227,7 @@ class SqliteStore(Database, Repositories):
         with self._writing:
             try:
                 if not self._reserve.held or self._limited_until < time.monotonic():
-                    self._look_after_files()
+                    self._check_files()
                 yield
                 self._keep_in_place()
             except (sqlite3.Error, StoreError, OSError) as error:
@@ -236,7 +236,7 @@ class SqliteStore(Database, Repositories):
                     raise
                 raise failure(error, self._file.path) from error
 
-    def _look_after_files(self) -> None:
+    def _check_files(self) -> None:
         while True:
             self._keep_in_place()
             try:
@@ -269,7 +269,7 @@ class SqliteStore(Database, Repositories):
             pages = max(self._pages_from_reserve, 1)
         self._pragma(f"max_page_count = {min(pages, _MOST_PAGES)}")  # SQLite keeps it >= the size
         self._pragma(f"wal_autocheckpoint = {reserve.size // PAGE // 2 if roomy else 0}")
-        self._limited_until = time.monotonic() + _LIMIT_LASTS
+        self._limited_until = time.monotonic() + _RECALCULATE_LIMIT_EVERY
 
     @property
     def _size(self) -> int:

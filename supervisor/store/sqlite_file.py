@@ -21,9 +21,9 @@ from .sqlite_errors import RESTORE, cannot_open
 
 PAGE = 4096
 APPLICATION_ID = 0x53564C54
-_OLDEST = 3, 37  # for STRICT tables
+_MINIMUM = 3, 37  # the oldest version of SQLite that has STRICT tables
 _SMALLEST = 512  # bytes in a database with one page
-_NEVER_WRITTEN = 2**16  # the largest size of SQLite's lock-byte page, which is never written
+_LOCK_PAGE = 2**16  # the largest size of SQLite's lock-byte page, which is never written
 
 
 class StoreFile:
@@ -53,7 +53,7 @@ class StoreFile:
                 )
             return 0
         if (size := size_of(self.path)) < _SMALLEST:
-            raise self._cut_to(size)
+            raise self._truncated(size)
         with closing(self.inspect()) as reader:
             reader.execute("BEGIN")  # keeps a running node from freeing pages before we measure
             [(version, application, pages, page, tables)] = reader.execute("""
@@ -64,8 +64,8 @@ class StoreFile:
             raise StartError(f"{self.path} is another program's database; move it away")
         # SQLite trusts the page count in the WAL, so a truncated file would fail only at a
         # checkpoint.
-        if size + in_wal + _NEVER_WRITTEN < pages * page:
-            raise self._cut_to(size)
+        if size + in_wal + _LOCK_PAGE < pages * page:
+            raise self._truncated(size)
         return int(version)
 
     def create(self) -> None:
@@ -128,7 +128,7 @@ class StoreFile:
         reader.execute("PRAGMA query_only = true")
         return reader
 
-    def _cut_to(self, size: int) -> StartError:
+    def _truncated(self, size: int) -> StartError:
         return StartError(f"{self.path} is damaged: it was cut to {size:,} bytes; {RESTORE}")
 
 
@@ -177,9 +177,9 @@ def connect(path: Path, options: str) -> sqlite3.Connection:
 
 
 def check_library() -> None:
-    if sqlite3.sqlite_version_info < _OLDEST:
+    if sqlite3.sqlite_version_info < _MINIMUM:
         raise StartError(
-            f"the store needs SQLite {_OLDEST[0]}.{_OLDEST[1]} or later, and this Python has "
+            f"the store needs SQLite {_MINIMUM[0]}.{_MINIMUM[1]} or later, and this Python has "
             f"{sqlite3.sqlite_version}. Use a Python that brings its own, such as the one from "
             "`uv python install` or from conda-forge, or set supervisor.store to a PostgreSQL URL."
         )

@@ -155,8 +155,8 @@ class Journal:
         self.fold([session.key for session in (*beginning, *rest)])
         for session in beginning:
             self._last_id += 1
-            [batch], place = batches[session.key], (session.version, session.position)
-            self._begin(Stretch(self._last_id, 0, *place, len(batch.data), 1, [batch]))
+            [batch], counters = batches[session.key], (session.version, session.position)
+            self._begin(Stretch(self._last_id, 0, *counters, len(batch.data), 1, [batch]))
         return rest
 
     def fold(self, keys: Collection[str]) -> None:
@@ -164,8 +164,8 @@ class Journal:
         if keys := [key for key in keys if key in stretches]:
             folded = list(map(self._change().pop, keys))
             self._record.folded += [stretch.id for stretch in folded]
-            places = [(key, *_place(one)) for key, one in zip(keys, folded, strict=True)]
-            self._db.write_each(Log.ADVANCE, places)
+            counters = [(key, *_counters(one)) for key, one in zip(keys, folded, strict=True)]
+            self._db.write_each(Log.ADVANCE, counters)
             self._db.write_each(Log.APPEND, [pack(stretch.batches) for stretch in folded])
 
     def scrub(self) -> None:
@@ -198,7 +198,7 @@ class Journal:
         stretches, sessions = self.stretches, read()
         for session in sessions if stretches else ():
             if (stretch := stretches.get(session.key)) and stretch.version > session.version:
-                session.version, session.next_id, session.position = _place(stretch)
+                session.version, session.next_id, session.position = _counters(stretch)
         return sessions
 
     def _change(self) -> dict[str, Stretch]:
@@ -224,5 +224,5 @@ def _is_alike(one: Batch, other: Batch) -> bool:
     return one.run == other.run and one.name == other.name and one.step == other.step
 
 
-def _place(stretch: Stretch) -> tuple[int, int, int]:
+def _counters(stretch: Stretch) -> tuple[int, int, int]:
     return stretch.version, stretch.last.last_id + 1, stretch.position

@@ -44,11 +44,11 @@ class OpenFile:
     def is_in_place(self) -> bool:
         """Whether the next start would find what is committed here. Every commit checks this."""
         try:
-            return self._has_its_names() and not (self.is_closed or self.is_overwritten())
+            return self._paths_are_unchanged() and not (self.is_closed or self.is_overwritten())
         except OSError:
             return False
 
-    def _has_its_names(self) -> bool:
+    def _paths_are_unchanged(self) -> bool:
         """Whether each path still leads to the file that is open.
 
         The files themselves are checked only if their folder has changed. On Linux, reading the

@@ -35,14 +35,14 @@ class Rescue:
         self,
         file: StoreFile,
         reserve: Reserve,
-        mend_folder: Callable[[], None],
+        repair_folder: Callable[[], None],
         reopen: Callable[[], OpenFile],
     ) -> None:
         self._file = file
         self._reserve = reserve
-        self._mend_folder = mend_folder
+        self._repair_folder = repair_folder
         self._reopen = reopen
-        self._verdict: str | None = None  # why the node must stop
+        self._stop_reason: str | None = None  # why the node must stop
         self._copy_is_in_place = False
 
     def write_back(self, old: OpenFile) -> OpenFile:
@@ -55,9 +55,9 @@ class Rescue:
         path, problem = self._file.path, None
         for _ in range(_TRIES):
             try:
-                self._verdict = self._verdict or self._obstacle(old)
-                if self._verdict:
-                    raise StartError(self._verdict)
+                self._stop_reason = self._stop_reason or self._reason_to_stop(old)
+                if self._stop_reason:
+                    raise StartError(self._stop_reason)
                 with old.opening:
                     new = self._replace(old)
             except (sqlite3.Error, OSError) as error:
@@ -71,7 +71,7 @@ class Rescue:
             "Fix that and keep the node running, because it has the only whole copy"
         )
 
-    def _obstacle(self, old: OpenFile) -> str | None:
+    def _reason_to_stop(self, old: OpenFile) -> str | None:
         """Returns None if the store can be written back to its path.
 
         Otherwise it saves a copy under another name if it can, and returns a message that says what
@@ -97,7 +97,7 @@ class Rescue:
         problem = None
         for _ in range(_TRIES):
             try:
-                self._mend_folder()
+                self._repair_folder()
             except StartError as error:
                 problem = error.message
                 time.sleep(_PAUSE)

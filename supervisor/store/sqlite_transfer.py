@@ -39,7 +39,7 @@ from .transfer import (
 
 _MAGIC = b"SQLite format 3\0"
 _CACHE = "PRAGMA cache_size = -32768"  # in KiB
-_STEPS_BETWEEN_LOOKS = 1000  # instructions of SQLite's virtual machine
+_STEPS_BETWEEN_CALLBACKS = 1000  # instructions of SQLite's virtual machine
 _SYNC_EVERY = 2**23  # bytes; one large sync at the end would hold up a node's commits on that disk
 
 
@@ -227,7 +227,7 @@ def detach_draft(draft: Path) -> None:
 def add_checksum(draft: Path, progress: Progress) -> None:
     """Writes the checksum into the draft. Nothing may change the file after this."""
     with _open_draft(draft) as writer:
-        offset = checksum.make_room(writer)
+        offset = checksum.add_placeholder(writer)
     checksum.write(draft, offset, progress)
 
 
@@ -257,7 +257,7 @@ def _upgrade(writer: sqlite3.Connection, path: Path, progress: Progress) -> None
 
 def _empty_journal(writer: sqlite3.Connection, path: Path) -> None:
     """Moves the journal's events into the other tables, as PostgreSQL has no journal."""
-    journal = Journal(database := _Plain(writer))
+    journal = Journal(database := _OfflineDatabase(writer))
     try:
         journal.load()
     except StoreDamaged:
@@ -267,7 +267,7 @@ def _empty_journal(writer: sqlite3.Connection, path: Path) -> None:
         journal.scrub()
 
 
-class _Plain(Database):
+class _OfflineDatabase(Database):
     """Runs the store's statements on a connection, for a file that no node has open."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
@@ -296,9 +296,9 @@ def _open_draft(draft: Path) -> Iterator[sqlite3.Connection]:
 
 @contextmanager
 def _interruptible(
-    connection: sqlite3.Connection, look: Callable[[], None] = lambda: None
+    connection: sqlite3.Connection, on_progress: Callable[[], None] = lambda: None
 ) -> Iterator[None]:
-    """Lets Ctrl-C interrupt a long statement, and calls `look` regularly while that runs.
+    """Lets Ctrl-C interrupt a long statement, and calls `on_progress` regularly while that runs.
 
     Python handles signals only while it runs Python code, so SQLite is made to call back into it.
     """
@@ -307,13 +307,13 @@ def _interruptible(
     def call_back() -> bool:
         nonlocal cause
         try:
-            look()
+            on_progress()
         except OSError as error:
             cause = error
             return True  # a true result aborts the statement
         return False
 
-    connection.set_progress_handler(call_back, _STEPS_BETWEEN_LOOKS)
+    connection.set_progress_handler(call_back, _STEPS_BETWEEN_CALLBACKS)
     try:
         yield
     except sqlite3.Error as error:

@@ -25,7 +25,7 @@ from .connection import Connection, Head, Request
 _BRIEF_AT_ONCE = 32
 _STARTING_AT_ONCE = 128
 _FEWEST_LASTING = 16
-_FIRST_ROOM = 64  # the limit on lasting requests until the descriptors have been counted
+_INITIAL_LIMIT = 64  # the limit on lasting requests until the descriptors have been counted
 _IDLE_KEPT = 128
 _SLOW_UPLOAD = 2**14  # bytes a second; a turn is long enough for its body at this rate
 
@@ -184,9 +184,9 @@ class Turns:
         self._starting: set[Exchange] = set()
         self._new: deque[tuple[Exchange, asyncio.Future[None]]] = deque()
         self._again: deque[tuple[Exchange, asyncio.Future[None]]] = deque()
-        self._room = _FIRST_ROOM
+        self._limit = _INITIAL_LIMIT
         self._has_counted = False
-        self._room_on_node = 0
+        self._limit_on_node = 0
         self._node_full_at = -math.inf
         self._freed_at = -math.inf  # when a request last ended within its turn
         self._timer: asyncio.TimerHandle | None = None
@@ -195,8 +195,8 @@ class Turns:
         """Waits for the exchange's turn. Call `leave` afterwards, even if this is cancelled."""
         turn = asyncio.get_running_loop().create_future()
         (self._again if again else self._new).append((exchange, turn))
-        if not self._has_counted and len(self._holding) >= self._room:
-            self._count_room(time.monotonic())
+        if not self._has_counted and len(self._holding) >= self._limit:
+            self._update_limit(time.monotonic())
         self._admit()
         await turn
 
@@ -215,12 +215,12 @@ class Turns:
         """Lowers the limit on lasting requests, so that the node has a connection for a cancel."""
         now = time.monotonic()
         if now - self._node_full_at > _TURN:  # refusals come in bursts
-            self._node_full_at, self._room_on_node = now, len(self._holding) * 3 // 4
+            self._node_full_at, self._limit_on_node = now, len(self._holding) * 3 // 4
             self._review_soon()
 
     def _admit(self) -> None:
         while line := self._new or self._again:
-            if len(self._holding) >= self._room or len(self._starting) >= _STARTING_AT_ONCE:
+            if len(self._holding) >= self._limit or len(self._starting) >= _STARTING_AT_ONCE:
                 self._review_soon()
                 return
             exchange, turn = line.popleft()
@@ -237,27 +237,27 @@ class Turns:
     def _review(self) -> None:
         self._timer, now = None, time.monotonic()
         self._starting = {one for one in self._starting if now - one.turn_began < _STARTED_AFTER}
-        self._count_room(now)
+        self._update_limit(now)
         waiting = min(len(self._new) + len(self._again), _STARTING_AT_ONCE)
-        if (excess := len(self._holding) + waiting - self._room) > 0:
+        if (excess := len(self._holding) + waiting - self._limit) > 0:
             # While requests are ending by themselves, interruptions would only add to a busy node's
             # work.
             is_stuck = bool(self._new) and now - self._freed_at > _SHORT_TURN
-            short = is_stuck or len(self._holding) > self._room
+            short = is_stuck or len(self._holding) > self._limit
             due = [one for one in self._holding if one.has_had_its_turn(now, short=short)]
             for exchange in due[:excess]:
                 del self._holding[exchange]
                 exchange.interrupt()
-        if len(self._holding) > self._room:
+        if len(self._holding) > self._limit:
             self._review_soon()
         self._admit()
 
-    def _count_room(self, now: float) -> None:
+    def _update_limit(self, now: float) -> None:
         # Half of what is spare, since other clients in this process see the same descriptors.
         room = len(self._holding) + _spare_descriptors() // 2
         if now - self._node_full_at < _NODE_FULL_FOR:
-            room = min(room, self._room_on_node)
-        self._room = max(room, _FEWEST_LASTING)
+            room = min(room, self._limit_on_node)
+        self._limit = max(room, _FEWEST_LASTING)
         self._has_counted = True
 
 

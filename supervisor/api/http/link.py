@@ -32,8 +32,8 @@ _REFUSALS: list[type[errors.Error]] = [
     errors.MailboxFull,
     errors.Unavailable,
 ]
-_LOST_ON_THE_WAY = dict.fromkeys((408, 502, 504), errors.Unavailable)
-_ERRORS = {kind.http_status: kind for kind in _REFUSALS} | _LOST_ON_THE_WAY
+_PROXY_ERRORS = dict.fromkeys((408, 502, 504), errors.Unavailable)
+_ERRORS = {kind.http_status: kind for kind in _REFUSALS} | _PROXY_ERRORS
 # These errors are chosen by their reason. The status does not tell them apart, and an error at the
 # end of a stream has no status.
 _ERRORS_BY_REASON = {
@@ -44,7 +44,7 @@ _ERRORS_BY_REASON = {
 _HEADERS = {"User-Agent": "supervisord-lite", "Accept-Encoding": "identity"}
 
 #: Failures after which another try may work.
-PASSING = (Broken, errors.Unavailable)
+RETRYABLE = (Broken, errors.Unavailable)
 
 
 class Link:
@@ -63,7 +63,7 @@ class Link:
         if credentials := self._url.credentials or (token and _bearer(token)):
             self._headers["Authorization"] = credentials
         self._cookies: Cookies | None = None
-        self._connections = Connections(_way_to(self._url, transport, unix_socket))
+        self._connections = Connections(_connection_factory(self._url, transport, unix_socket))
 
     async def aclose(self) -> None:
         try:
@@ -87,7 +87,7 @@ class Link:
     def retries(self) -> Retries:
         return Retries(self._url, self._patience)
 
-    async def insist(
+    async def send(
         self, request: Request, *, lasting: bool, streamed: bool, again: bool = False
     ) -> Exchange:
         """Sends the request until it succeeds. Raises if it is refused, or `patience` runs out.
@@ -104,7 +104,7 @@ class Link:
                 raise _error_in(exchange)
             except Interrupted:
                 again = True
-            except PASSING as error:
+            except RETRYABLE as error:
                 if isinstance(error, errors.Error) and error.reason == "too_many_connections":
                     self._connections.turns.node_is_full()
                 if isinstance(error, Silent) and await self._is_alive():
@@ -139,7 +139,7 @@ class Link:
         return exchange.head.status < 500
 
 
-def _way_to(
+def _connection_factory(
     url: NodeUrl, transport: httpx2.AsyncBaseTransport | None, unix_socket: str | None
 ) -> Callable[[], Connection]:
     """Returns the function that makes each of the client's connections."""

@@ -10,7 +10,7 @@ from ..schema import ASKS, NOTICES
 from ..sql import LIMIT, Parameter, Statement, singles
 from .base import KEY, Repository
 
-_RUN, _ASKER, _NAME, _HEIR = ASKS["run"], ASKS["asker"], ASKS["name"], Parameter("heir", str)
+_RUN, _ASKER, _NAME, _NEW_RUN = ASKS["run"], ASKS["asker"], ASKS["name"], Parameter("new_run", str)
 _NUMBER = NOTICES["number"]
 _SELECT = t"SELECT {ASKS.fields} FROM {ASKS}"
 _IS_OPEN = t"asker_key = {KEY} AND status = 'open'"
@@ -29,9 +29,9 @@ class Asks(Repository):
     _OF = Statement(t"{_SELECT} WHERE {_OF_WAIT} ORDER BY place", _ASKER, _NAME)
     _REMOVE = ASKS.delete("asker", "name")
     _PASS_ON = Statement(
-        t"UPDATE {ASKS} SET asker = {_HEIR} WHERE asker = {_ASKER} AND status = 'done'",
+        t"UPDATE {ASKS} SET asker = {_NEW_RUN} WHERE asker = {_ASKER} AND status = 'done'",
         _ASKER,
-        _HEIR,
+        _NEW_RUN,
     )
 
     def add(self, asks: Sequence[Ask]) -> None:
@@ -59,8 +59,8 @@ class Asks(Repository):
     def remove(self, asker: str, name: str) -> None:
         self._db.write_each(self._REMOVE, [(asker, name)])
 
-    def pass_on(self, asker: str, heir: str) -> None:
-        self._db.write(self._PASS_ON, asker, heir)
+    def pass_on(self, asker: str, new_run: str) -> None:
+        self._db.write(self._PASS_ON, asker, new_run)
 
 
 class Notices(Repository):

@@ -18,8 +18,8 @@ _ID, _END, _SIZE = BATCHES["last_id"], Parameter("end_id", int), Parameter("size
 _ROW_COST = "200"  # bytes that a batch counts for in a page, besides its data
 _PIECE_COST = "10"  # times the length of `pieces`, about _ROW_COST for each packed batch
 _SELECT = t"SELECT {BATCHES.fields}, pieces FROM {BATCHES}"
-_PLACE = "key", "version", "next_id", "position"
-_place_of = attrgetter(*_PLACE)
+_COUNTERS = "key", "version", "next_id", "position"
+_counters_of = attrgetter(*_COUNTERS)
 _NO_END = str(2**63 - 1)
 
 
@@ -41,7 +41,7 @@ class Log(Repository):
     )
     # This sets only the log's counters, because SQLite rewrites the index entries of every column
     # that an UPDATE names.
-    ADVANCE = SESSIONS.update(*_PLACE)
+    ADVANCE = SESSIONS.update(*_COUNTERS)
     _AT = Statement(
         t"SELECT {BATCHES.fields} FROM {BATCHES} WHERE key = {KEY} AND last_id = {_ID}", KEY, _ID
     )
@@ -72,7 +72,7 @@ class Log(Repository):
         self._db.write_each(self.APPEND, [(*astuple(batch), None) for batch in batches])
 
     def extend(self, sessions: Sequence[Session], batches: Mapping[str, Sequence[Batch]]) -> None:
-        self._db.write_each(self.ADVANCE, list(map(_place_of, sessions)))
+        self._db.write_each(self.ADVANCE, list(map(_counters_of, sessions)))
         self.append([batch for session in sessions for batch in batches[session.key]])
 
     def read(self, cursors: Mapping[str, int], size: int) -> list[Batch]:

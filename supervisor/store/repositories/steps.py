@@ -12,11 +12,11 @@ from ..sql import FROM_ROWS, LIMIT, Parameter, Statement, looked_up
 from .base import TIME, Repository
 
 _RUN, _NAME, _NUMBER = STEPS["run"], STEPS["name"], STEPS["number"]
-_HEIR, _LAST = Parameter("heir", str), Parameter("last", int)
+_NEW_RUN, _LAST = Parameter("new_run", str), Parameter("last", int)
 _SELECT = t"SELECT {STEPS.fields} FROM {STEPS} WHERE run = {_RUN}"
 _IS_UNFINISHED = "status IN ('running', 'waiting', 'interrupted')"
 _BY_NUMBER = "number >= 0 AND number"  # with the condition of the index `steps_in_order`
-_AFTER_RUN = ", ".join(list(STEPS.columns)[1:])
+_COLUMNS_BUT_RUN = ", ".join(list(STEPS.columns)[1:])
 _REPLACED = ", ".join(
     f"{name} = excluded.{name}" for name in list(STEPS.columns)[2:] if name != "first_id"
 )
@@ -63,10 +63,10 @@ class Steps(Repository):
         t"UPDATE {STEPS} SET status = 'interrupted' WHERE run = {_RUN} AND {_IS_UNFINISHED}", _RUN
     )
     _COPY = Statement(
-        t"""INSERT INTO {STEPS} ({STEPS.fields}) SELECT {_HEIR}, {_AFTER_RUN} FROM {STEPS}
+        t"""INSERT INTO {STEPS} ({STEPS.fields}) SELECT {_NEW_RUN}, {_COLUMNS_BUT_RUN} FROM {STEPS}
         WHERE run = {_RUN} AND status = 'done'""",
         _RUN,
-        _HEIR,
+        _NEW_RUN,
     )
     _NAMES = Statement(
         t"SELECT run, name FROM {STEPS} WHERE run = {_RUN} LIMIT {LIMIT}", _RUN, LIMIT
@@ -105,8 +105,8 @@ class Steps(Repository):
     def interrupt(self, run: str) -> None:
         self._db.write(self._INTERRUPT, run)
 
-    def copy_done(self, run: str, heir: str) -> None:
-        self._db.write(self._COPY, run, heir)
+    def copy_done(self, run: str, new_run: str) -> None:
+        self._db.write(self._COPY, run, new_run)
 
     def remove_some(self, runs: Collection[str], limit: int) -> set[str]:
         steps = self._db.select_each(self._NAMES, [(run, limit + 1) for run in runs])
@@ -121,7 +121,9 @@ class Signals(Repository):
     )
     _COUNT = Statement(t"SELECT count(*) FROM {SIGNALS} WHERE run = {_RUN}", _RUN)
     _REMOVE = SIGNALS.delete("run", "name")
-    _PASS_ON = Statement(t"UPDATE {SIGNALS} SET run = {_HEIR} WHERE run = {_RUN}", _RUN, _HEIR)
+    _PASS_ON = Statement(
+        t"UPDATE {SIGNALS} SET run = {_NEW_RUN} WHERE run = {_RUN}", _RUN, _NEW_RUN
+    )
 
     def add(self, signal: Signal) -> None:
         self._db.write_each(self._ADD, [astuple(signal)])
@@ -136,5 +138,5 @@ class Signals(Repository):
     def remove(self, run: str, names: Collection[str]) -> None:
         self._db.write_each(self._REMOVE, [(run, name) for name in names])
 
-    def pass_on(self, run: str, heir: str) -> None:
-        self._db.write(self._PASS_ON, run, heir)
+    def pass_on(self, run: str, new_run: str) -> None:
+        self._db.write(self._PASS_ON, run, new_run)
