@@ -18,7 +18,7 @@ from weakref import WeakMethod
 from .bodies import LONGEST_STALL
 
 _SHORTEST_LINGER = 2.0  # seconds for which a half-closed connection is kept, at least
-_BYTES_FOR_A_SECOND = 2**14  # each this many discarded bytes add a second, up to LONGEST_STALL
+_BYTES_FOR_A_SECOND = 2**14  # discarding this many adds a second, up to LONGEST_STALL
 
 
 class AnswerTransport:

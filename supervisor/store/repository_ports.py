@@ -33,10 +33,7 @@ class Sessions(Protocol):
         """Returns the sessions that are stored. A removed one is empty, but keeps its counters."""
 
     def lock(self, keys: Collection[str]) -> list[Session]:
-        """Locks and returns the sessions, creating any that are new.
-
-        Sessions that another transaction has locked are left out.
-        """
+        """Locks and returns the sessions, creating new ones. Skips any that others have locked."""
 
     def assume(self, sessions: Collection[Session]) -> bool:
         """Locks the sessions without reading them, on the assumption that they are unchanged.
@@ -51,10 +48,7 @@ class Sessions(Protocol):
     def save(self, sessions: Sequence[Session]) -> None: ...
 
     def remove(self, sessions: Sequence[Session]) -> None:
-        """Removes the sessions and their states.
-
-        Unless a session is a job, its counters are kept in a tombstone, under a hash of its key.
-        """
+        """Removes the sessions and their states. Each that is not a job leaves a tombstone."""
 
     def states(self, keys: Collection[str]) -> dict[str, bytes]: ...
 
@@ -360,10 +354,7 @@ class Lists(Protocol):
         before: tuple[StoreTime, str],
         limit: int,
     ) -> list[tuple[StoreTime, str]]:
-        """Returns the submission time and id of each matching run, newest first.
-
-        `statuses` may include "parked". `before` is a cursor, in the form of a returned pair.
-        """
+        """Returns each run's submission time and id, newest first. "parked" is a status here."""
 
     def runs_of(self, session: Session, before: int, limit: int) -> list[Run]:
         """Returns the session's runs whose `seq` is below `before`, newest first."""
