@@ -37,7 +37,11 @@ log = logging.getLogger("supervisord_lite")
 
 
 class _Outbox(list[Message]):
-    """The messages of one transaction. Tasks inherit it with their context, and may outlive it."""
+    """The messages of one transaction.
+
+    A task inherits the outbox with its context, and may outlive the transaction. So `open` is set
+    to False when the transaction ends.
+    """
 
     def __init__(self, outer: _Outbox | None) -> None:
         self.open = True
@@ -46,7 +50,10 @@ class _Outbox(list[Message]):
 
 
 class Supervisor(Finder):
-    """Use it with `async with`. It leaves signals, logging and the event loop policy alone."""
+    """A node that runs in the application's event loop. Use it with `async with`.
+
+    It does not change signal handlers, logging or the event loop policy.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -57,11 +64,14 @@ class Supervisor(Finder):
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str] = DEFAULT_FILE) -> Self:
-        """Raises ConfigError."""
+        """Makes a Supervisor from a TOML file. Raises ConfigError."""
         return cls(load(path))
 
     async def __aenter__(self) -> Self:
-        """Raises StartError. Messages are accepted at once, and wait for their worker to load."""
+        """Starts the node, or raises StartError.
+
+        Messages are accepted at once, and wait for their worker to load.
+        """
         if self._entered:  # a failed second start would take the first one down with it
             raise StartError("this Supervisor is running already; enter it once, and share it")
         if self._node.stopping:
@@ -72,7 +82,7 @@ class Supervisor(Finder):
         except BaseException:
             self._entered = False
             raise
-        self._watch = asyncio.create_task(self._stop_if_it_gives_up())
+        self._watch = asyncio.create_task(self._stop_when_due())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -87,7 +97,7 @@ class Supervisor(Finder):
 
     @property
     def url(self) -> str | None:
-        """Where the node's own HTTP server listens, unless `listen` is "off"."""
+        """The URL of the node's own HTTP server, or None if `listen` is "off"."""
         return self._node.url
 
     @property
@@ -95,7 +105,7 @@ class Supervisor(Finder):
         return self._node.token
 
     def dashboard_link(self) -> str | None:
-        """A new link that signs a browser in, unless `listen` is "off"."""
+        """Returns a new link that signs a browser in, or None if `listen` is "off"."""
         return self._node.sign_in_link()
 
     def session(self, worker: str, name: str) -> Address:
@@ -113,7 +123,7 @@ class Supervisor(Finder):
 
     def _session_pages(self, worker: str, prefix: str) -> RowPages:
         self._node.sessions.check_worker(worker)
-        return _listed(partial(self._node.sessions.lists.sessions, worker, prefix))
+        return _list_pages(partial(self._node.sessions.lists.sessions, worker, prefix))
 
     def _run_pages(
         self, worker: str | None, status: str | None, since: datetime | None
@@ -122,14 +132,16 @@ class Supervisor(Finder):
             self._node.sessions.check_worker(worker)
         workers = None if worker is None else [worker]
         earliest = since.timestamp() if since else None
-        return _listed(partial(self._node.sessions.lists.runs, workers, status, earliest))
+        return _list_pages(partial(self._node.sessions.lists.runs, workers, status, earliest))
 
     async def status(self) -> list[dict[str, Any]]:
-        """The rows of `status --json`."""
+        """Returns the rows that `status --json` prints."""
         return await status.rows(self._node)
 
     def asgi(self, *, authorize: Authorize) -> ASGIApp:
-        """The routes of sessions, jobs and chat formats, to mount. It can be made before the start.
+        """Returns an ASGI application with the routes for sessions, jobs and chat formats.
+
+        It can be made and mounted before the node starts.
 
         `authorize(request, worker, session)` says whether a request may use a session.
         """
@@ -149,7 +161,7 @@ class Supervisor(Finder):
 
     @asynccontextmanager
     async def transaction(self, connection: object = None) -> AsyncIterator[None]:
-        """The messages sent inside are accepted together at its end or, on an exception, never.
+        """Accepts the messages sent in the block together at its end, or none if it raises.
 
         Given a psycopg connection to the store's database, they commit with its transaction.
         """
@@ -175,7 +187,7 @@ class Supervisor(Finder):
         outbox = self._outbox.get()
         return outbox if outbox is not None and outbox.open else None
 
-    async def _stop_if_it_gives_up(self) -> None:
+    async def _stop_when_due(self) -> None:
         try:
             await self._node.should_stop.wait()
             if self._node.failure:
@@ -205,16 +217,16 @@ class _LocalSending(ABC):
         return (await self._sessions.send(addressed, math.inf if wait_for_room else 0)).id
 
     async def ask(self, message: Any, options: Options) -> Any:
-        self._check_may_wait()
+        self._check_outside_transaction()
         end = await self._sessions.ask(self._addressed(message, options), math.inf)
         return result_of(end.name, decode_json(end.data))
 
     async def stream(self, message: Any, options: Options) -> Pages:
-        self._check_may_wait()
+        self._check_outside_transaction()
         addressed = self._addressed(message, options)
         with self._sessions.reader(addressed.key) as reader:
             await self._sessions.stream(reader, addressed, math.inf)
-            del addressed  # it may be large, and the stream long
+            del addressed  # the message may be large, and the stream may last long
             async for page in _pages(reader):
                 yield page
 
@@ -225,7 +237,7 @@ class _LocalSending(ABC):
     @abstractmethod
     def _addressed(self, message: Any, options: Options) -> Message: ...
 
-    def _check_may_wait(self) -> None:
+    def _check_outside_transaction(self) -> None:
         if self._supervisor._open_outbox() is not None:
             problem = "nothing runs until the transaction ends; use tell() or send() inside it"
             raise BadRequest("in_transaction", problem)
@@ -233,7 +245,7 @@ class _LocalSending(ABC):
 
 class _LocalJobs(_LocalSending):
     async def send_some(self, bodies: Sequence[bytes], first: int, options: Options) -> list[str]:
-        self._check_may_wait()
+        self._check_outside_transaction()
         sessions = self._sessions
         sessions.check_worker(self._worker)
         batch = messages.batch(self._worker, bodies, first, _terms(options), sessions.limits.codec)
@@ -257,7 +269,7 @@ class _Local(_LocalSending):
         self._name = name
 
     async def events(self, cursor: int | None, run: str | None, follow: bool) -> Pages:
-        self._check_may_wait()
+        self._check_outside_transaction()
         with self._sessions.reader(self._key) as reader:
             await reader.seek(cursor, run, follow=follow)
             async for page in _pages(reader):
@@ -267,7 +279,7 @@ class _Local(_LocalSending):
         return await self._sessions.cancel(self._key, run) is not None
 
     async def signal(self, name: str, value: Any, run: str | None) -> str:
-        self._check_may_wait()
+        self._check_outside_transaction()
         return (await self._sessions.signal(self._key, name, self._sessions.encode(value), run)).id
 
     async def run_page(self, run: str, steps_from: int | None) -> dict[str, Any]:
@@ -279,14 +291,14 @@ class _Local(_LocalSending):
         return dict(decode_json(json.encode(view)))
 
     async def retry(self, run: str, fresh: bool) -> str:
-        self._check_may_wait()
+        self._check_outside_transaction()
         return (await self._sessions.retry(self._key, run, fresh=fresh)).id
 
     async def state(self) -> Any:
         return await self._sessions.queries.state(self._key)
 
     async def delete(self) -> None:
-        self._check_may_wait()
+        self._check_outside_transaction()
         await self._sessions.delete(self._key)
 
     @property
@@ -319,12 +331,12 @@ async def _pages(reader: Reader) -> Pages:
             if not reader.paced:
                 yield page
                 continue
-            for event in page:  # so that the handler moves on with each one
+            for event in page:  # so that the paced handler advances as each event is taken
                 yield [event]
                 reader.taken(event.id + 1)
 
 
-async def _listed(
+async def _list_pages(
     page_after: Callable[[str | None, int], Awaitable[tuple[list[Row], str | None]]],
 ) -> RowPages:
     cursor = None

@@ -34,10 +34,10 @@ type _Samples = Iterable[tuple[list[str], float]]
 
 async def scrape(node: Node, accept: str) -> Response:
     rows, dead = await status.rows(node), []
-    with suppress(Unavailable):  # the rest matters most while the store is down
+    with suppress(Unavailable):  # the other metrics matter most while the store is down
         count = node.sessions.dead_letters.recent_counts
         dead = [await count(name) for name in node.config.workers]
-    registry = CollectorRegistry()  # the default one is the host application's
+    registry = CollectorRegistry()  # the default registry belongs to the host application
     registry.register(_Snapshot(node, rows, dead))
     encode, content_type = choose_encoder(accept)
     return Response(encode(registry), headers={"Content-Type": content_type, **NO_STORE})
@@ -57,12 +57,15 @@ class _Snapshot(Collector):
 
     def _processes(self) -> Iterator[Metric]:
         services = self._node.tree.services
-        # One that is on its way in or out has its pid in its path, which would be a new series.
-        seated = [row for row in self._rows if "rss_bytes" in row and not _is_passing(row)]
-        up = (([row["path"]], row["state"] == "running") for row in seated)
+        # Leave out processes that are starting or stopping. Such a process has its pid in its path,
+        # so each would create a new time series.
+        steady = [
+            row for row in self._rows if "rss_bytes" in row and not _is_starting_or_stopping(row)
+        ]
+        up = (([row["path"]], row["state"] == "running") for row in steady)
         yield _gauge("process_up", "1 if the process is running and ready.", ["path"], up)
         for field, (name, text) in _RESOURCES.items():
-            samples = (([row["path"]], row[field]) for row in seated if row[field] is not None)
+            samples = (([row["path"]], row[field]) for row in steady if row[field] is not None)
             yield _gauge(f"process_{name}", text, ["path"], samples)
         ready = (([name], service.ready) for name, service in services.items())
         yield _gauge("service_ready", "1 if the worker or program is ready.", ["service"], ready)
@@ -114,11 +117,11 @@ class _Snapshot(Collector):
 
 
 def _counts_as_open(session: status.Row) -> bool:
-    """Whether its run has left the mailbox, and is among the worker's open runs."""
+    """Whether the session's run has left the mailbox but is counted among the open runs."""
     return session["state"] == "running" or bool(session["waiting_for"] and session["mailbox_len"])
 
 
-def _is_passing(row: status.Row) -> bool:
+def _is_starting_or_stopping(row: status.Row) -> bool:
     return row["kind"] == "process" and row["path"].split("/")[2] in ("starting", "stopping")
 
 
