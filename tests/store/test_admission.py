@@ -60,3 +60,10 @@ def test_a_backlog_of_deliveries_is_deleted_in_steps(store, count, size, steps):
 
     done = [commit(store, do.Delete(KEY)).outcomes[0].done for _ in range(steps)]
     assert (done, store.deliveries.backlogs()) == ([False] * (steps - 1) + [True], {})
+
+
+def test_a_delayed_message_that_is_refused_takes_no_room_from_the_next(store):
+    large, small = (message(KEY, body, delay=60) for body in (b"1" * 101, b"1"))
+    policy = policy_of(Limits(delivery_bytes=100))
+    refused, run = commit(store, do.Accept([large, small]), policy=policy).outcomes[0]
+    assert (refused.reason, run.status) == ("too_many_timers", "delayed")

@@ -68,8 +68,8 @@ class Admission:
             outcome = self._duplicate_or_conflict(session, message, new_keys, retried)
             due_at = self._due_at(message)
             if outcome is None and due_at is not None and session.worker in unit.policy.workers:
-                (more := delayed[message.key]).add(1, size)
-                outcome = timers.refusal(unit, session, more.count, more.size)
+                earlier = delayed[message.key]
+                outcome = timers.refusal(unit, session, earlier.count + 1, earlier.size + size)
             elif outcome is None:
                 outcome = mailbox.refusal(unit, session, size, message.if_busy)
             if outcome is None:
@@ -80,6 +80,7 @@ class Admission:
                     unit.count(session, 1, size)  # reserves the room, until the loop ends
                 else:
                     outcome.status = "delayed"
+                    delayed[message.key].add(1, size)
                 if message.idempotency is not None:
                     outcome.idempotency, outcome.digest = message.idempotency, _digest(message)
                     new_keys[message.key, message.idempotency] = outcome
