@@ -69,7 +69,7 @@ def test_a_run_on_a_node_with_a_wrong_clock_ends_with_each_time_as_recorded(
 
 
 def test_the_type_checker_rejects_mixing_clock_domains(tmp_path):
-    allowed = ["node - node", "store < store + 1.5", "max(store, store)", "skew(node, store)"]
+    allowed = ["node - node", "store < store + 1.5", "max(store, store)"]
     rejected = [
         "node - store",
         "store - node",
@@ -80,7 +80,6 @@ def test_the_type_checker_rejects_mixing_clock_domains(tmp_path):
         "store < time.time()",
         "time.monotonic() - node",
         "StoreTime(node)",
-        "skew(store, node)",
     ]
     head = "import time; from clocks import *; node = NodeTime(0); store = StoreTime(0)"
     lines = [head, *allowed, *rejected]

@@ -79,17 +79,16 @@ def test_events_that_each_attempt_rewinds_are_no_progress(launch):
 
 
 def test_run_timeout_is_not_started_again_by_a_restart(launch, either_store):
-    config = worker("flows:steps", 'run_timeout = "3s"\nstop.timeout = "10ms"')
+    config = worker("flows:steps", 'run_timeout = "2s"\nstop.timeout = "10ms"')
     node = launch(config, settings=either_store)
     run = node.send("w/s", [["wait", "ever"]])
-    for _ in range(20):  # each life of the node is far shorter than the timeout
-        wait_for(lambda: node.get(f"w/s/runs/{run}")["status"] != "waiting")
-        if (view := node.get(f"w/s/runs/{run}"))["status"] == "failed":
-            break
-        node.stop()
-        node.start()
+    wait_for(lambda: node.get(f"w/s/runs/{run}")["status"] != "waiting")
+    overdue_at = time.monotonic() + 2
+    node.stop()
+    wait_for(lambda: time.monotonic() > overdue_at)
+    view = node.start().wait_run("w/s", run, "failed")
     assert "run_timeout" in view["error"]["message"]
-    assert view["attempts"] > 1
+    assert view["attempts"] <= 1  # with a new timeout, there would have been time for a second
 
 
 def test_run_timeout_counts_from_the_first_attempt_and_reaches_a_run_in_backoff(

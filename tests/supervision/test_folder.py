@@ -13,7 +13,7 @@ def delete_state(node):
     """All at once, or the node would be filling it as it was emptied."""
     (node.folder / ".supervisord-lite").rename(node.folder / "deleted")
     for path in sorted((node.folder / "deleted").rglob("*"), reverse=True):
-        path.rmdir() if path.is_dir() else path.unlink()
+        path.rmdir() if path.is_dir() else path.unlink(missing_ok=True)  # it removes old sockets
 
 
 def test_the_sockets_the_token_and_the_lock_are_made_again(launch, either_store):

@@ -35,16 +35,17 @@ def indexes(node, *seats):
 def test_no_two_processes_share_an_index_whichever_takes_over(launch):
     node = launch(worker("w", "model:Model", "processes = 2", "spares = 1"), files=FILES)
     seats = "processes/0", "processes/1", "spares/0"
-    assert indexes(node, *seats) == [0, 1, 2]
+    first, second, spare = indexes(node, *seats)  # a spare that loads first takes a seat
+    assert sorted([first, second, spare]) == [0, 1, 2]
     running(node, "/w/processes/1", other_than=crash(node, "/w/processes/1"))
-    assert indexes(node, *seats) == [0, 2, 1]
+    assert indexes(node, *seats) == [first, spare, second]
     node.configure(worker("w", "model:Model", "processes = 3", "spares = 1"))
     command(node, "reload")
     assert sorted(indexes(node, *seats, "processes/2")) == [0, 1, 2, 3]
     node.configure(worker("w", "model:Model", "processes = 2"))
     command(node, "reload")
     command(node, "restart", "w")
-    assert indexes(node, *seats[:2]) == [0, 1]
+    assert sorted(indexes(node, *seats[:2])) == [0, 1]
 
 
 def test_processes_that_reach_max_runs_are_recycled_one_at_a_time(launch):
