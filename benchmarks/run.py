@@ -36,7 +36,7 @@ def row(figure):
 @click.option("--list", "list_them", is_flag=True, help="List the benchmarks.")
 @click.option("--plot", type=click.Path(), help="Draw the ratios into this SVG file.")
 def main(names, list_them, plot):
-    """Runs the benchmarks or suites with these NAMES, or all."""
+    """Runs the benchmarks or suites with these NAMES, in that order, or else all."""
     for suite in sorted((HERE / "suites").glob("*.py")):
         importlib.import_module(f"suites.{suite.stem}")
     suites = {name: f.__module__.removeprefix("suites.") for name, f in BENCHMARKS.items()}
@@ -48,12 +48,11 @@ def main(names, list_them, plot):
     print("| work | unit | supervisord-lite | beside | theirs | advantage | target |")
     print("| --- " * 7 + "|")
     figures, failed = [], []
-    for name, function in BENCHMARKS.items():
-        if names and not {name, suites[name]} & set(names):
-            continue
+    chosen = [name for given in names for name, suite in suites.items() if given in (name, suite)]
+    for name in dict.fromkeys(chosen or BENCHMARKS):
         began = time.monotonic()
         try:
-            for figure in function():
+            for figure in BENCHMARKS[name]():
                 print(row(figure), flush=True)
                 figures.append(figure)
         except Exception, pytest.fail.Exception:  # the rest of a long run is still worth having

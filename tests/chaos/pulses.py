@@ -5,6 +5,11 @@ from harness import wait_for
 from .history import Fault, Pulse
 
 
+def whole_lines(text):
+    """Returns the lines that handlers have appended, without any that a kill cut short."""
+    return [line.rpartition("\0")[2] for line in text.decode().split("\n")[:-1]]
+
+
 class Pulses:
     def __init__(self, path, history):
         path.touch()
@@ -20,7 +25,7 @@ class Pulses:
             text = file.read()
         text = text[: text.rfind(b"\n") + 1]
         self._offset += len(text)
-        for line in text.decode().splitlines():
+        for line in whole_lines(text):
             session, run, attempt, pid, birth, sign = line.split()
             pulse = Pulse(session, run, attempt, int(pid), sign, int(birth))
             if pulse != self._latest.pop(session, None):

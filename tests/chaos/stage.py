@@ -15,7 +15,7 @@ from supervisord_lite.supervisor.cli.remote import call
 
 from .census import semaphores_of
 from .history import MAILBOX, MAX_RESTARTS, Note
-from .pulses import Pulses
+from .pulses import Pulses, whole_lines
 
 LEASE = 1.5  # seconds
 
@@ -133,8 +133,8 @@ class Stage:
             wait_for(lambda node=node: _is_whole(node), what="every process to be running")
 
     def read_notes(self):
-        with self._notes.open() as file:
-            self._history.notes = [Note(*json.loads(line)) for line in file]
+        lines = whole_lines(self._notes.read_bytes())
+        self._history.notes = [Note(*json.loads(line)) for line in lines]
 
     def close(self):
         for node in self.nodes:

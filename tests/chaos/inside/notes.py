@@ -12,8 +12,11 @@ def note(ctx, subject, what, value=None):
 
 
 def append(variable, line):
-    """In one write, so a kill never leaves half a line, and the file's order is the true one."""
-    os.write(_opened(variable), f"{line}\n".encode())
+    """In one write, so the file's order is the true one.
+
+    A kill can still cut a write short at a page boundary, so a NUL marks where each line begins.
+    """
+    os.write(_opened(variable), f"\0{line}\n".encode())
 
 
 def noise():
