@@ -49,7 +49,9 @@ def serve(requests: int) -> None:
     for number, handler in handlers.items():
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
     os.setsid()
-    with os.fdopen(fds[0], "rb") as child_socket:
+    call = b""
+    # The socket is reset if the supervisor was killed before it had read this child's pid.
+    with contextlib.suppress(ConnectionResetError), os.fdopen(fds[0], "rb") as child_socket:
         call = child_socket.read()
     if call:  # empty if the supervisor has given up on this child
         function, arguments = pickle.loads(call)
