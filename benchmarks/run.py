@@ -15,7 +15,8 @@ import pytest
 from figures import BENCHMARKS
 
 HERE = Path(__file__).parent
-PEERS = re.compile("Redis|LitServe|DBOS|Restate|supervisor")  # other rows compare us with ourselves
+# The other rows compare us with ourselves.
+PEERS = re.compile("Redis|LitServe|DBOS|Restate|huey|supervisor")
 
 
 def number(value):
