@@ -8,7 +8,7 @@ from typing import Protocol
 from supervisord_lite.runtime import wire
 
 from ...core.exits import Cause, Exit
-from ..commit.queue import CommitQueue, Entry, Reply
+from ..commit.queue import CommitQueue, Reply
 from ..rules.commands import OwnerCommand
 
 _UNCOMMITTED = 2**20  # bytes of uncommitted reports past which a process's pipe is not read
@@ -91,10 +91,9 @@ class Backpressure:
         self._channel.listen(not self.is_holding)
 
     def submit(self, command: OwnerCommand, reply: Reply | None = None) -> None:
-        size = command.size()
-        committed = partial(self._committed, size + _COMMAND_OVERHEAD, reply)
-        self._commits.put(Entry(command, size, committed, False))
-        self._uncommitted += size + _COMMAND_OVERHEAD
+        size = command.size() + _COMMAND_OVERHEAD
+        self._commits.submit(command, partial(self._committed, size, reply))
+        self._uncommitted += size
         if self._uncommitted > _UNCOMMITTED and not self.is_holding:
             self.is_holding = True
             self._channel.listen(False)

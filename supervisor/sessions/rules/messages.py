@@ -9,7 +9,7 @@ from msgspec import Struct
 from supervisord_lite.runtime import wire
 
 from ...core.clocks import NodeTime
-from ...core.records import Backlog, key_of, worker_of
+from ...core.records import Backlog, key_of, name_of, worker_of
 from ...core.sending import IfBusy
 from ...ids import new_id
 
@@ -43,7 +43,7 @@ class Message(Struct, gc=False):
 
         That holds for a job named after its run, since no one has been told the run's id.
         """
-        return self.job and self.key.endswith(self.run)
+        return self.job and name_of(self.key) == job_name(self.run)
 
 
 class Outgoing(NamedTuple):
