@@ -16,8 +16,8 @@ lazy import httpx2
 from supervisord_lite.runtime.values import decode_json
 
 from ..core import errors
+from ..core.keys import key_of
 from ..core.outcomes import result_of
-from ..core.records import key_of
 from ..core.urls import segment, session_path
 from .address import (
     Address,

@@ -21,8 +21,8 @@ from .. import status
 from ..assembly import assemble
 from ..config import DEFAULT_FILE, Config, load
 from ..core.errors import BadRequest, StartError, Unavailable
+from ..core.keys import name_of, worker_of
 from ..core.outcomes import result_of
-from ..core.records import name_of, worker_of
 from ..core.sending import Terms
 from ..http.app import session_app
 from ..http.formats import values_of

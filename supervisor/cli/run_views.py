@@ -4,7 +4,7 @@ import json
 from datetime import datetime
 from typing import Any
 
-from ..core.records import key_of
+from ..core.keys import key_of
 from ..core.units import show_duration
 from .tables import cell, columns, waited_for, when
 from .text import printable

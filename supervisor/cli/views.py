@@ -16,7 +16,7 @@ from ..core.errors import Error
 from ..core.units import show_duration, show_size
 from .tables import cell, columns, waited_for, when
 from .text import printable
-lazy from ..core.records import key_of
+lazy from ..core.keys import key_of
 
 type Row = dict[str, Any]
 

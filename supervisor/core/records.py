@@ -1,6 +1,4 @@
-"""The records that the store keeps. A session's key is "worker/name"."""
-
-import sys
+"""The records that the store keeps."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,6 +6,7 @@ from msgspec.structs import replace
 from supervisord_lite.runtime import wire
 
 from .clocks import NodeTime, StoreTime
+from .keys import name_of
 from .lifecycles import RunStatus
 from .suspicion import Cohort
 
@@ -375,28 +374,3 @@ class Node(Struct):
     skew: float
     expires_at: StoreTime
     schedules: str = ""  # its workers' schedules: a line for each, with the name and the rule
-
-
-def key_of(worker: str, session: str) -> str:
-    return f"{worker}/{session}"
-
-
-def worker_of(key: str) -> str:
-    return key.partition("/")[0]
-
-
-def name_of(key: str) -> str:
-    return key.partition("/")[2]
-
-
-def key_range(worker: str, prefix: str) -> tuple[str, str]:
-    """Returns the half-open range of the keys of a worker's sessions with this name prefix."""
-    first = key_of(worker, prefix)
-    stem = first.rstrip(chr(sys.maxunicode))
-    following = 0xE000 if stem[-1] == "\ud7ff" else ord(stem[-1]) + 1  # surrogates can't be stored
-    return first, stem[:-1] + chr(following)
-
-
-def key_after(key: str) -> str:
-    """Returns the lowest possible key that sorts after `key`, given that no key contains a NUL."""
-    return f"{key}\1"

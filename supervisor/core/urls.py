@@ -3,7 +3,7 @@
 import hmac
 from urllib.parse import quote
 
-from .records import name_of, worker_of
+from .keys import name_of, worker_of
 
 
 class UrlSigner:

@@ -15,7 +15,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ..core.errors import BadRequest
-from ..core.records import Outcome, name_of, worker_of
+from ..core.keys import name_of, worker_of
+from ..core.records import Outcome
 from ..core.rights import Right
 from ..core.sending import MOST_AT_ONCE
 from ..sessions.service import messages

@@ -14,8 +14,8 @@ from starlette.routing import Route
 from starlette.types import Scope
 
 from ..core.errors import BadRequest, Forbidden, RunFailed, Unavailable
+from ..core.keys import key_of, name_of
 from ..core.outcomes import raw_result_of
-from ..core.records import key_of, name_of
 from ..core.rights import Right
 from ..core.sending import IfBusy
 from ..core.urls import session_path

@@ -18,7 +18,8 @@ from functools import partial
 from ..config import Config, Schedule
 from ..core import recurrence
 from ..core.errors import StoreFault, Unavailable
-from ..core.records import Tick, key_of
+from ..core.keys import key_of
+from ..core.records import Tick
 from ..ids import new_id, node_time
 from .timetable import Timetable
 lazy from ..sessions.commit.quarantine import TRY_AGAIN

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from supervisord_lite.runtime.values import decode_json
 
 from ..core.clocks import StoreTime, rfc3339
-from ..core.records import Run, name_of, worker_of
+from ..core.keys import name_of, worker_of
+from ..core.records import Run
 from .engine import Engine
 from .lists import Page, Place, cursor_of, place_of
 from .queries import View

@@ -14,7 +14,8 @@ from typing import Any
 
 from ..config import Settings, Worker
 from ..core.errors import Error, StartError, stopping
-from ..core.records import Batch, Session, worker_of
+from ..core.keys import worker_of
+from ..core.records import Batch, Session
 from ..core.urls import UrlSigner
 from ..store.port import Hint, Store, StoreError
 from ..store.read_pool import ReadPool

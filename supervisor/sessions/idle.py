@@ -6,7 +6,7 @@ scan, but every run of every worker would pay to keep that index up to date.
 
 import asyncio
 
-from ..core.records import key_after, key_range
+from ..core.keys import key_after, key_range
 from ..store.read_pool import ReadPool
 from .commit.queue import CommitQueue
 from .periodic import throttled

@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from ..core.clocks import StoreTime, rfc3339
 from ..core.errors import BadRequest
+from ..core.keys import key_after, key_of, key_range
 from ..core.lifecycles import LISTED_STATUSES
-from ..core.records import key_after, key_of, key_range
 from .engine import Engine
 from .queries import Queries, View
 

@@ -14,8 +14,8 @@ from supervisord_lite.runtime.values import Codec
 
 from ..core.errors import BadRequest
 from ..core.idempotency import check_idempotency_key
+from ..core.keys import key_of
 from ..core.outcomes import refusal_of
-from ..core.records import key_of
 from ..core.sending import Terms, check_if_busy, check_priority
 from ..ids import new_id, node_time
 from .rules.messages import Message, job_name

@@ -20,8 +20,9 @@ from ..core.errors import (
     Unavailable,
     stopping,
 )
+from ..core.keys import key_of, worker_of
 from ..core.outcomes import refusal_of
-from ..core.records import Batch, Outcome, Run, key_of, worker_of
+from ..core.records import Batch, Outcome, Run
 from ..ids import new_id, node_time
 from ..store.read_pool import expired
 from . import messages

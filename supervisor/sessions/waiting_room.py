@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 
 from ..core.errors import Error, MailboxFull
-from ..core.records import Run, Session, worker_of
+from ..core.keys import worker_of
+from ..core.records import Run, Session
 from .commit.queue import CommitQueue
 from .rules.commands import Accept
 from .rules.policy import Policy

@@ -18,7 +18,8 @@ from msgspec.structs import astuple
 
 from ..core.clocks import StoreTime
 from ..core.errors import StartError
-from ..core.records import Session, worker_of
+from ..core.keys import worker_of
+from ..core.records import Session
 from .database import Database, Values
 from .pg_clock import MOST_AHEAD, MOST_BEHIND
 from .pg_connection import Connection

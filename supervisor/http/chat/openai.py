@@ -16,7 +16,8 @@ from supervisord_lite.runtime.chat import Source
 from supervisord_lite.runtime.events import REWIND
 
 from ...core.errors import BadRequest, Error, Forbidden
-from ...core.records import Run, name_of
+from ...core.keys import name_of
+from ...core.records import Run
 from ...ids import new_id
 from ...sessions.service import Reader, Sessions
 from ..responses import answer

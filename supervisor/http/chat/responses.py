@@ -13,7 +13,8 @@ from starlette.routing import Route
 from supervisord_lite.runtime.values import decode_json
 
 from ...core.errors import BadRequest, Conflict, NotFound
-from ...core.records import Batch, Run, name_of, worker_of
+from ...core.keys import name_of, worker_of
+from ...core.records import Batch, Run
 from ...core.rights import Right
 from ..requests import flag, parameter, read_fields, whole_number
 from ..responses import answer, while_connected

@@ -19,7 +19,8 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from ...core.errors import Error
-from ...core.records import Session, worker_of
+from ...core.keys import worker_of
+from ...core.records import Session
 from ...store.failures import for_callers, log_once
 from ...store.port import StoreDamaged, StoreRefused
 from ..rules import commands as do

@@ -19,7 +19,8 @@ from msgspec.structs import replace
 
 from ...core.clocks import NodeTime
 from ...core.errors import Error
-from ...core.records import Delivery, Notice, Run, Session, Work, worker_of
+from ...core.keys import worker_of
+from ...core.records import Delivery, Notice, Run, Session, Work
 from ...ids import new_id
 from . import mailbox, timers
 from .batching import limit_by_size

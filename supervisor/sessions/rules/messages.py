@@ -9,7 +9,8 @@ from msgspec import Struct
 from supervisord_lite.runtime import wire
 
 from ...core.clocks import NodeTime
-from ...core.records import Backlog, key_of, name_of, worker_of
+from ...core.keys import key_of, name_of, worker_of
+from ...core.records import Backlog
 from ...core.sending import IfBusy
 from ...ids import new_id
 

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from supervisord_lite.runtime import wire
 
 from ...core.errors import MailboxFull
-from ...core.records import Run, Session, Timer, key_of
+from ...core.keys import key_of
+from ...core.records import Run, Session, Timer
 from .unit_of_work import UnitOfWork
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ...core.clocks import StoreTime
-from ...core.records import worker_of
+from ...core.keys import worker_of
 from ...store.port import Hint, Store
 from . import commands as do
 from . import diagnostics, notices, retention, runs, schedules, waits

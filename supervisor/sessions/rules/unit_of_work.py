@@ -16,18 +16,8 @@ from supervisord_lite.runtime.events import TERMINAL
 from supervisord_lite.runtime.values import EMPTY_STATE
 
 from ...core.clocks import NodeTime, StoreTime
-from ...core.records import (
-    Backlog,
-    Batch,
-    Checkpoint,
-    Crashes,
-    Notice,
-    Part,
-    Run,
-    Session,
-    Work,
-    worker_of,
-)
+from ...core.keys import worker_of
+from ...core.records import Backlog, Batch, Checkpoint, Crashes, Notice, Part, Run, Session, Work
 from ...store.failures import damaged
 from ...store.port import Store
 from .cache import Cache, Cached

@@ -7,7 +7,8 @@ from typing import Self
 from supervisord_lite.runtime.events import TERMINAL
 
 from ...core.errors import BadRequest, NotFound, StoreFault, Unavailable
-from ...core.records import Batch, Run, Session, worker_of
+from ...core.keys import worker_of
+from ...core.records import Batch, Run, Session
 from ...store.read_pool import ReadPool, expired
 from .feeds import Feeds
 

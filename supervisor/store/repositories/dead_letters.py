@@ -7,7 +7,8 @@ from operator import attrgetter
 from msgspec.structs import astuple
 
 from ...core.clocks import StoreTime
-from ...core.records import Refusal, Run, Session, worker_of
+from ...core.keys import worker_of
+from ...core.records import Refusal, Run, Session
 from ..schema import REFUSALS, RUNS, SESSIONS, TALLIES
 from ..sql import LIMIT, Statement
 from .base import KEY, NO_LIMIT, TIME, WORKER, WORKER_OF_KEY, Repository

@@ -7,7 +7,8 @@ from itertools import starmap
 from msgspec.structs import astuple
 
 from ...core.clocks import StoreTime
-from ...core.records import BACKOFF, Backlog, Session, Tombstone, worker_of
+from ...core.keys import worker_of
+from ...core.records import BACKOFF, Backlog, Session, Tombstone
 from ..schema import NODES, SESSIONS, STATES, TOMBSTONES
 from ..sql import LIMIT, SKIP_LOCKED, Statement, singles
 from .base import KEY, NO_LIMIT, TIME, WORKER, Repository
