@@ -6,6 +6,7 @@ import pwd
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+lazy from urllib.parse import unquote
 
 lazy import dotenv.parser
 
@@ -18,6 +19,7 @@ from .variables import expand
 _NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 _IN_SINGLE_QUOTES = re.compile(r"[^=]*=\s*'")
 _IN_DOUBLE_QUOTES = re.compile(r'[^=]*=\s*"')
+_PASSWORD = re.compile(r"://[^:@/]*:([^@/]+)@|[?&]password=([^&]+)")  # in a URL
 _CHANGE_USER = {"su", "runuser", "sudo", "doas", "setpriv", "gosu", "su-exec", "chpst", "setuidgid"}
 
 
@@ -81,7 +83,8 @@ def allowed_for(service: Service, env: Mapping[str, str], config: Config) -> dic
         return dict(env)
     tokens = (token.value for token in config.tokens.values())
     store = config.settings.store or config.moved_to
-    values = config.settings.token, store, *tokens
+    passwords = [found[1] or found[2] for found in _PASSWORD.finditer(store or "")]
+    values = config.settings.token, store, *tokens, *passwords, *map(unquote, passwords)
     names = config.secret_variables | ({"PGPASSWORD"} if store else set())
     return {name: value for name, value in env.items() if name not in names and value not in values}
 

@@ -85,16 +85,18 @@ def _nesting_problem(text: str) -> str:
 
 
 def _syntax_hint(text: str, error: str) -> str:
-    """Quotes the bad line and suggests a fix, since tomllib gives only the line's number."""
+    """Suggests a fix for the bad line. It quotes no value, as that may be a password."""
     if not (found := re.search(r"at line (\d+)", error)):
         return ""
-    line = abridge(text.split("\n")[int(found[1]) - 1].strip(" \t"))
+    line = text.split("\n")[int(found[1]) - 1].strip(" \t")
     if re.match(r"\[\w+:|;", line):
-        return f": {line!r} is supervisord's syntax; `supervisord-lite import FILE` converts it"
+        return ": that is supervisord's syntax; `supervisord-lite import FILE` converts it"
+    key = re.match(r"([\w.-]++)\s*+=", line)
+    what = repr(abridge(key[1])) if key else "that line"
     if odd := next((char for char in line if not char.isascii()), None):
-        return f": check {line!r}, which holds a {unicodedata.name(odd, ascii(odd)).lower()}"
+        return f": check {what}, which holds a {unicodedata.name(odd, ascii(odd)).lower()}"
     if re.search(r"=\s*(True|False)\s*($|[,}#])", line):
-        return f": check {line!r}; true and false are in lower case"
+        return f": check {what}; true and false are in lower case"
     if "=" in line:
-        return f': check {line!r}; text, durations and sizes need quotes, like "5s"'
-    return f": check {line!r}"
+        return f': check {what}; text, durations and sizes need quotes, like "5s"'
+    return ""

@@ -41,12 +41,15 @@ def store(value: object) -> str:
 
 
 def token(value: object) -> str | bool:
-    return False if value is False else secret(value, ", or false")
+    """A variable gives text, so the text "false" counts too."""
+    return False if value is False or value == "false" else secret(value, ", or false")
 
 
 def secret(value: object, or_else: str = "") -> str:
     if not (isinstance(value, str) and re.fullmatch(r"[!-~]+", value)):
         raise ValueError(f"write a string of ASCII characters with no spaces{or_else}")
+    if value.lower() in ("true", "false"):
+        raise ValueError(f"{value!r} would be the token itself; write a secret string{or_else}")
     if re.fullmatch(r"\$[A-Z_][A-Z0-9_]*", value):
         raise ValueError('a variable needs braces, or it is taken literally; write like "${TOKEN}"')
     return value

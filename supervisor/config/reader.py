@@ -73,9 +73,20 @@ def find_state_dir(path: str | os.PathLike[str]) -> Path:
     except BadKey as error:
         raise ConfigError(f"{path}: {error}") from None
     except ConfigError:
-        if default.is_dir():
+        if default.is_dir() and _means_the_default(path):
             return default
         raise
+
+
+def _means_the_default(path: Path) -> bool:
+    """Whether a file that can't be parsed is sure to use the default state folder.
+
+    If it is not, that folder may be another node's, which must not get the command.
+    """
+    try:
+        return b"state_dir" not in path.read_bytes()
+    except OSError:
+        return path.name == DEFAULT_FILE
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:

@@ -41,6 +41,8 @@ def through_links(path: Path) -> Path:
 
 def find_state(directory: Path, state_dir: Path) -> Path:
     """Where the state folder is, for a configuration in `directory`."""
+    if state_dir.is_symlink():
+        return Path(os.path.realpath(state_dir))
     # Ignore hidden files, since a release may ship the folder with only a `.gitkeep`.
     if any(state_dir.glob("[!.]*")):
         return state_dir

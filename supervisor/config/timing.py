@@ -5,7 +5,8 @@ lazy import zoneinfo
 
 lazy import cronsim
 
-from ..core.units import duration
+from supervisord_lite.runtime.durations import LONGEST, duration
+
 from .spelling import nearest
 
 _SHORTEST_INTERVAL = 0.01  # seconds
@@ -59,6 +60,8 @@ def _parses(fields: list[str]) -> bool:
 def interval(value: object) -> float:
     if (seconds := duration(value)) < _SHORTEST_INTERVAL:
         raise ValueError('it must be "10ms" at least')
+    if seconds > LONGEST:
+        raise ValueError("it is past the limit of 100 years")
     return seconds
 
 

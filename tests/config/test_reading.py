@@ -162,6 +162,13 @@ MISTAKES = [
     ("[supervisor]\nlisten = 9911", "supervisor.listen", '"127.0.0.1:9911"'),
     ('[supervisor]\nlisten = "0.0.0.0:1"\ntoken = false', "supervisor.token", "loopback"),
     ('[supervisor]\ntoken = "$API_TOKEN"', "supervisor.token", '"${TOKEN}"'),
+    (
+        '[supervisor]\nlisten = "0.0.0.0:1"\ntoken = "${UNSET:-false}"',
+        "supervisor.token",
+        "loopback",
+    ),
+    ('[supervisor]\ntoken = "${UNSET:-true}"', "supervisor.token", "a secret string"),
+    (WORKER + '[schedule.s]\nworker = "w"\nevery = "9999999d"', "schedule.s.every", "100 years"),
     ("[supervisor]\nlogs.max_size = 10", "supervisor.logs.max_size", "bytes"),
     ("", "", "[worker.NAME]"),
     ("[program:web]\ncommand=run", "line 1", "supervisord's syntax"),
@@ -230,6 +237,43 @@ def test_any_value_of_any_key_is_taken_or_refused_by_name(read, kind, key):
 def test_a_running_node_stays_in_reach_while_its_file_is_wrong(path):
     path.write_text('[supervisor]\nstate_dir = "s"\n[worker.w]\nhandlr = "${NOT_SET}"')
     assert find_state_dir(path) == path.parent / "s"
+
+
+def test_a_file_that_cannot_be_parsed_never_leads_to_another_nodes_folder(tmp_path):
+    (default := tmp_path / ".supervisord-lite").mkdir()
+    (tmp_path / "main.toml").write_text("[worker.w")
+    (tmp_path / "staging.toml").write_text('[supervisor]\nstate_dir = "s"\n[worker.w')
+    assert find_state_dir(tmp_path / "main.toml") == default
+    assert find_state_dir(tmp_path / "supervisord-lite.toml") == default
+    for name, problem in (("staging.toml", "not valid TOML"), ("stagng.toml", "No such file")):
+        with pytest.raises(ConfigError, match=problem):
+            find_state_dir(tmp_path / name)
+
+
+def test_a_release_whose_state_is_linked_to_an_empty_folder_uses_that_folder(tmp_path):
+    (release := tmp_path / "releases" / "1").mkdir(parents=True)
+    (shared := tmp_path / "shared").mkdir()
+    (release / ".supervisord-lite").symlink_to(shared)
+    (release / "app.toml").write_text(WORKER)
+    (tmp_path / "current").symlink_to(release)
+    assert find_state_dir(tmp_path / "current" / "app.toml") == shared
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "store = postgresql://app:hunter2@db/app",
+        'store = "postgresql://db"\nstore = "postgresql://app:hunter2@db"',
+        'token = "hunter2',
+        "token = “hunter2”",
+        "; token=hunter2",
+        "token: hunter2",
+    ],
+)
+def test_a_syntax_error_shows_no_secret(read, line):
+    with pytest.raises(ConfigError, match=r"at line \d") as caught:
+        read(f"[supervisor]\n{line}\n{WORKER}")
+    assert "hunter2" not in caught.value.message
 
 
 def test_a_relative_path_in_a_deleted_folder_is_explained(tmp_path, monkeypatch):

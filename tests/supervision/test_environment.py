@@ -31,7 +31,7 @@ def test_the_secrets_of_the_node_do_not_reach_another_user(launch, keys):
     need(os.geteuid() == 0, "root")
     named = program("named", "env", 'user = "nobody"', 'directory = "/"', 'env.DB = "${DB}"')
     config = f'[program.p]\ndirectory = "/"\n{keys}\n' + named + program("ours", "env")
-    given = SECRETS | {"PGPASSWORD": "pw", "PLAIN": "kept"}
+    given = SECRETS | {"PGPASSWORD": "other", "DB_PASSWORD": "pw", "PLAIN": "kept"}
     node = launch(config, settings=SETTINGS, env=given)
     assert given.keys() & environment_of(node) == {"PLAIN"}
     assert given.keys() & environment_of(node, "named") == {"PLAIN", "DB"}
