@@ -7,6 +7,7 @@ token, because only the owner of the state folder can reach the socket.
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from .forks import withheld
 from .node import Node
 lazy from . import moving
 lazy from .workers.service import WorkerService
+
+log = logging.getLogger("supervisord_lite")
 
 _DEAD_LETTERS_SHOWN = 1000
 
@@ -53,6 +56,11 @@ async def _answer(node: Node, reader: asyncio.StreamReader, writer: asyncio.Stre
             reply = {"result": await command(node, **arguments)}
         except Error as error:
             reply = {"reason": error.reason, "message": error.message}
+        except ConnectionError:
+            raise
+        except Exception as error:
+            log.exception("a command failed")
+            reply = {"reason": "internal", "message": f"internal error: {error!r}; see the log"}
         if not writer.is_closing():
             writer.write(json.encode(reply))
             # If a fork has a copy of the socket, closing ours would not send the caller an EOF.

@@ -143,7 +143,7 @@ class Address(Recipient[Transport]):
 
     async def cancel(self, run: str | None = None) -> bool:
         """Cancels that run, or the current one. Returns False if there was nothing to cancel."""
-        return await self._transport.cancel(run)
+        return await self._transport.cancel(_named(run))
 
     async def signal(self, name: str, value: Any = None, *, run: str | None = None) -> str:
         """Sends a signal to that run, or to the current one, and returns the run's id.
@@ -151,7 +151,7 @@ class Address(Recipient[Transport]):
         The signal ends the run's `ctx.wait(name)`, even if that wait has not begun yet. Raises
         Conflict if no such run is open, or if this name was already signalled with another value.
         """
-        return await self._transport.signal(name, value, run)
+        return await self._transport.signal(name, value, _named(run))
 
     async def run_info(self, run: str) -> dict[str, Any]:
         """Returns the run's status, message, outcome and times, and all its steps."""
@@ -287,3 +287,10 @@ def _seconds(name: str, length: Duration) -> float:
         return seconds_in(length)
     except ValueError as error:
         raise BadRequest("bad_parameter", f"{name}: {error}") from None
+
+
+def _named(run: str | None) -> str | None:
+    """Refuses an empty id, as from an unset variable, which must not mean the current run."""
+    if run == "":
+        raise BadRequest("bad_parameter", "the run's id is empty; leave it out for the current run")
+    return run

@@ -10,17 +10,16 @@ from typing import Any
 
 from msgspec import json
 
-from supervisord_lite.runtime.errors import Violation
 from supervisord_lite.runtime.events import DONE, FAILED, RESERVED, TOKEN
 from supervisord_lite.runtime.kernel import socket_address
-from supervisord_lite.runtime.values import decode_json
 
-from ..api.address import CODEC, Address, LoggedEvent, Pages, Recipient
+from ..api.address import Address, LoggedEvent, Pages, Recipient
 from ..api.client import AsyncClient
 from ..config import DEFAULT_FILE
-from ..core.errors import BadRequest, Error, NotFound, Unavailable
+from ..core.errors import Error, NotFound, Unavailable
 from .remote import ANSWER_TIMEOUT, call, connect, no_answer
-from .text import printable
+from .text import printable, say
+from .values import value_in
 lazy from .tables import waited_for
 
 type Printer = Callable[[list[LoggedEvent]], None]
@@ -141,7 +140,7 @@ def signal_run(config: Path, run: str, name: str, body: bytes) -> None:
 
 async def _note_other_waits(client: AsyncClient, run: str, name: str) -> None:
     """A signal may come before its wait, so one with a mistaken name would pass in silence."""
-    with contextlib.suppress(NotFound):  # the run has ended and expired
+    with contextlib.suppress(Error):  # the signal is stored, so the command has not failed
         waits = [one for one in (await client.run(run).info())["steps"] if one["kind"] == "signal"]
         awaited = [repr(one["name"]) for one in waits if one["status"] == "waiting"]
         if awaited and name not in {one["name"] for one in waits}:
@@ -153,19 +152,6 @@ def explain_silence(config: Path, worker: str, what: str) -> None:
     with contextlib.suppress(Error):
         if why := _why_not_running(config, worker):
             say(f"{what}: {why}")
-
-
-def value_in(body: bytes) -> Any:
-    try:
-        return decode_json(CODEC.message_from(body))
-    except Violation as error:
-        if body.strip().lower() in (b"true", b"false", b"yes", b"no"):
-            advice = "; write true or false, in lower case and with no quotes"
-        elif body.lstrip().startswith((b"{", b"[")):
-            advice = ""
-        else:
-            advice = "; a string needs its own quotes: '\"hi\"'"
-        raise BadRequest("bad_json", f"{error}{advice}") from None
 
 
 async def _show_all(pages: Pages, show: Printer) -> None:
@@ -197,10 +183,6 @@ def _command(config: Path, *words: str) -> str:
     """Formats a command to suggest to the user, quoted so that it can be pasted into a shell."""
     file = () if config == Path(DEFAULT_FILE) else ("-c", str(config))
     return f"`{shlex.join(['supervisord-lite', *words, *file])}`"
-
-
-def say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
 
 
 def _with_session[T](

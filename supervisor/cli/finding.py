@@ -16,7 +16,8 @@ from ..api.client import AsyncClient
 from ..api.finding import Row
 from ..core.errors import NotFound
 from . import run_views
-from .client_calls import say, with_client
+from .client_calls import with_client
+from .text import say
 
 _DELETED_AT_ONCE = 50
 

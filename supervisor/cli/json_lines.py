@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from ..core.errors import BadRequest
-from .client_calls import value_in
+from .values import value_in
 
 _READ_AHEAD = 2**18  # characters
 

@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path
 
 from ..core.errors import Error, NotFound
-from .client_calls import say
+from .text import say
 
 _KEY_LENGTH = 32
 

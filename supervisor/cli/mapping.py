@@ -22,10 +22,10 @@ from ..api.client import AsyncClient
 from ..config import find_state_dir
 from ..core.errors import Error
 from ..folder import StateFolder
-from .client_calls import SILENCE, explain_silence, say, with_client
+from .client_calls import SILENCE, explain_silence, with_client
 from .json_lines import JsonLines, Line
 from .map_keys import saved_key
-from .text import printable
+from .text import printable, say
 
 _FAILURES_NAMED = 10
 _HOW_TO_GO_ON = "the jobs that were sent go on; run the same command again for all the results"

@@ -235,15 +235,14 @@ def runs(config: Path) -> None:
 
 @runs.command("list")
 @click.argument("worker", required=False, shell_complete=names_in("workers"))
-@click.option("--worker", "named", hidden=True)
 @click.option("--status", type=click.Choice(LISTED_STATUSES))
 @click.option("--since", type=_time_or_age, metavar="WHEN", help="A time, or an age like 2h.")
 @_limit_option
 @json_option
 @config_option
-def list_runs(worker: str | None, named: str | None, config: Path, **options: Any) -> None:
+def list_runs(worker: str | None, config: Path, **options: Any) -> None:
     """List the runs of one worker or of all, newest first."""
-    finding.list_runs(config, worker or named, **options)
+    finding.list_runs(config, worker, **options)
 
 
 @runs.command("show")

@@ -240,6 +240,8 @@ def test_a_parked_run_is_named_to_those_who_send_behind_it_or_signal_another_nam
         assert (
             "waiting for 'go', and not yet for 'og'" in node.cli("runs", "signal", run, "og").stderr
         )
+        assert "id is empty" in node.cli("cancel", "w", "s", "--run", "").stderr
+        assert "id is empty" in node.cli("sessions", "signal", "w", "s", "go", "--run", "").stderr
         assert "write true or false" in node.cli("runs", "signal", run, "go", "True").stderr
         assert node.cli("sessions", "signal", "w", "s", "go", "true").stderr == ""
     assert sender.returncode == 0

@@ -338,3 +338,11 @@ def test_requests_are_checked(node):
     wrong = {"Authorization": "Bearer wrong"}
     assert node.http.post("/ai-sdk/talk", json={"id": "s"}, headers=wrong).status_code == 401
     assert node.http.get("/ai-sdk/talk/s/stream", headers=wrong).status_code == 401
+
+
+def test_a_delayed_message_can_not_cancel_the_chats_run(node):
+    request = {"id": "later", "steps": ["a"]}
+    refused = node.http.post("/ai-sdk/talk?delay=1ms", json=request)
+    assert refused.status_code == 400
+    assert "if_busy" in refused.text
+    assert '"a"' in node.http.post("/ai-sdk/talk?delay=1ms&if_busy=wait", json=request).text
