@@ -3,11 +3,13 @@
 A forked child has only the thread that called fork. It would wait for ever for work from the other
 threads, or for a lock that one of them held. It also shares each open descriptor with all other
 forks, so their reads and writes on one connection would be interleaved. Using a GPU causes both
-hazards: its driver starts threads, and keeps a device open.
+hazards: its driver starts threads, and keeps a device open. And a `TemporaryDirectory` would be
+removed by the first fork to exit, while the others still use it.
 """
 
 import contextlib
 import fcntl
+import gc
 import os
 import select
 import socket
@@ -16,6 +18,8 @@ import sys
 import threading
 import time
 import warnings
+from pathlib import Path
+lazy import tempfile
 
 from . import kernel
 
@@ -42,6 +46,8 @@ class Hazards:
         for fd, name in kernel.open_descriptors().items():
             if fd not in self._open_before and not _may_be_shared(fd, name):
                 return f"left {_in_words(fd, name)} open"
+        if _has_temporary_folder():
+            return "made a temporary folder"
         if _has_children():
             return "started a process"
         if names := [one.name for one in threading.enumerate()[1:]]:
@@ -70,6 +76,11 @@ def _in_words(fd: int, name: str) -> str:
     if stat.S_ISCHR(mode):
         return f"a GPU or another device ({name})"
     return "a socket" if stat.S_ISSOCK(mode) else name
+
+
+def _has_temporary_folder() -> bool:
+    made = (one for one in gc.get_objects() if type(one) is tempfile.TemporaryDirectory)
+    return any(Path(one.name).exists() for one in made)
 
 
 def _has_children() -> bool:

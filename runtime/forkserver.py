@@ -50,6 +50,7 @@ def serve(requests: int) -> None:
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
     os.setsid()
     call = b""
+    os.set_blocking(fds[0], True)  # it is not, if the application has set a default socket timeout
     # The socket is reset if the supervisor was killed before it had read this child's pid.
     with contextlib.suppress(ConnectionResetError), os.fdopen(fds[0], "rb") as child_socket:
         call = child_socket.read()

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial, reduce
 from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import uvloop
@@ -216,6 +217,17 @@ def _check_call(problem: str, target: Any, args: tuple[str, ...], options: dict[
         raise TypeError(f"{problem}: {error}") from None
 
 
+def namespace_of(name: str) -> dict[str, Any]:
+    """Returns the globals of an entry in `sys.modules`, without making a lazy module load.
+
+    An entry that is not a module, such as the None that blocks an import, has none.
+    """
+    if not issubclass(type(module := sys.modules.get(name)), ModuleType):
+        return {}
+    namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return namespace
+
+
 def _drop_recent_bytecode(modules: set[str]) -> None:
     """Deletes the cached bytecode of modules whose source has only just been modified.
 
@@ -224,7 +236,7 @@ def _drop_recent_bytecode(modules: set[str]) -> None:
     """
     recently = time.time() - 2
     for name in modules:
-        spec = vars(sys.modules[name]).get("__spec__") if name in sys.modules else None
+        spec = namespace_of(name).get("__spec__")
         try:
             if spec and spec.cached and Path(spec.origin).stat().st_mtime > recently:
                 Path(spec.cached).unlink()

@@ -88,7 +88,7 @@ def _stamps(began: int) -> Iterator[tuple[str, Stamp]]:
     for folder in sys.path:
         if is_installed(f"{folder}/"):
             yield folder, stamp_of(folder)
-    for module in list(sys.modules.values()):
-        path = getattr(module, "__dict__", {}).get("__file__")
+    for name in list(sys.modules):
+        path = loading.namespace_of(name).get("__file__")
         if isinstance(path, str) and is_application_file(path) and (stamp := stamp_of(path)):
             yield path, _EDITED if Path(path).stat().st_ctime_ns > began else stamp

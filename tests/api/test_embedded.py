@@ -35,11 +35,12 @@ COUNTING = """
         return ctx.state["n"]
 """
 HOST = """
-    import asyncio, json, logging, multiprocessing, os, signal, sys
+    import asyncio, json, logging, multiprocessing, os, signal, socket, sys
     import uvloop
     from supervisord_lite.supervisor import Supervisor
 
     print("the script ran", file=sys.stderr)
+    socket.setdefaulttimeout(5)
 
     def settings():
         loggers = [logging.root, *logging.root.manager.loggerDict.values()]

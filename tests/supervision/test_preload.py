@@ -116,6 +116,11 @@ HAZARDS = {
         ours, theirs = socket.socketpair()
         works = lambda: ours.send(b".") == len(theirs.recv(1))
     """,
+    "made a temporary folder": """
+        import tempfile
+        folder = tempfile.TemporaryDirectory(dir=".")
+        works = lambda: os.path.isdir(folder.name)
+    """,
     "started a process": """
         import subprocess
         helper = subprocess.Popen(["sleep", "600"])
@@ -138,6 +143,31 @@ def test_a_module_that_is_unsafe_to_fork_is_imported_by_each_process(preloading,
     assert others == pids
     assert not alive(template)
     assert node.log.count(f"importing heavy {hazard}") == 1
+
+
+BLOCKED_AND_LAZY = """
+    import importlib.util, sys
+    sys.modules["blocked"] = None
+    open("optional.py", "w").write("import not_installed")
+    spec = importlib.util.spec_from_file_location("optional", "optional.py")
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    sys.modules["optional"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["optional"])
+"""
+
+
+def test_a_module_may_block_an_import_or_leave_one_for_later(preloading):
+    node = preloading(BLOCKED_AND_LAZY)
+    assert node.ask("w/s", "sys.modules['blocked']") is None
+    assert importers(node) != [running(node, W)]
+
+
+def test_the_template_ends_when_its_worker_is_scaled_to_nothing(preloading):
+    node = preloading()
+    running(node, W)
+    node.configure(worker("w", "app:reply", PRELOAD, "processes = 0"))
+    command(node, "reload")
+    wait_until_gone(importers(node))
 
 
 def test_a_restart_imports_again_and_the_old_process_keeps_its_exit_status(preloading):
