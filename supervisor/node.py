@@ -5,7 +5,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -234,15 +234,17 @@ class Node:
                     with suppress(OSError):  # the worker's launch reports the error
                         self._forkservers.for_env(worker.env).warm_up()
 
-            store = await asyncio.to_thread(open_store, config.settings, self.folder)
-            self._resources.callback(store.close)
-            engine = Engine(
-                store, config.settings, self.folder.spool, self._lineage.kill_workers_at
-            )
-            self._resources.callback(engine.read.close)
-            engine.configure(config.workers)
-            engine.lease.schedules = declaration(config)
-            await engine.start(self._spawn)
+            with ExitStack() as opened:  # the node outlives a reload that fails here
+                store = await asyncio.to_thread(open_store, config.settings, self.folder)
+                opened.callback(store.close)
+                engine = Engine(
+                    store, config.settings, self.folder.spool, self._lineage.kill_workers_at
+                )
+                opened.callback(engine.read.close)
+                engine.configure(config.workers)
+                engine.lease.schedules = declaration(config)
+                await engine.start(self._spawn)
+                self._resources.enter_context(opened.pop_all())
             self._engine, self._sessions = engine, Sessions(engine)
 
     async def _listen(self) -> None:

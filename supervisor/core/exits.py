@@ -31,6 +31,11 @@ class Exit(Struct, kw_only=True):
     traceback: str | None = None
     output: str = ""  # the last lines of the process's output
 
+    @property
+    def is_clean(self) -> bool:
+        """Whether the process exited by itself with status 0."""
+        return (self.cause, self.code) == ("exit", 0)
+
 
 def signal_name(number: int) -> str:
     try:

@@ -104,7 +104,11 @@ class Child(ABC):
 
     @abstractmethod
     def stop(self, grace: float | None) -> None:
-        """Asks the process to end, and kills it and its descendants after `grace` seconds."""
+        """Asks the process to end. A `grace` of 0 kills it and its descendants at once.
+
+        Otherwise a worker's process has `grace` seconds for its runs, or no limit if that is None.
+        A program's process has its `stop.timeout`.
+        """
 
     @abstractmethod
     async def _launch(self, output: int) -> int:

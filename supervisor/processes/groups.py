@@ -106,12 +106,12 @@ class Groups:
         return False
 
     def reset_failures(self, name: str) -> None:
-        """Clears the failures and group budgets of a service or group that was started by hand."""
+        """Clears the failures and group budgets of a service that is being started afresh."""
         config = self._tree.config
-        started = set(config.services_in(name))
+        started = {name}
         self._clear_failures(started)
         for group in config.groups:
-            if not started.isdisjoint(config.services_in(group)):
+            if name in config.services_in(group):
                 self._budgets.pop(group, None)
         for cycle in self._cycles.values():
             if cycle.stopped:

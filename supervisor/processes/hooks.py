@@ -51,7 +51,7 @@ class Hook(Child):
 
     @property
     def succeeded(self) -> bool:
-        return self.exit is not None and (self.exit.cause, self.exit.code) == ("exit", 0)
+        return self.exit is not None and self.exit.is_clean
 
     def stop(self, grace: float | None) -> None:
         if self.exit is None:
@@ -66,7 +66,7 @@ class Hook(Child):
         return self._process.wait()
 
     def _clean_up(self, exit: Exit) -> None:
-        if self._file and (exit.cause, exit.code) != ("exit", 0):
+        if self._file and not exit.is_clean:
             log.warning("%s failed: %s", self.label, exit.message)
 
 

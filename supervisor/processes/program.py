@@ -170,7 +170,7 @@ class ProgramChild(Child):
             self._notify.close()
         if self._port_taken and exit.cause != "stopped":
             exit.message += f", and another process holds port {self._ready.port}"
-        if self._left_descendants and (exit.cause, exit.code) == ("exit", 0):
+        if self._left_descendants and exit.is_clean:
             log.warning(
                 "%s left processes behind, now killed; keep it in the foreground", self.label
             )

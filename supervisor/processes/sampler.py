@@ -41,10 +41,10 @@ async def enforce_memory(tree: Tree, lineage: Lineage) -> None:
     """Polls the services that have a `max_memory`. A process's descendants count toward it."""
     await tree.limits_memory.wait()
     while True:
-        limited = [service for service in tree.services.values() if service.config.max_memory]
+        # Take each limit now, since a reload can remove it during a measurement.
+        limited = {one: limit for one in tree.services.values() if (limit := one.config.max_memory)}
         members = lineage.members() if limited else {}
-        for service in limited:
-            limit = service.config.max_memory
+        for service, limit in limited.items():
             for child in [one for one in (*service.children, *service.helpers) if one.gauge]:
                 if (used := await _memory(members.get(child.tag) or [child.pid], limit)) > limit:
                     child.exceeded_memory(

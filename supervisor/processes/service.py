@@ -143,6 +143,13 @@ class Service(ABC):
                 replica.start()
         self.changed()
 
+    def stop_launching(self) -> None:
+        """Marks the service as unwanted, and calls off launches that wait, as for a backoff."""
+        self.wanted = False
+        for replica in self.replicas:
+            if not replica.child:
+                replica.stop(None)
+
     async def stop(self, *, now: bool = False) -> None:
         grace, leaving = 0 if now else self.config.stop.timeout, set(self.children)
         for replica in self.replicas:
@@ -288,8 +295,7 @@ class Service(ABC):
         return any(getattr(other, key) != getattr(self.config, key) for key in self.launch_keys)
 
     def _label(self, replica: Replica) -> str:
-        alone = self.kind == "program" and self.config.processes == 1
-        return self.name if alone else f"{self.name}/{replica.seat.removeprefix('processes/')}"
+        return f"{self.name}/{replica.seat.removeprefix('processes/')}"
 
     def _fill_seats(self) -> list[Replica]:
         taken, indexes = {replica.seat for replica in self.replicas}, self._free_indexes()
@@ -333,6 +339,9 @@ class ProgramService(Service):
 
     def is_failure(self, exit: Exit) -> bool:
         return exit.cause != "exit" or exit.code not in self.config.ok_exit_codes
+
+    def _label(self, replica: Replica) -> str:
+        return self.name if self.config.processes == 1 else super()._label(replica)
 
     def _new_child(self, replica: Replica, label: str) -> Child:
         host, env = self._host, identity(self.name, replica.index)

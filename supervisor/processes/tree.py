@@ -59,8 +59,14 @@ class Tree:
             service = self.services[name]
             down = not service.wanted or not (service.ready or service.state in _COMING_UP)
             if not self._closed and (name in names or down):
+                self.groups.reset_failures(name)
                 service.start(fresh=True)
         return ordered
+
+    def is_under_way(self, name: str) -> bool:
+        """Whether the service has a process, or will get one without being started again."""
+        service = self.services[name]
+        return bool(service.children) or (service.is_busy and self.will_unblock(service))
 
     def resume(self, names: Collection[str]) -> None:
         """Starts the services that are still `wanted`, without renewing their budgets."""
@@ -71,8 +77,6 @@ class Tree:
     async def start_and_wait(self, *names: str) -> None:
         """Starts the services and waits for all, then raises one Error for any that failed."""
         chosen, errors = self._to_start(names), []
-        for name in chosen:
-            self.groups.reset_failures(name)
         for service in [self.services[member] for member in self.start(chosen)]:
             try:
                 if service.name in chosen or not service.ready:
@@ -103,7 +107,7 @@ class Tree:
 
     async def stop_for_good(self, names: Collection[str], *, now: bool = False) -> None:
         for name in names:
-            self.services[name].wanted = False
+            self.services[name].stop_launching()
         await self.stop(names, now=now)
 
     async def restart(self, *names: str, now: bool) -> None:

@@ -40,7 +40,7 @@ class ProgramTimetable(Timetable):
             tick = recurrence.replanned(name, schedule.rule, seen, now) or self._ticks[name]
             if tick.next_at <= now:
                 due, tick = tick, recurrence.fired(schedule.rule, tick, now)
-                if schedule.target in to_start or self._tree.services[schedule.target].is_busy:
+                if schedule.target in to_start or self._tree.is_under_way(schedule.target):
                     log.info("schedule %s skips a tick, as %s is running", name, schedule.target)
                     tick = recurrence.skipped(due, tick)
                 else:

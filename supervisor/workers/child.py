@@ -67,8 +67,7 @@ class WorkerChild(Child):
         self._decoder, self._log_decoder = wire.Decoder(), wire.Decoder()
         # The cause and message to report if the process is drained and then exits.
         self._drain_reason: tuple[Cause, str] = "stopped", "it was stopped"
-        self._is_draining = False
-        self._stop_timeout = config.stop.timeout
+        self.is_draining = False  # it takes no more runs, and exits once its own have ended
         self._trusted = True  # once False, the process's reports are ignored
         self._last_stacks = ""  # the process's stacks, if it was killed because it hung
         self._loop = asyncio.get_running_loop()
@@ -103,19 +102,20 @@ class WorkerChild(Child):
         return self._keeper.may_recycle()
 
     def dismiss(self, why: str) -> None:
-        if self.process and not self._is_draining and self._exit_reason is None:
+        if self.process and not self.is_draining and self._exit_reason is None:
             self.process.close()
             self._drain_reason = "recycled", why
             self._keeper.child_dismissed(self)
 
     def terminated(self) -> None:
         if not self.process:
-            self.kill("signal", _TERMINATED)
-        elif not self._is_draining:
+            return self.kill("signal", _TERMINATED)
+        if not self.is_draining:
             self._drain_reason = "signal", _TERMINATED
             self._drain(self.process)
-            late = f"{_TERMINATED}, and its runs did not end within stop.timeout"
-            self._kill_after(self._stop_timeout, "signal", late)
+        late = f"{_TERMINATED}, and its runs did not end within stop.timeout"
+        self._kill_after(self._scheduler.config.stop.timeout, "signal", late)
+        return None
 
     def end_strays(self, cut_short_from: float | None, running_from: float | None) -> None:
         if strays := self._strays.find(cut_short_from, running_from):
@@ -326,7 +326,7 @@ class WorkerChild(Child):
 
     def _drain(self, process: Process) -> None:
         process.close()
-        self._is_draining = True
+        self.is_draining = True
         self._timers.append(asyncio.create_task(self._quit_when_idle(process)))
 
     async def _quit_when_idle(self, process: Process) -> None:

@@ -68,7 +68,7 @@ class WorkerService(Service):
         if self.state == "failed":
             failure = f"the processes of {self.name} have failed; `status {self.name}` says why"
         self._engine.set_failure(self.name, failure)
-        if self.state in ("failed", "stopped"):
+        if self.state in ("failed", "stopped") or not self.config.processes:
             self._retire_templates()
         super().changed(replica)
 
@@ -86,6 +86,9 @@ class WorkerService(Service):
             # Preload again, because a module may have read data files when it was imported.
             self._retire_templates()
         await super().restart(replicas, now=now)
+        for child in list(self.children) if now else ():
+            if isinstance(child, WorkerChild) and child.is_draining:  # since an earlier restart
+                child.stop(0)
 
     async def stacks(self) -> list[dict[str, Any]]:
         """Returns the stacks of all the worker's processes, even those loading or stopping."""

@@ -176,6 +176,26 @@ def test_a_program_that_has_failed_is_started_at_its_next_tick(launch, program):
     assert node.wait_row("/job", state="failed")["last_exit"]["code"] == 3
 
 
+def test_a_tick_starts_again_a_dependency_that_has_failed(launch, program):
+    config = program.config(OFTEN).replace("ticks'\"", "ticks'\"\ndepends_on = ['fetch']")
+    fetch = "command = 'test -e gate'\nready = 'exit'\nrestart.when = 'never'\nautostart = false"
+    node = launch(f"{config}[program.fetch]\n{fetch}")
+    node.wait_row("/fetch", last_exit=bool)
+    node.touch("gate")
+    program.wait_ticks(2, node)
+
+
+def test_a_tick_clears_the_failure_of_its_programs_group(launch, program):
+    config = program.config(OFTEN).replace("ticks'\"", "ticks; test -e gate'\"")
+    config = config.replace("[schedule", "restart = { max_restarts = 0 }\n[schedule")
+    group = "members = ['job']\nrestart = { max_restarts = 0, on_exhausted = 'fail' }"
+    node = launch(f"{config}[group.g]\n{group}")
+    node.wait_row("/g", state="failed")
+    node.touch("gate")
+    program.wait_ticks(len(program.ticks(node)) + 3, node)
+    assert node.rows()["/g"]["state"] != "failed"
+
+
 def test_a_damaged_or_unwritable_file_does_not_stop_programs(launch, program):
     node = launch(program.config(OFTEN))
     program.row(node)

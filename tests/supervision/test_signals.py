@@ -10,6 +10,8 @@ import sys
 import psutil
 import pytest
 from supervision.tools import (
+    command,
+    crash,
     exits,
     lines_of,
     program,
@@ -74,6 +76,39 @@ def test_a_process_that_was_sent_term_has_stop_timeout(launch):
     node.send("w/s", {"pause_at": 3})
     os.kill(int(node.wait_file("at-gate")), signal.SIGTERM)
     assert len(set(lines_of(node, "at-gate", 2))) == 2
+
+
+@pytest.mark.parametrize("ending", ["term", "restart --now"])
+def test_an_old_process_whose_run_hangs_can_be_ended(launch, ending):
+    node = launch(worker("w", "basics:chat_async", 'stop.timeout = "10m"'))
+    node.send("w/s", {"pause_at": 3})
+    old = int(node.wait_file("at-gate"))
+    node.configure(worker("w", "basics:chat_async", 'stop.timeout = "100ms"'))
+    command(node, "reload")
+    command(node, "restart", "w")
+    if ending == "term":
+        os.kill(old, signal.SIGTERM)
+    else:
+        command(node, "restart", "w", now=True)
+    wait_until_gone([old])
+    node.touch("gate")
+    assert list(node.events("w/s"))[-1].event == "done"
+
+
+def test_a_backoff_is_called_off_while_a_stop_waits_for_dependents(launch):
+    slow = program(
+        "web", "trap '' TERM; exec sleep 600", 'depends_on = ["db"]', "stop.timeout = 600"
+    )
+    node = launch(puppet("db", 'restart.backoff.initial = "30s"') + slow)
+    pid = running(node, "/web")
+    running(node, "/db", other_than=crash(node, "/db"))  # the first restart has no backoff
+    crash(node, "/db")
+    node.wait_row("/db", state="backoff")
+    wait_for(lambda: psutil.Process(pid).name() == "sleep")
+    node.process.terminate()
+    node.wait_row("/web", state="stopping")
+    assert node.rows()["/db"]["state"] == "stopped"
+    os.kill(pid, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(("handler", "at_once"), [("chat", 1), ("chat", 2), ("chat_async", 2)])
