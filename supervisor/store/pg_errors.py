@@ -60,7 +60,7 @@ def is_refusal(error: Exception) -> bool:
     After a refusal the connection is still usable.
     """
     if not isinstance(error, psycopg.Error):
-        return isinstance(error, StoreRefused)
+        return isinstance(error, StoreRefused | StoreConflict)
     state = error.sqlstate or ""
     return _was_rolled_back(error) and state.startswith((*_DAMAGE, *_REFUSAL, _CONFLICT))
 

@@ -12,6 +12,7 @@ import time
 from supervisord_lite.runtime.kernel import boot_id, seconds_since_boot
 
 from ..core.clocks import StoreTime
+from .repositories.steps import IS_UNFINISHED
 from .schema import CLOCK, RUNS, SESSIONS, SIGNALS, STEPS, TIMERS
 
 _SMALLEST_STEP = 0.01  # seconds; a smaller difference is noise from reading two clocks
@@ -19,7 +20,7 @@ _TIMERS = (
     (SESSIONS, "runnable_at", "waiting_for IS NOT NULL"),
     (RUNS, "deadline", "deadline IS NOT NULL AND last_id IS NULL"),
     (RUNS, "times_out_at", "times_out_at IS NOT NULL AND last_id IS NULL"),
-    (STEPS, "due_at", "status IN ('running', 'waiting', 'interrupted')"),
+    (STEPS, "due_at", IS_UNFINISHED),
     (TIMERS, "due_at", "true"),
     (RUNS, "due_at", "status = 'delayed'"),
     (SIGNALS, "received_at", "true"),  # it is compared with its wait's `due_at`

@@ -216,7 +216,10 @@ def detach_draft(draft: Path) -> None:
     with _open_draft(draft) as writer:
         if writer.execute("PRAGMA user_version").fetchone()[0] != FORMAT:
             return  # an older format's times are by the wall clock already
+        # The journal's records can still hold the events of a session that was just deleted.
+        writer.execute("PRAGMA secure_delete = ON")
         _empty_journal(writer, draft)
+        writer.execute(f"DELETE FROM {JOURNAL.name}")  # with no WHERE, it wipes the root page too
         if shift := shift_between(stored_skew(writer), 0):
             for table in filter(store_times, CARRIED):
                 changes = ", ".join(f"{c} = {shifted(c, shift)}" for c in store_times(table))

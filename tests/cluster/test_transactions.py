@@ -26,6 +26,10 @@ handler = "basics:count"
 [worker.chat]
 handler = "basics:chat_async"
 stop.timeout = 0
+[worker.forgetful]
+handler = "basics:count"
+processes = 0
+keep_events = 0
 [worker.parked]
 handler = "basics:count"
 processes = 0
@@ -101,6 +105,20 @@ def test_a_row_and_a_message_commit_as_one(embed, cluster, kind):
         cursor = await call(conn.execute, "SELECT n FROM sessions")
         assert await call(cursor.fetchall) == [{"n": 10}]
         await call(conn.close)
+
+    embed(cluster, scenario)
+
+
+def test_a_rollback_leaves_no_row_for_good(embed, cluster):
+    async def scenario(node):
+        async with await psycopg.AsyncConnection.connect(cluster["store"]) as conn:
+            async with node.transaction(conn):
+                await node.session("forgetful", "order-1").send(None)
+            await conn.rollback()
+            query = f"SELECT key FROM {cluster['schema']}.sessions_v2"
+            while await (await conn.execute(query)).fetchall():
+                await asyncio.sleep(0.05)
+        assert not await exists(node.session("forgetful", "order-1"))
 
     embed(cluster, scenario)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import sqlite3
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from supervisord_lite.supervisor.sessions.rules import commands as do
 from supervisord_lite.supervisor.sessions.rules.cache import Cache
 from supervisord_lite.supervisor.store import schema, sqlite_journal
 from supervisord_lite.supervisor.store.sqlite_file import StoreFile
-from supervisord_lite.supervisor.store.sqlite_transfer import make_ready_to_move
+from supervisord_lite.supervisor.store.sqlite_transfer import detach_draft, make_ready_to_move
 from supervisord_lite.supervisor.store.transfer import Progress
 
 
@@ -132,3 +133,20 @@ def test_a_deleted_sessions_tokens_leave_the_journal_while_others_stream_on(laun
     node.kill()
     node.touch("kept")
     assert [event.data for event in node.start().events("chat/kept")] == [0, "a plain token", {}]
+
+
+def test_a_backup_holds_no_event_of_a_session_that_was_just_deleted(tmp_path):
+    with contextlib.closing(open_store({}, tmp_path)) as store:
+        gone, kept = Stream(store, "w/gone"), Stream(store, "w/kept")
+        for _ in range(200):
+            transaction = commit(store, gone.event(b'"private"'), kept.event())
+            gone.note(transaction), kept.note(transaction)
+        commit(store, do.Settle(gone.claim, gone.run, do.CANCELLED, 1.8e9, None))
+        commit(store, do.Delete(gone.key))
+        commit(store, do.Sweep(gone.key, 0))
+        assert not store.log.read({gone.key: 0}, 2**20)
+        with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as reader:
+            reader.execute("VACUUM INTO ?", [str(draft := tmp_path / "draft.db")])
+    assert b"private" in draft.read_bytes()
+    detach_draft(draft)
+    assert b"private" not in draft.read_bytes()

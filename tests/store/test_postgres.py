@@ -262,6 +262,17 @@ def test_a_commit_on_a_wrong_assumption_changes_nothing(either_store, store, mon
     assert logged(store, "w/a") == [("token", b"0")]
 
 
+@pytest.mark.parametrize("either_store", ["postgres"], indirect=True)
+def test_a_conflict_that_a_read_finds_keeps_the_connections(store, monkeypatch):
+    event = a_stream(store, cache := Cache(0))
+    monkeypatch.setattr(pg_clock.ServerClock, "forecast", lambda _: time.time())
+    commit(store, do.Accept([message("w/a")]), node="b")
+    before = store.select(sql("SELECT pg_backend_pid()"))
+    with pytest.raises(StoreConflict):
+        commit(store, event(), do.Signal("w/a", None, "go", b"1"), cache=cache)
+    assert store.select(sql("SELECT pg_backend_pid()")) == before
+
+
 def test_a_connection_that_the_server_closed_while_idle_costs_no_error(postgres, store):
     [(pid,)] = store.select(sql("SELECT pg_backend_pid()"))
     postgres.execute(f"SELECT pg_terminate_backend({pid})")

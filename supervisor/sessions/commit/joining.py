@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+from msgspec.structs import replace
+
 from ...core.errors import Error, Unavailable
 from ...core.records import Run
 from ...store.failures import for_callers
@@ -36,8 +38,11 @@ async def accept_within(
         keys = set(command.keys())
         if new := keys.difference(found.key for found in store.sessions.get(keys) if found.exists):
             with store.transaction():
-                if len(store.sessions.lock(new)) < len(new):
+                if len(rows := store.sessions.lock(new)) < len(new):
                     raise _Locked
+                if unswept := [row for row in rows if row.sweep_at is None]:
+                    now = store.now()  # so that retention removes them, should it roll back
+                    store.sessions.save([replace(row, sweep_at=now) for row in unswept])
         with store.transaction(loan):
             transaction = Transaction(store, "application", policy, Cache(0), [command])
             if transaction.outcomes[0] is DEFERRED:

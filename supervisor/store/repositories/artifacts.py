@@ -39,6 +39,4 @@ class Artifacts(Repository):
         return [data for (data,) in self._db.select(self._READ, run, artifact, from_number, limit)]
 
     def remove_some(self, runs: Collection[str], limit: int) -> set[str]:
-        parts = self._db.select_each(self._FIRST, [(run, limit + 1) for run in runs])
-        self._db.write_each(self._REMOVE, parts[:limit])
-        return {run for run, _, _ in parts[limit:]}
+        return self._remove_some(self._FIRST, self._REMOVE, runs, limit)

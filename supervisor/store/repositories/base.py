@@ -1,5 +1,7 @@
 """What the repositories share."""
 
+from collections.abc import Collection
+
 from ...core.records import Backlog
 from ..database import Database
 from ..schema import SESSIONS
@@ -21,6 +23,17 @@ class Repository:
         while following := self._db.select(next_worker, found[-1]):
             found += following[0]
         return found[1:]
+
+    def _remove_some(
+        self, find: Statement, remove: Statement, runs: Collection[str], limit: int
+    ) -> set[str]:
+        """Removes up to `limit` rows of these runs, and returns the runs that have more.
+
+        `find` takes a run and a limit, and selects the values that `remove` takes, the run first.
+        """
+        rows = self._db.select_each(find, [(run, limit + 1) for run in runs])
+        self._db.write_each(remove, rows[:limit])
+        return {row[0] for row in rows[limit:]}
 
     def _by_worker(self, totals: Statement) -> dict[str, Backlog]:
         rows = self._db.select(totals)

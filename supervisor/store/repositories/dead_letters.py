@@ -10,7 +10,7 @@ from ...core.clocks import StoreTime
 from ...core.keys import worker_of
 from ...core.records import Refusal, Run, Session
 from ..schema import REFUSALS, RUNS, SESSIONS, TALLIES
-from ..sql import LIMIT, Statement
+from ..sql import LIMIT, SKIP_LOCKED, Statement, among
 from .base import KEY, NO_LIMIT, TIME, WORKER, WORKER_OF_KEY, Repository
 
 _NUMBER, _REFUSED = REFUSALS["number"], TALLIES["refused"]
@@ -19,6 +19,7 @@ _FAILED = t"{RUNS} AS r WHERE error IS NOT NULL AND {WORKER_OF_KEY} = {WORKER}"
 _DEAD = t"""{RUNS} AS r WHERE dead AND {WORKER_OF_KEY} = {WORKER}
     AND seq >= (SELECT first_seq FROM {SESSIONS} AS s WHERE s.key = r.key)"""
 _NEWEST_FIRST = t"ORDER BY settled DESC, id DESC LIMIT {LIMIT}"
+_IS_OLD = t"worker = {WORKER} AND number < {_NUMBER}"
 
 
 class DeadLetters(Repository):
@@ -29,8 +30,13 @@ class DeadLetters(Repository):
         WORKER,
         _REFUSED,
     )
+    # It skips rows that another node is deleting, as that node may next wait for our tally.
     _DROP_OLD = Statement(
-        t"DELETE FROM {REFUSALS} WHERE worker = {WORKER} AND number < {_NUMBER}", WORKER, _NUMBER
+        t"""DELETE FROM {REFUSALS} WHERE worker = {WORKER} AND number {
+            among(t"SELECT number FROM {REFUSALS} WHERE {_IS_OLD} {SKIP_LOCKED}")
+        }""",
+        WORKER,
+        _NUMBER,
     )
     _FORGET = REFUSALS.delete("worker", "key")
     _PURGE = TALLIES.delete("worker"), REFUSALS.delete("worker")

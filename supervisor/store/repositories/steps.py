@@ -14,7 +14,7 @@ from .base import TIME, Repository
 _RUN, _NAME, _NUMBER = STEPS["run"], STEPS["name"], STEPS["number"]
 _NEW_RUN, _LAST = Parameter("new_run", str), Parameter("last", int)
 _SELECT = t"SELECT {STEPS.fields} FROM {STEPS} WHERE run = {_RUN}"
-_IS_UNFINISHED = "status IN ('running', 'waiting', 'interrupted')"
+IS_UNFINISHED = "status IN ('running', 'waiting', 'interrupted')"
 _BY_NUMBER = "number >= 0 AND number"  # with the condition of the index `steps_in_order`
 _COLUMNS_BUT_RUN = ", ".join(list(STEPS.columns)[1:])
 _REPLACED = ", ".join(
@@ -33,8 +33,8 @@ class Steps(Repository):
         first_id = coalesce({STEPS.name}.first_id, excluded.first_id)"""
     )
     _GET = Statement(t"{_SELECT} AND name = {_NAME}", _RUN, _NAME)
-    _UNFINISHED = Statement(t"{_SELECT} AND {_IS_UNFINISHED}", _RUN)
-    _WAITS = t"{_SELECT} AND {_IS_UNFINISHED} AND answered"
+    _UNFINISHED = Statement(t"{_SELECT} AND {IS_UNFINISHED}", _RUN)
+    _WAITS = t"{_SELECT} AND {IS_UNFINISHED} AND answered"
     _ENDING = Statement(
         t"""{_WAITS} = true
         UNION ALL {_WAITS} = false AND due_at <= {TIME}
@@ -60,7 +60,7 @@ class Steps(Repository):
     )
     _VOIDED = _change_by_name("first_id = NULL")
     _INTERRUPT = Statement(
-        t"UPDATE {STEPS} SET status = 'interrupted' WHERE run = {_RUN} AND {_IS_UNFINISHED}", _RUN
+        t"UPDATE {STEPS} SET status = 'interrupted' WHERE run = {_RUN} AND {IS_UNFINISHED}", _RUN
     )
     _COPY = Statement(
         t"""INSERT INTO {STEPS} ({STEPS.fields}) SELECT {_NEW_RUN}, {_COLUMNS_BUT_RUN} FROM {STEPS}
@@ -109,9 +109,7 @@ class Steps(Repository):
         self._db.write(self._COPY, run, new_run)
 
     def remove_some(self, runs: Collection[str], limit: int) -> set[str]:
-        steps = self._db.select_each(self._NAMES, [(run, limit + 1) for run in runs])
-        self._db.write_each(self._REMOVE, steps[:limit])
-        return {run for run, _ in steps[limit:]}
+        return self._remove_some(self._NAMES, self._REMOVE, runs, limit)
 
 
 class Signals(Repository):
