@@ -71,18 +71,21 @@ class _LoopThread:
     def __init__(self, client: AsyncClient) -> None:
         self.client = client
         self._pid = os.getpid()
+        self._is_open = True
+        self._submitting = threading.RLock()  # so that no work is submitted after the shutdown
         self._loop = asyncio.SelectorEventLoop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
     def start[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        if self._loop.is_closed():
-            work.close()
-            raise RuntimeError("the client is closed")
         if os.getpid() != self._pid:
             work.close()
             raise RuntimeError("this iterator was made before a fork; make another in this process")
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        with self._submitting:
+            if self._is_open:
+                return asyncio.run_coroutine_threadsafe(work, self._loop)
+        work.close()
+        raise RuntimeError("the client is closed")
 
     def run[T](self, work: Coroutine[Any, Any, T]) -> T:
         future = self.start(work)
@@ -101,8 +104,10 @@ class _LoopThread:
             yield from page
 
     def close(self) -> None:
-        if not self._loop.is_closed():
-            self.run(self._shut_down())
+        with self._submitting:
+            was_open, self._is_open = self._is_open, False
+        if was_open:
+            asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()

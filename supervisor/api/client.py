@@ -30,7 +30,7 @@ from .address import (
     page_of,
 )
 from .finding import PAGE, Finder, RowPages
-from .http.connection import Request
+from .http.connection import Head, Request
 from .http.connections import Exchange, Interrupted
 from .http.link import RETRYABLE, Link, error_for
 from .jobs import WorkerAddress
@@ -266,10 +266,12 @@ class _Remote:
         after the terminal event if `run` is given.
         """
         at_an_end = False  # whether the last event was a run's terminal event
+        first = exchange and exchange.head
         again, retries = False, self._link.retries()
         while True:
             if exchange is None:
-                wanted = {"from": cursor, "run": run, "follow": int(follow)}
+                sig = first and _signature(first)
+                wanted = {"from": cursor, "run": run, "follow": int(follow), "sig": sig}
                 params = {name: value for name, value in wanted.items() if value is not None}
                 url = f"{self._path}/events"
                 request = self._link.request("GET", url, params=params, headers=_NDJSON)
@@ -334,6 +336,11 @@ class _RemoteJobs(_Remote):
 
     def _lane(self, *, may_be_held: bool) -> _Lane:
         return _Lane()  # jobs have no order to keep
+
+
+def _signature(head: Head) -> str | None:
+    """Returns the signature that lets a sender without the right to read resume its answer."""
+    return (head.header(b"content-location") or "").partition("&sig=")[2] or None
 
 
 def _run_path(run: str) -> str:

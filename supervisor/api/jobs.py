@@ -3,11 +3,10 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
-from contextlib import aclosing
 from typing import Any, Unpack
 
 from ..core.errors import BadRequest
-from .address import Options, Recipient, checked
+from .address import Options, Recipient, checked, one_by_one
 from .window import JobTransport, OpenMaps, Window
 
 AHEAD = 2000  # jobs of a map that are under way at once, by default
@@ -26,7 +25,7 @@ class WorkerAddress(Recipient[JobTransport]):
         super().__init__(transport)
         self._open_maps = open_maps
 
-    async def map(
+    def map(
         self,
         messages: Messages,
         return_exceptions: bool = False,
@@ -41,11 +40,7 @@ class WorkerAddress(Recipient[JobTransport]):
         If the map is left early, its jobs are cancelled, unless it has an `idempotency_key` by
         which another call can find them.
         """
-        pages = self.map_pages(messages, return_exceptions, ahead=ahead, **options)
-        async with aclosing(pages):
-            async for page in pages:
-                for result in page:
-                    yield result
+        return one_by_one(self.map_pages(messages, return_exceptions, ahead=ahead, **options))
 
     async def map_pages(
         self,

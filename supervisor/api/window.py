@@ -268,6 +268,7 @@ class Window:
             with suppress(Error, TimeoutError):
                 async with asyncio.timeout(0 if self._can_be_resumed else _CANCELLING):
                     await self._sender  # to learn the run ids of a batch that is being sent
+            with suppress(Error, TimeoutError):
                 runs = [] if self._can_be_resumed else list(map(str, filter(_is_run, self._sent)))
                 for some in batched(runs, MOST_AT_ONCE, strict=False):
                     async with asyncio.timeout(_CANCELLING):

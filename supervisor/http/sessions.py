@@ -102,7 +102,10 @@ class SessionRoutes:
             if parameter(request, "last", flag):
                 ask = partial(self.sessions.ask, message, block)
                 return LastEvent(
-                    ask, body, _format(request), lambda: _run_headers(message, message.run)
+                    ask,
+                    body,
+                    _format(request),
+                    lambda: self._run_headers(request, message, message.run),
                 )
             return await self._send_and_stream(request, message, block)
         place = {"session": name_of(message.key)} if message.job else {}
@@ -148,9 +151,13 @@ class SessionRoutes:
             run = await (while_connected(request.receive, sending) if block else sending)
             if reader.finished:
                 return Response(status_code=204)
-            url = _mount(request) + self._urls.events(message.key, run.id)
-            headers = _run_headers(message, run.id) | {"Content-Location": url}
+            headers = self._run_headers(request, message, run.id)
             return EventStream(reader.keep_open(), format, self._renderings, headers)
+
+    def _run_headers(self, request: Request, message: Message, run: str) -> dict[str, str]:
+        url = _mount(request) + self._urls.events(message.key, run)
+        place = {"X-Session-Id": name_of(message.key)} if message.job else {}
+        return {"X-Run-Id": run, "Content-Location": url, **place}
 
     async def _events(self, request: Request, key: str) -> Response:
         format, cursor = _format(request), requests.cursor(request)
@@ -219,10 +226,6 @@ def try_later(scope: Scope, error: Unavailable) -> Response:
         sse = FORMATS["json"]
         return Response(sse.cut_short(error), headers=NO_STORE, media_type=sse.content_type)
     return refusal(error)
-
-
-def _run_headers(message: Message, run: str) -> dict[str, str]:
-    return {"X-Run-Id": run} | ({"X-Session-Id": name_of(message.key)} if message.job else {})
 
 
 def _named_run(request: Request) -> str | None:

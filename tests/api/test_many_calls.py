@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from supervisord_lite.supervisor import AsyncClient, RunCancelled
+from supervisord_lite.supervisor import AsyncClient, RunCancelled, Unavailable
 from supervisord_lite.supervisor.api.http.direct import Socket
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(300)]
@@ -113,3 +113,20 @@ async def test_a_proxy_in_the_environment_is_used_but_not_for_loopback(launch, m
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
     async with AsyncClient(node.url, "test-token", patience=0) as client:
         assert await client.session("count", "s").ask() == 2
+
+
+async def test_a_proxy_that_cannot_reach_the_node_is_tried_again(monkeypatch):
+    tunnels = []
+
+    async def refuse(reader, writer):
+        tunnels.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(b"HTTP/1.1 502 Bad Gateway\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(refuse, "127.0.0.1") as proxy:
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+        async with AsyncClient("https://node.invalid", "test-token", patience=2) as client:
+            with pytest.raises(Unavailable):
+                await client.session("count", "s").ask()
+    assert len(tunnels) > 1

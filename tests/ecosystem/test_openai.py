@@ -253,3 +253,15 @@ def test_a_worker_can_be_kept_out_of_the_chat_formats(own_node):
         node.http.get("/ai-sdk/private/s/messages"),
     ):
         assert response.status_code == 404
+
+
+def test_a_sessions_name_comes_back_as_it_was_sent(node):
+    headers = {"X-Session-Id": "ann+1@example.com"}
+    answer = node.http.post(PATH, json={"model": "talk", "steps": ["a"]}, headers=headers)
+    assert answer.headers["x-session-id"] == headers["X-Session-Id"]
+
+
+def test_a_misspelt_parameter_is_refused(node):
+    answer = node.http.post(f"{PATH}?timout=5s", json={"model": "talk", "steps": ["a"]})
+    assert answer.status_code == 400
+    assert "'timeout'" in answer.json()["error"]["message"]

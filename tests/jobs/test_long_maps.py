@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import sys
 import tracemalloc
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import httpx2
 import pytest
@@ -163,6 +164,50 @@ def test_all_of_a_wide_maps_jobs_are_cancelled_however_long_that_takes(chores, m
 
     asyncio.run(main())
     wait_for(lambda: all_have_ended(node))
+
+
+def test_a_maps_jobs_are_cancelled_though_its_last_batch_is_never_answered(chores, monkeypatch):
+    monkeypatch.setattr(window, "_CANCELLING", 1.0)
+    node, first_sent, second_held = chores(), asyncio.Event(), asyncio.Event()
+
+    class Stuck(httpx2.AsyncHTTPTransport):
+        async def handle_async_request(self, request):
+            if request.url.path.endswith("/batch"):
+                if first_sent.is_set():
+                    second_held.set()
+                    await asyncio.Future()
+                first_sent.set()
+            return await super().handle_async_request(request)
+
+    async def messages():
+        yield HOLD
+        await first_sent.wait()
+        yield HOLD
+
+    async def main():
+        async with AsyncClient(node.url, TOKEN, transport=Stuck()) as client:
+            reading = asyncio.create_task(anext(client.worker("chore").map(messages())))
+            await second_held.wait()
+            reading.cancel()
+            await asyncio.wait([reading])
+
+    asyncio.run(main())
+    wait_for(lambda: all_have_ended(node))
+
+
+def test_closing_a_client_ends_the_calls_of_other_threads(chores):
+    node = chores()
+    with ThreadPoolExecutor(4) as threads, Client(node.url, TOKEN) as client:
+        run = client.run(node.send("chore/s", 1))
+        answers = []
+
+        def call_for_ever():
+            while True:
+                answers.append(run.info())
+
+        callers = [threads.submit(call_for_ever) for _ in range(4)]
+        wait_for(lambda: len(answers) > 20)
+    assert {type(caller.exception()) for caller in callers} <= {RuntimeError, CancelledError}
 
 
 FORKING = """

@@ -5,9 +5,11 @@ import re
 from collections import defaultdict
 
 import httpx
+import httpx2
 import pytest
 
-from supervisord_lite.supervisor import ConfigError, Supervisor
+from harness import wait_for
+from supervisord_lite.supervisor import AsyncClient, ConfigError, Supervisor
 from supervisord_lite.supervisor.config import load
 from supervisord_lite.supervisor.http.access import Access
 from supervisord_lite.supervisor.http.app import node_routes
@@ -129,6 +131,34 @@ def test_a_token_that_may_only_send_gets_its_answers_and_cancels_nothing(clerks)
     refusal = node.post("a/s", if_busy="cancel")
     assert refusal.status_code == 403
     assert refusal.json()["error"]["message"] == "the token 'send' does not allow 'control'"
+
+
+@pytest.mark.parametrize("call", ["ask", "stream"])
+def test_a_client_that_may_only_send_resumes_its_answer_after_a_kill(clerks, call):
+    node = clerks(TOKENS).start()
+    heads = []
+
+    class Watched(httpx2.AsyncHTTPTransport):
+        async def handle_async_request(self, request):
+            heads.append(response := await super().handle_async_request(request))
+            return response
+
+    def kill_and_signal():
+        run = wait_for(lambda: heads)[0].headers["x-run-id"]
+        node.kill()
+        node.start().http.post(f"/runs/{run}/signals/go", json=7).raise_for_status()
+
+    async def main():
+        async with AsyncClient(node.url, "send-only", transport=Watched()) as client:
+            session = client.session("a", "s")
+            killing = asyncio.create_task(asyncio.to_thread(kill_and_signal))
+            if call == "ask":
+                assert await session.ask("wait") == 7
+            else:
+                assert [event.data async for event in session.stream("wait")] == [7]
+            await killing
+
+    asyncio.run(main())
 
 
 def test_a_reload_applies_any_change_of_tokens(clerks):

@@ -73,7 +73,12 @@ def _as_our_errors() -> Iterator[None]:
         yield
     except httpx2.ReadTimeout as error:
         raise Silent(repr(error)) from error
-    except (httpx2.NetworkError, httpx2.TimeoutException, httpx2.RemoteProtocolError) as error:
+    except (
+        httpx2.NetworkError,
+        httpx2.TimeoutException,
+        httpx2.RemoteProtocolError,
+        httpx2.ProxyError,
+    ) as error:
         raise Broken(repr(error)) from error
 
 

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
 from msgspec import ValidationError, json
+from starlette.types import Receive, Scope, Send
 
 from supervisord_lite.runtime.chat import Usage
 from supervisord_lite.runtime.chat.parts import BY_EVENT_NAME, Part
@@ -133,8 +134,12 @@ class AnswerStream[A: Answer](EventStream):
         format = sse(
             lambda batch: self.answer.render(batch), lambda error: self.answer.on_read_error(error)
         )
-        super().__init__(reader.keep_open(), format, None, headers, opening)
+        super().__init__(reader, format, None, headers, opening)
         self.answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._reader.keep_open()  # only now, since a route may still fail after making its stream
+        await super().__call__(scope, receive, send)
 
     def _is_over(self) -> bool:
         return self.answer.is_over or self._reader.finished

@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from ...core.errors import Error, RunFailed
 from ...core.rights import Right
+from ..requests import check_spelling
 from ..responses import refusal
 from ..sessions import SessionRoutes
 
@@ -51,6 +52,7 @@ class _Guarded:
         async with AsyncExitStack() as cleanup:
             try:
                 self._check(request)
+                check_spelling(request)
                 response = await self._endpoint(request, cleanup)
             except Error as error:
                 response = self._refuse(error, *_status_and_headers(error))

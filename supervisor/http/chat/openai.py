@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import string
 import time
 from contextlib import AsyncExitStack, suppress
 from typing import Any, NamedTuple
@@ -82,7 +83,8 @@ async def voided_so_far(sessions: Sessions, call: Call) -> list[range]:
 
 
 def headers_of(run: Run) -> dict[str, str]:
-    return {"X-Run-Id": run.id, "X-Request-Id": run.id, "X-Session-Id": quote(name_of(run.key))}
+    name = quote(name_of(run.key), safe=f"{string.punctuation} ")  # a client may send it back
+    return {"X-Run-Id": run.id, "X-Request-Id": run.id, "X-Session-Id": name}
 
 
 def created_at(run: Run) -> int:
