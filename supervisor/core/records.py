@@ -59,6 +59,10 @@ class Session(Struct, gc=False):
         """Whether users see the session as parked. A run in backoff is shown as waiting instead."""
         return self.waiting_for not in (None, BACKOFF)
 
+    def note_message(self, *, is_job: bool) -> None:
+        """The first message decides whether it is a job's session, also after a deletion."""
+        self.job = is_job or (self.job and self.exists)
+
     @property
     def exists(self) -> bool:
         return self.next_seq > self.first_seq

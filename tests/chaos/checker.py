@@ -72,7 +72,7 @@ def runs_take_their_turns(history):
 
 @promise(1)
 def a_run_that_was_stopped_before_it_began_never_executes(history):
-    executed = {pulse.run for pulse in history.pulses}
+    executed = {pulse.run for pulse in history.pulses[_since_the_upgrade(history) :]}
     for name, run in runs_in(history):
         if not run.attempts and run.id in executed:
             yield f"{name}: {run.id} is {run.status} with no attempt, and yet it executed"
@@ -93,12 +93,13 @@ def nothing_executes_twice_without_a_fault(history):
         p.process for p in history.pulses if kinds.get(p.run) == "exit" or p.sign == "poisoned"
     }
     paused = {pulse.attempt for pulse in history.pulses if pulse.sign == "paused"}
+    upgraded = _since_the_upgrade(history)
     attempts = defaultdict(dict)  # of each run: the place and the process of each one's first pulse
     for place, pulse in enumerate(history.pulses):
         attempts[pulse.run].setdefault(pulse.attempt, (place, pulse.process))
     for run, starts in attempts.items():
         for (attempt, (began, process)), (_, (again, _)) in pairwise(starts.items()):
-            if attempt in paused:
+            if attempt in paused or began < upgraded:
                 continue
             faults = {f.kind for f in history.faults if f.began <= again and f.ended >= began}
             has_died = last_sign[process] < again and (faults or process in poisons)
@@ -275,7 +276,15 @@ def nothing_unexpected_happens(history):
 
 
 def _cuts_a_node_off(fault):
-    return "postgres" in fault or fault.startswith(("freeze_supervisor_", "upgrade"))
+    return "postgres" in fault or fault.startswith("freeze_supervisor_")
+
+
+def _since_the_upgrade(history):
+    """The place of the first pulse that is sure to be from today's code.
+
+    In 0.1.0, a run that is cancelled while it waits can execute, and the next can execute twice.
+    """
+    return max((fault.ended for fault in history.faults if fault.kind == "upgrade"), default=0)
 
 
 def _checksums(checksum, run):

@@ -85,6 +85,14 @@ def test_a_second_attempt_needs_a_fault_and_a_process_that_died_of_it(history):
     assert broken(history) == {"nothing_executes_twice_without_a_fault"}
 
 
+def test_a_second_attempt_is_excused_only_if_the_first_began_before_an_upgrade(history):
+    history.pulses.append(Pulse("solo/other", "x", "x1", 10, "step"))
+    history.faults = [Fault("upgrade", 0, 0)]
+    assert broken(history) == {"nothing_executes_twice_without_a_fault"}
+    history.faults = [Fault("upgrade", *[len(history.pulses)] * 2)]
+    assert broken(history) == set()
+
+
 def test_a_later_process_with_the_same_pid_is_another_process(history):
     history.pulses.append(Pulse("solo/other", "x", "x1", 10, "step", birth=1))
     assert broken(history) == set()

@@ -3,6 +3,7 @@
 import pytest
 
 from harness.stores import checkpoint, commit, logged, message, sends
+from supervisord_lite.runtime import wire
 from supervisord_lite.supervisor.core.records import Crashes
 from supervisord_lite.supervisor.sessions.rules import commands as do
 
@@ -150,3 +151,11 @@ def test_only_the_last_checkpoint_of_a_batch_is_written(store, owner, monkeypatc
 def test_a_cancel_ends_the_run_though_its_owner_only_lets_go(store, owner, apply):
     apply(do.Stop(KEY, owner.run, do.CANCELLED, gentle=True), do.Release(owner.claim, owner.run))
     assert [name for name, _ in logged(store, KEY)] == ["cancelled"]
+
+
+def test_a_checkpoint_that_keeps_the_whole_log_as_its_tail_counts_no_bytes_before_it(store):
+    [grant] = commit(store, do.Accept([message("w/a")]), claim=1).grants
+    claim, run = do.Claim("w/a", grant.session.claim), grant.work.run.id
+    draft = wire.Checkpoint(1, None, b"\xc0", [], 0, "token", None)
+    commit(store, do.Progress(claim, run, 0, "token", 1, b"123", 1.8e9, None, draft, None, 3))
+    assert store.runs.checkpoint(run).logged == 0

@@ -1,9 +1,13 @@
-"""Each step of a sweep is bounded, however many sessions share it."""
+"""What retention removes and keeps. Each step is bounded, however many sessions share it."""
 
 import math
 import random
 
-from harness.stores import commit, message
+import pytest
+
+from harness import wait_for
+from harness.stores import commit, message, policy_of
+from supervisord_lite.supervisor.config import Limits
 from supervisord_lite.supervisor.core.records import Part
 from supervisord_lite.supervisor.sessions.rules import commands as do
 
@@ -54,3 +58,24 @@ def test_steps_remove_all_that_has_expired_and_nothing_else(store):
     assert not all(step(store, cutoff) for _ in range(30))
     assert {run.id for run in store.runs.get(old + new)} == set(new)
     assert {extent.run for extent in store.log.oldest(keys, 99)} == set(new)
+
+
+@pytest.mark.parametrize("together", [True, False], ids=["one commit", "two commits"])
+def test_a_session_whose_delayed_run_waits_for_room_is_not_idle(store, together):
+    policy = policy_of(Limits(waiting_messages=1))
+    [[delayed]] = commit(store, do.Accept([message("w/a", delay=0.001)]), policy=policy).outcomes
+    commit(store, do.Accept([message("w/b")]), policy=policy)
+    wait_for(lambda: store.timers.due("w/a", store.now(), 1))
+    commands = [do.FireTimers("w/a"), do.Retire("w/a", 9e9)]
+    for some in [commands] if together else [commands[:1], commands[1:]]:
+        commit(store, *some, policy=policy)
+    commit(store, do.Stop("w/b", None, do.CANCELLED), policy=policy)
+    commit(store, do.Deliver("w/a"), policy=policy)
+    assert [grant.work.run.id for grant in commit(store, claim=1).grants] == [delayed.id]
+
+
+def test_a_deleted_jobs_name_can_be_an_ordinary_sessions_before_it_is_swept(store):
+    commit(store, do.Accept([message("w/j", job=True)]))
+    commit(store, do.Delete("w/j"))
+    commit(store, do.Accept([message("w/j")]))
+    assert not store.sessions.get(["w/j"])[0].job

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from supervision.tools import command, crash, lines_of, running, worker
+from supervision.tools import NO_BACKOFF, command, crash, lines_of, running, worker
 
 from supervisord_lite.supervisor import Supervisor
 from supervisord_lite.supervisor.processes.replica import Replica
@@ -64,6 +64,14 @@ def test_processes_that_reach_max_runs_are_recycled_one_at_a_time(launch):
 def test_with_max_runs_of_one_no_process_has_a_second_run(launch):
     node = launch(worker("w", "model:Model", "processes = 3", "max_runs = 1"), files=FILES)
     assert len({node.ask("w/s") for _ in range(12)}) == 12
+
+
+def test_an_attempt_that_raises_counts_toward_max_runs(launch):
+    app = "import os, basics\ndef reply(ctx, message):\n  basics.note('pids', os.getpid())\n  1 / 0"
+    keys = "max_runs = 1", 'on_exception = "keep"', "restart.max_restarts = 2", NO_BACKOFF
+    node = launch(worker("w", "app:reply", *keys), files={"app.py": app})
+    assert node.post("w/s", wait=1).json()["error"]["reason"] == "max_restarts"
+    assert len(set(lines_of(node, "pids", 3))) == 3
 
 
 @pytest.mark.anyio

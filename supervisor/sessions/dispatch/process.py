@@ -344,12 +344,14 @@ class Process:
         self._vacate(run)
         if self.line.places and not self.runs:
             self.line.advance()
+        self._passes += 1
         if type(frame) is wire.Raised:
-            run.handle("broke_off", self._raised(run, frame) if run.state == "running" else Crash())
+            crash = self._raised(run, frame) if run.state == "running" else Crash()
+            self.recycle_if_due()
+            run.handle("broke_off", crash)
             return
         is_parked = isinstance(frame, wire.Parked | wire.Postponed)
         self.handled += not is_parked
-        self._passes += 1
         self.recycle_if_due()
         # If another run has begun, the process has that run's state.
         if type(frame) is wire.Done and not self.runs:

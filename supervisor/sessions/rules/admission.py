@@ -130,7 +130,7 @@ class Admission:
 
     def _admit(self, message: Message, run: Run) -> None:
         unit, session = self._unit, self._unit.sessions[message.key]
-        session.job |= message.job
+        session.note_message(is_job=message.job)
         run.accepted, run.caller, run.priority = message.accepted, message.caller, message.priority
         run.traceparent = message.traceparent
         if message.if_busy == "cancel" and session.pending:

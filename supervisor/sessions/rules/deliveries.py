@@ -80,6 +80,10 @@ class Deliveries:
         if len(targets := {timer.target for timer in due if timer.target}) <= MOST_LOCKED:
             unit.lock(targets)
 
+    def are_waiting_for(self, session: Session) -> bool:
+        key = session.key
+        return bool(self._new.get(key) or self._unit.store.deliveries.first({key: 1}))
+
     def withdraw(self, runs: Collection[str]) -> None:
         """Drops the stored deliveries that would have become these runs."""
         self._remove(self._unit.store.deliveries.of_runs(runs))
@@ -168,7 +172,7 @@ class Deliveries:
     def _enqueue(self, delivery: Delivery, body: bytes) -> None:
         unit, key = self._unit, delivery.key
         session, run_id = unit.sessions[key], delivery.run or new_id()
-        session.job |= delivery.job
+        session.note_message(is_job=delivery.job)
         unit.more_deliveries[session.worker].add(-1, -delivery.size)
         self.moved.add(key)
         if not delivery.delayed:

@@ -80,8 +80,9 @@ class Reports:
         if saved := command.checkpoint:
             tail_from = saved.tail_from(session.next_id)
             ahead = json.encode(saved.steps_ahead) if saved.steps_ahead else None
+            logged = command.log_bytes if tail_from else 0  # else the tail has all the events
             unit.checkpoints[command.run] = Checkpoint(
-                command.run, saved.progress, tail_from, command.log_bytes, saved.steps_from, ahead
+                command.run, saved.progress, tail_from, logged, saved.steps_from, ahead
             )
             self._save_state_and_sends(session, saved.state, command.sends, command.at)
         return None

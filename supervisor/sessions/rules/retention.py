@@ -60,13 +60,15 @@ def is_idle_since(session: Session, since: StoreTime) -> bool:
     return session.exists and is_old and not (is_in_use or session.job)
 
 
-def retire(unit: UnitOfWork, session: Session, since: StoreTime) -> None:
-    """Deletes the session if it is idle and has no dead letters.
+def retire(unit: UnitOfWork, deliveries: Deliveries, session: Session, since: StoreTime) -> None:
+    """Deletes the session if it is idle and has no dead letters, and no message waits to enter it.
 
-    Unlike `delete`, this keeps any message that is still on its way to the session's name.
+    Unlike `delete`, this keeps any delayed message that another session has for this one's name.
     """
     unit.flush_runs()
-    if is_idle_since(session, since) and not unit.store.dead_letters.has_any(session):
+    if is_idle_since(session, since) and not (
+        unit.store.dead_letters.has_any(session) or deliveries.are_waiting_for(session)
+    ):
         _forget(unit, session)
 
 

@@ -117,7 +117,7 @@ class Transaction:
             case do.Delete():
                 return retention.delete(unit, self.deliveries, unit.sessions[command.key], command)
             case do.Retire():
-                retention.retire(unit, unit.sessions[command.key], command.since)
+                retention.retire(unit, self.deliveries, unit.sessions[command.key], command.since)
             case do.Discard():
                 retention.discard(unit, unit.sessions[command.key], command)
             case do.Sweep():
