@@ -31,7 +31,7 @@ class Writer:
         self._commits = 0
         self._last_stored = 0  # the number of the last commit that is known to have happened
         self._is_closed = False
-        self._flushes = deque([math.inf], maxlen=5)  # seconds that the last COMMITs took
+        self._flushes = deque([math.inf], maxlen=5)  # seconds that the last COMMITs waited
         self._thread = ThreadPoolExecutor(1, "store-writer")
 
     @property
@@ -41,9 +41,11 @@ class Writer:
         A small commit then blocks the loop for less time than handing it to a thread would cost,
         since a thread must win the GIL back from the loop after every row that SQLite reads or
         writes.
+
+        Only the wait for the disk counts, and the least of the recent ones. Otherwise a busy loop
+        would send commits to the thread, where they wait for the GIL and so never seem quick again.
         """
-        flushes = self._flushes
-        return not self._store.shared and sorted(flushes)[len(flushes) // 2] < _QUICK_FLUSH
+        return not self._store.shared and min(self._flushes) < _QUICK_FLUSH
 
     def write(self, apply: Callable[[], Transaction], probing: bool) -> Transaction:
         self._commits += 1
@@ -58,13 +60,13 @@ class Writer:
                 if transaction.close() or probing:
                     self._store.nodes.number_commit(self._name, self._commits, self._last_stored)
                     self.in_doubt = transaction
-                written_at = time.monotonic()
+                written_at = _time_spent_waiting()
         except StoreError as error:
             if error.was_rolled_back:
                 self.in_doubt = None
             raise
         if self.in_doubt:
-            self._flushes.append(time.monotonic() - written_at)
+            self._flushes.append(_time_spent_waiting() - written_at)
             self.in_doubt, self._last_stored = None, self._commits
         return transaction
 
@@ -80,3 +82,8 @@ class Writer:
     def close(self) -> None:
         self._is_closed = True
         self._thread.shutdown(wait=False)
+
+
+def _time_spent_waiting() -> float:
+    """A clock that runs only while this thread is not using the CPU."""
+    return time.monotonic() - time.thread_time()
