@@ -1,5 +1,6 @@
 """Runs benchmarks and prints each figure as a row of a Markdown table."""
 
+import gc
 import importlib
 import json
 import os
@@ -51,6 +52,9 @@ def main(names, list_them, plot):
     figures, failed = [], []
     chosen = [name for given in names for name, suite in suites.items() if given in (name, suite)]
     for name in dict.fromkeys(chosen or BENCHMARKS):
+        # Or one full collection, of all that is loaded here, would add half a second to some row.
+        gc.collect()
+        gc.freeze()
         began = time.monotonic()
         try:
             for figure in BENCHMARKS[name]():

@@ -57,9 +57,9 @@ def distant_store():
     yield Figure(f"{work}, a process with 50 ms runs is busy", "%", busy, "the least", 90, 1)
 
 
-async def idle_cpu(node, server):
+async def idle_cpu(node, server, count):
     readers = []
-    for _ in range(READERS // 100):
+    for _ in range(count // 100):
         some = [await client.connect(node.port) for _ in range(100)]
         readers += [one.request(f"{client.fresh('sync')}/events?follow=1") for one in some]
         await asyncio.gather(*(one.began.wait() for one in some))
@@ -77,6 +77,7 @@ async def idle_cpu(node, server):
 @benchmark
 def idle_readers():
     with stage.postgres() as server, stage.ours(SYNC, **server.settings()) as node:
-        used = client.run(idle_cpu(node, server))
-    work = f"{READERS:,} idle readers on PostgreSQL, CPU of the node and the server"
-    yield cost(work, "% of a core", used, "the limit", 2, 1)
+        alone, used = (client.run(idle_cpu(node, server, count)) for count in (0, READERS))
+    work = "idle readers on PostgreSQL, CPU of the node and the server"
+    yield cost(f"{READERS:,} {work}", "% of a core", used, "the limit", 2, 1)
+    yield Figure(f"no {work}", "% of a core", alone)
