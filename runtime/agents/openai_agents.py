@@ -18,6 +18,7 @@ with needs("openai-agents"):
 
     import agents
     import msgspec
+    from agents.tool import invoke_function_tool
     from agents.tool_context import ToolContext
     from openai.types import responses
 
@@ -180,7 +181,7 @@ def _as_step(tool: agents.Tool) -> agents.Tool:
         async def work() -> tuple[Any, list[ToolResult]]:
             raised: list[Exception] = []
             with _RAISED.set(raised):
-                output = plain(await tool.on_invoke_tool(context, arguments))
+                output = plain(await _invoke_in_time(tool, context, arguments))
             for error in raised:
                 if failure_in(error) or retry_in(error) is not None:
                     raise error  # Fail and Retry are meant for the run, not for the model
@@ -192,9 +193,18 @@ def _as_step(tool: agents.Tool) -> agents.Tool:
 
     made = copy.copy(tool)
     made.on_invoke_tool = invoke
+    made.timeout_seconds = None  # it applies inside the step, so that a timeout is stored
     made.tool_input_guardrails = _checks(tool.tool_input_guardrails)
     made.tool_output_guardrails = _checks(tool.tool_output_guardrails)
     return made
+
+
+async def _invoke_in_time(
+    tool: agents.FunctionTool, context: ToolContext[Any], arguments: str
+) -> Any:
+    if tool.timeout_seconds is None:
+        return await tool.on_invoke_tool(context, arguments)
+    return await invoke_function_tool(function_tool=tool, context=context, arguments=arguments)
 
 
 def _checks(guardrails: list[Any] | None) -> list[Any]:

@@ -1,5 +1,6 @@
 """What only one framework has: hand-offs, subgraphs, interrupts, fallbacks."""
 
+import asyncio
 import operator
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
@@ -9,7 +10,7 @@ import mcp.types
 import pydantic_ai
 import pytest
 from langchain.tools import ToolRuntime
-from langchain_core.messages import RemoveMessage, ToolMessage
+from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.func import entrypoint
@@ -281,6 +282,52 @@ def test_each_call_of_a_tool_node_is_a_step_and_may_interrupt(load, models):
     # A crash behind the second call's interrupt could cut off the first, which would run again.
     after_each_crash(shop.durable(graph.compile()), message, models, skip=".1", signals={"c": True})
     assert calls_made()[:2] == ["look_up tea", "pay 5"]
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_two_calls_that_interrupt_each_get_their_own_answer(load, first):
+    shop, answers = load("langgraph"), {}
+
+    async def careful(cents: int) -> str:
+        """Asks."""
+        await asyncio.sleep(0.01 * (cents == 1))  # so the first call interrupts last
+        answers[cents] = interrupt("Pay?")
+        return "asked"
+
+    calls = [{"id": f"c{n}", "name": "careful", "args": {"cents": n}} for n in (1, 2)]
+    model = "model", lambda _: {"messages": [AIMessage("", tool_calls=calls)]}
+    handler = shop.durable(line(MessagesState, model, ("tools", ToolNode([careful]))))
+    outcome = testing.run(handler, "hi", signals={"c1": first, "c2": not first})
+    assert (outcome.status, answers) == ("done", {1: first, 2: not first})
+
+
+def test_a_node_runs_once_for_each_answer_to_its_interrupts(load):
+    runs, signals = [], {}
+
+    def ask_thrice(state):
+        runs.append(1)
+        return {"messages": [("ai", interrupt(1) + interrupt(2) + interrupt(3))]}
+
+    handler = load("langgraph").durable(line(MessagesState, ("ask", ask_thrice)))
+    for answer in "abc":
+        signals[testing.run(handler, "hi", signals=signals).waiting_for[0]] = answer
+    runs.clear()
+    assert (testing.run(handler, "hi", signals=signals).result, len(runs)) == ("abc", 4)
+
+
+def test_a_tool_that_timed_out_does_not_run_again_in_a_later_pass(load, models):
+    shop, calls = load("openai_agents"), []
+
+    @agents.function_tool(timeout=0.05)
+    async def slow() -> str:
+        calls.append(1)
+        await asyncio.Future()
+
+    agent = shop.make()
+    agent.tools.append(slow)
+    message = script({"calls": [("slow", {}, "s")]}, {"calls": [pay(5, "a")]}, "Done.")
+    outcome = testing.run(shop.durable(agent), message, signals={"a": True})
+    assert (outcome.status, calls) == ("done", [1])
 
 
 @pytest.mark.parametrize("mode", ["batched", "per_call"])

@@ -40,6 +40,8 @@ async def resume_values(interrupts: Sequence[Interrupt], tasks: Tasks) -> dict[s
         values[interrupt.id] = value = answers[first].value
         if value is not False and first not in turn.transcript.calls:
             await turn.emit_in_step(f"answer:{first}", [ToolResult(first, value)])
+    for interrupt_id, value in values.items():
+        tasks.answer(interrupt_id, value)
     return values
 
 

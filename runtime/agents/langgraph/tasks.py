@@ -7,18 +7,26 @@ A task's own id comes from a random checkpoint id, so it differs in each pass. A
 named after the task's position: the enclosing task, the node, the task's index among LangGraph's
 `Send`s, and how many times that position has been visited. The superstep's own number would change
 when a deploy adds or removes a node, and finished steps would then run again.
+
+LangGraph keeps one list of answers for each task, and `interrupt()` reads it by position. The calls
+of a `ToolNode` share a task, so one call could get another's answer. So the answers are kept here,
+in a list for each step, and each step's `interrupt()` is given only its own.
 """
 
 import asyncio
+import dataclasses
 import hashlib
 import inspect
-from collections import Counter, defaultdict
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
+from langgraph._internal._constants import CONFIG_KEY_SCRATCHPAD
 from langgraph.constants import START
 from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode
@@ -81,9 +89,15 @@ class Tasks:
         self._encoding = encoding
         self._seen = {message.id for message in earlier}
         self._outputs: dict[str, list[str]] = {}
-        self._resumes: Counter[str] = Counter()
+        self._answers: dict[str, list[Any]] = defaultdict(list)  # to each step's interrupts so far
+        self._unanswered: dict[str, str] = {}  # the step's name, by the interrupt's id
         # For each node and position: the number of each visit, by its superstep.
         self._visits: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
+
+    def answer(self, interrupt: str, value: Any) -> None:
+        """Keeps the value for `interrupt()` to return, when its step runs again."""
+        if name := self._unanswered.pop(interrupt, None):
+            self._answers[name].append(value)
 
     async def run(self, node: Runnable[Any, Any], state: Any, config: RunnableConfig) -> Any:
         name = self._name(config["metadata"])
@@ -92,16 +106,14 @@ class Tasks:
                 return await node.ainvoke(state, config)
         if not isinstance(node, ToolNode) or not (calls := _calls_in(state)):
             is_step = config["metadata"]["langgraph_node"] not in self.turn.no_step
-            return await self._step(name, lambda: node.ainvoke(state, config), config, is_step)
+            return await self._step(name, node, state, config, is_step)
 
         async def call_tool(at: int, call: Any) -> Any:
             given = state if len(calls) == 1 else [call]
             is_step = call["name"] not in self.turn.no_step
             if refusal := await self.turn.earlier_refusal(call["id"], step := f"{name}.{at}"):
                 return {MESSAGES: [ToolMessage(refusal, tool_call_id=call["id"], status="error")]}
-            return await self._step(
-                step, lambda: node.ainvoke(given, config), config, is_step, call["id"]
-            )
+            return await self._step(step, node, given, config, is_step, call["id"])
 
         if len(calls) == 1:
             return await call_tool(0, calls[0])
@@ -120,26 +132,22 @@ class Tasks:
         return f"{node[:100]}-{visit}-{digest}"
 
     async def _step(
-        self, name: str, work: Work, config: RunnableConfig, is_step: bool, call: str | None = None
+        self,
+        name: str,
+        node: Runnable[Any, Any],
+        state: Any,
+        config: RunnableConfig,
+        is_step: bool,
+        call: str | None = None,
     ) -> Any:
-        namespace, turn = config["metadata"]["langgraph_checkpoint_ns"], self.turn
-        encoding = self._encoding
+        turn, encoding, answers = self.turn, self._encoding, self._answers[name]
+        work: Work = lambda: _up_to_an_interrupt(node, state, config, answers)  # noqa: E731
 
         async def stored(work: Work) -> dict[str, Any]:
-            try:
-                output = await work()
-            except GraphInterrupt as error:
-                # Store an interrupt that this task raised itself, so that no later pass runs the
-                # node up to it again. Don't store one from a subgraph: the subgraph must run again,
-                # to get the checkpoint that it resumes from.
-                [first, *others] = error.args[0] or [None]
-                if others or not first or first.id != Interrupt.from_ns(None, namespace).id:
-                    raise
-                return {
-                    "interrupt": encoding.encode(
-                        [first.value, first.response_schema], "an interrupt"
-                    )
-                }
+            # An interrupt is stored, so that no later pass runs the node up to it again.
+            if isinstance(output := await work(), Interrupt):
+                question = [output.value, output.response_schema]
+                return {"interrupt": encoding.encode(question, "an interrupt")}
             announce([one for one in messages_in(output) if one.id not in self._seen], output, turn)
             return {"output": encoding.encode(output, f"what the task {name!r} returned")}
 
@@ -147,7 +155,7 @@ class Tasks:
         # interrupted.
         if name in self._outputs:
             return encoding.decode(self._outputs[name])
-        step = name + RESUMED * self._resumes[name]
+        step = name + RESUMED * len(answers)
         try:
             with _OUTER.set(name):
                 if not is_step:
@@ -155,9 +163,10 @@ class Tasks:
                     work = lambda: asyncio.sleep(0, output)  # noqa: E731
                 result = await turn.step(step, lambda: stored(work), in_tool=bool(call))
             if "interrupt" in result:
-                self._resumes[name] += 1
                 value, schema = encoding.decode(result["interrupt"])
-                raise GraphInterrupt([Interrupt.from_ns(value, namespace, response_schema=schema)])
+                raised = Interrupt.from_ns(value, step, response_schema=schema)
+                self._unanswered[raised.id] = name
+                raise GraphInterrupt([raised])
         except GraphInterrupt as error:
             for interrupt in error.args[0]:
                 self.raised_by.setdefault(interrupt.id, (step, call))
@@ -165,6 +174,28 @@ class Tasks:
         output = encoding.decode(self._outputs.setdefault(name, result["output"]))
         self._seen.update(message.id for message in messages_in(output))
         return output
+
+
+async def _up_to_an_interrupt(
+    node: Runnable[Any, Any], state: Any, config: RunnableConfig, answers: list[Any]
+) -> Any:
+    """Runs the node, and returns its output, or its first interrupt that has no answer.
+
+    A subgraph's interrupt is raised instead, as the subgraph must run again in any case, to get the
+    checkpoint that it resumes from.
+    """
+    settings, calls = config["configurable"], itertools.count()
+    own = dataclasses.replace(
+        settings[CONFIG_KEY_SCRATCHPAD], resume=answers.copy(), interrupt_counter=calls.__next__
+    )
+    config = config | {"configurable": settings | {CONFIG_KEY_SCRATCHPAD: own}}
+    try:
+        with var_child_runnable_config.set(config):  # where `interrupt()` looks
+            return await node.ainvoke(state, config)
+    except GraphInterrupt as error:
+        if next(calls) <= len(answers):
+            raise
+        return error.args[0][0]
 
 
 def _calls_in(state: Any) -> list[Any]:
@@ -179,8 +210,11 @@ def _calls_in(state: Any) -> list[Any]:
 
 
 def _combined(outputs: list[Any]) -> list[Command[Any]]:
-    for output in outputs:
-        if isinstance(output, BaseException):
-            raise output
+    errors = [output for output in outputs if isinstance(output, BaseException)]
+    for error in errors:
+        if not isinstance(error, GraphInterrupt):
+            raise error
+    if errors:
+        raise GraphInterrupt([interrupt for error in errors for interrupt in error.args[0]])
     each = (one for output in outputs for one in (output if type(output) is list else [output]))
     return [one if isinstance(one, Command) else Command(update=one) for one in each]
