@@ -20,6 +20,8 @@ from uuid import UUID
 
 import msgspec
 
+from .events import Event
+
 #: Turns JSON into a value. It raises ValueError, naming the field, if the JSON does not fit.
 type Decoder = Callable[[bytes], Any]
 
@@ -29,6 +31,7 @@ _STREAMS = (abc.Iterator, abc.Iterable, abc.Generator)
 _ASYNC_STREAMS = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
 _PLAIN_BASES: list[tuple[type, type]] = [(str, str), (int, int), (float, float), (frozendict, dict)]
 _ERRORS_SHOWN = 5
+_MASK = "**********"  # what pydantic writes in place of a secret
 
 
 def is_typed(value: Any) -> bool:
@@ -114,13 +117,23 @@ def _decode(decoder: msgspec.json.Decoder[Any], data: bytes) -> Any:
 
 def _validate(adapter: Any, data: bytes) -> Any:
     try:
-        return adapter.validate_json(data, by_alias=True, by_name=True)
+        value = adapter.validate_json(data, by_alias=True, by_name=True)
     except sys.modules["pydantic"].ValidationError as error:
         errors = error.errors()[:_ERRORS_SHOWN]
         problems = (
             f"{one['msg']} - at `{'.'.join(map(str, ('$', *one['loc'])))}`" for one in errors
         )
         raise ValueError("; ".join(problems)) from None
+    if _MASK.encode() in data and _has_lost_a_secret(adapter.dump_python(value)):
+        raise ValueError("pydantic stores only asterisks for a secret; use a str, or leave it out")
+    return value
+
+
+def _has_lost_a_secret(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple | set):
+        return any(map(_has_lost_a_secret, value.values() if isinstance(value, dict) else value))
+    reveal = getattr(value, "get_secret_value", None)
+    return reveal is not None and reveal() in (_MASK, _MASK.encode())
 
 
 def _from_json_value(kind: Any, value: Any) -> Any:
@@ -142,18 +155,28 @@ def _function_behind(function: Any) -> Any:
 
 
 def _evaluated(annotation: Any, function: Any) -> Any:
-    """Evaluates an annotation that is a string.
-
-    A name that only the type checker knows stays a ForwardRef, and decodes as plain JSON.
-    """
+    """Returns the annotation to decode by. It is evaluated if it is a string."""
     if not isinstance(annotation, str):
-        return annotation
+        return _with_plain_parts(annotation)
     names = getattr(inspect.unwrap(_function_behind(function)), "__globals__", {})
     try:
         reference = annotationlib.ForwardRef(annotation)
-        return reference.evaluate(globals=names, format=annotationlib.Format.FORWARDREF)
+        found = reference.evaluate(globals=names, format=annotationlib.Format.FORWARDREF)
     except SyntaxError:  # the string is not a Python expression
         return Any
+    return _with_plain_parts(found)
+
+
+def _with_plain_parts(annotation: Any) -> Any:
+    """Puts Any for each name that only the type checker knows, and for Event.
+
+    Only an Event's data is stored.
+    """
+    if isinstance(annotation, annotationlib.ForwardRef) or annotation is Event:
+        return Any
+    parts = typing.get_args(annotation)
+    plain = tuple(map(_with_plain_parts, parts))
+    return annotation if plain == parts else typing.get_origin(annotation)[plain]
 
 
 def _classes_in(annotation: Any, aliases: tuple[Any, ...] = ()) -> Iterator[type]:

@@ -27,14 +27,26 @@ class Execution:
         # The step was cancelled or has raised, though a thread may still be running it.
         self.is_interrupted = False
         self.abandon: Callable[[], object] = lambda: None  # cancels the step's task, if it has one
-        self.items: list[bytes] = []  # the JSON of each item that the step has yielded
+        self._yielded: list[bytes] = []
+        self._has_resumed = False
         self._journal = journal
         self._use = wire.Use(journal.slot, TOKEN, record.name)
         self._events: Events = []
         self._since = journal.lowest_next_id  # no event of this step has a lower id
 
+    @property
+    def items(self) -> list[bytes]:
+        """The JSON of each item that the step has yielded.
+
+        The log does not say which events were yielded and which emitted. So in a step that resumes
+        they all count, and its result is the same with or without a crash.
+        """
+        if self._has_resumed:
+            return [data for name, data in self._events if name != ARTIFACT]
+        return self._yielded
+
     def take_item(self, item: Any) -> None:
-        self.items.append(self.emit(item))
+        self._yielded.append(self.emit(item))
 
     def emit(self, item: Any) -> bytes:
         journal, (name, item, progress) = self._journal, unpacked(item)
@@ -56,7 +68,7 @@ class Execution:
                 for named, data in earlier:
                     if named != ARTIFACT:
                         self._log(named, data)
-            self.items += [data for named, data in earlier if named != ARTIFACT]
+            self._has_resumed = True
             return [decode_json(data) for named, data in self._events if named == name]
 
     def rewind(self) -> None:
@@ -64,7 +76,7 @@ class Execution:
             self._prepare_to_log()
             if self._events:
                 self._journal.void({self.name: self._since})
-                self._events, self.items = [], []
+                self._events, self._yielded = [], []
 
     def send(self, send: wire.Send) -> None:
         with self._journal.lock:

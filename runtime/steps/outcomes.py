@@ -24,7 +24,7 @@ def result_of_step(record: Step, function: Callable[..., Any]) -> Any:
         raise _rebuilt(decode_json(record.result))
     try:
         return result_decoder(function)(record.result)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, NameError) as error:  # a field's type may not be imported
         problem = f"the result of the step {record.name!r} does not fit its annotation"
         raise Violation("bad_result", f"{problem}: {error}") from None
 

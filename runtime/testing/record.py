@@ -54,6 +54,7 @@ class Record:
         self._tail_from = 0
         self._parts: list[bytes] = []
         self._timers: dict[object, tuple[str, str, Any, float]] = {}
+        self._due: dict[str | None, float] = {}  # when the timer with each key fires
         self._turns = itertools.count(1)
 
     def start(self, message: bytes) -> wire.Start:
@@ -131,8 +132,10 @@ class Record:
 
     def _send(self, sends: list[wire.Send]) -> None:
         for worker, session, body, delay, key, _ in sends:
-            self._timers.pop(key, None)
+            if (old := self._timers.pop(key, None)) and self._due[key] <= self.outcome.seconds:
+                self._timers[object()] = old  # it has been delivered, so it can't be taken back
             if delay is not None:
+                self._due[key] = self.outcome.seconds + delay
                 self._timers[key or object()] = worker, session, decode_json(body), delay
             elif worker:
                 self.outcome.sends.append((worker, session, decode_json(body)))

@@ -15,6 +15,7 @@ import pydantic
 import pytest
 
 from harness import ROOT
+from supervisord_lite.runtime import Event
 from supervisord_lite.runtime.testing import run
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
@@ -115,6 +116,28 @@ def test_the_items_of_a_generator_step_have_their_type():
         yield Plain(1, NOON)
 
     assert run(lambda ctx, _: ctx.step("a", orders) == [Plain(1, NOON)]).result is True
+
+
+def test_an_event_and_a_name_for_the_type_checker_are_plain_json_in_a_result():
+    def speak() -> Iterator[Event]:
+        yield Event("x", "status")
+
+    def pair() -> tuple[int, NotImported]:  # noqa: F821
+        return 1, {"a": 1}
+
+    outcome = run(lambda ctx, _: repr([ctx.step("a", speak), ctx.step("b", pair)]))
+    assert outcome.result == "[['x'], (1, {'a': 1})]"
+
+
+def test_a_secret_does_not_come_back_as_asterisks():
+    class Login(pydantic.BaseModel):
+        tokens: list[pydantic.SecretStr]
+
+    def log_in() -> Login:
+        return Login(tokens=["abc"])
+
+    outcome = run(lambda ctx, _: ctx.step("a", log_in))
+    assert (outcome.reason, "secret" in outcome.message) == ("bad_result", True)
 
 
 def test_a_result_that_does_not_fit_its_annotation_fails_the_run():

@@ -100,6 +100,17 @@ def test_a_step_that_resumes_is_not_rewound():
     assert outcome.data == outcome.result == list(words("w", 5))
 
 
+@pytest.mark.parametrize("crash_after", [None, 1, 2])
+def test_a_step_that_resumes_and_emits_has_one_result_with_or_without_a_crash(crash_after):
+    def speak(ctx):
+        if not ctx.resume("status"):
+            ctx.emit(Event("thinking", "status"))
+        yield from "abc"[len(ctx.resume()) :]
+
+    outcome = run(lambda ctx, message: ctx.step("speak", speak, ctx), crash_after=crash_after)
+    assert outcome.result == ["thinking", "a", "b", "c"]
+
+
 def test_a_generator_may_return_its_result_and_name_its_events():
     def speak():
         yield Event(1, name="progress")

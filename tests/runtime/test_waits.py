@@ -147,6 +147,15 @@ def test_a_worker_with_no_stand_in_is_named():
     assert "workers={'helper': handler}" in outcome.message
 
 
+def test_a_send_that_has_come_due_can_not_be_taken_back():
+    def handler(ctx, message):
+        ctx.send("w", "s", "remind", delay="1m", key="k")
+        ctx.sleep("nap", "1h")
+        ctx.unsend("k")
+
+    assert run(handler).delayed_sends == [("w", "s", "remind", 60)]
+
+
 def test_a_key_replaces_its_earlier_send_and_unsend_takes_it_back():
     def handler(ctx, message):
         ctx.send("w", "s", "first", delay="1h", key="remind")
