@@ -15,12 +15,13 @@ from .streams.reader import Reader
 class Sender:
     """A caller who only sends. The future resolves to the run, once the run is on disk."""
 
-    __slots__ = ("future", "message", "timer", "waits_for_room")
+    __slots__ = ("future", "may_be_a_repeat", "message", "timer", "waits_for_room")
 
     def __init__(self, message: Message) -> None:
         self.message = message
         self.future: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self.waits_for_room = False
+        self.may_be_a_repeat = message.idempotency is not None  # until the store has been asked
         self.timer: asyncio.TimerHandle | None = None
 
     def reply(self, outcome: Run | Error) -> None:

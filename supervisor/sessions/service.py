@@ -1,7 +1,6 @@
 """The operations on sessions. HTTP, the command line and the Python API are adapters over them."""
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from operator import attrgetter
@@ -15,6 +14,7 @@ from ..core.errors import (
     Conflict,
     Error,
     Expired,
+    MailboxFull,
     NotFound,
     StoreFault,
     Unavailable,
@@ -45,6 +45,8 @@ __all__ = ["BOUNDS", "STALLED_AFTER", "Durations", "Message", "Reader", "Session
 
 #: Raises if the caller may not use the session with that key.
 type Permit = Callable[[str], Awaitable[object]]
+
+_WAIT_FOR_ROOM = 10.0  # seconds, for the retry of a dead letter
 
 
 class Sessions:
@@ -267,19 +269,30 @@ class Sessions:
     ) -> list[Run]:
         """Sends the failed runs' messages again, and returns the new runs.
 
-        Each resumes from its last checkpoint, unless `fresh` is set.
+        Each resumes from its last checkpoint, unless `fresh` is set. If a mailbox stays full, that
+        session's remaining dead letters are left, and MailboxFull is raised at the end.
         """
         store, read, retries = self._engine.store, self._engine.read, []
         if only is None:
             dead = await read(store.dead_letters.runs, worker, self.limits.waiting_messages)
         else:
             dead = [run for run in await self.queries.find(only) if worker_of(run.key) == worker]
+        refusals: dict[str, MailboxFull] = {}
         for run in sorted(dead, key=attrgetter("key", "seq")):
+            if run.key in refusals:
+                continue
             for body in (await read(store.runs.messages, [run.id])).values():
                 message = Message(run.key, new_id(), body, node_time(), retry_of=run.id)
                 message.priority, message.fresh = run.priority, fresh
-                with suppress(NotFound):  # the run is not, or is no longer, a dead letter
-                    retries.append(await self.send(message, math.inf))
+                try:
+                    retries.append(await self.send(message, 0 if refusals else _WAIT_FOR_ROOM))
+                except NotFound:
+                    pass  # the run is not, or is no longer, a dead letter
+                except MailboxFull as refusal:
+                    refusals[run.key] = refusal
+        for first in refusals.values():
+            left = f"{len(retries):,} of {len(dead):,} dead letters were retried, and the rest kept"
+            raise MailboxFull(first.reason, f"{first.message}; {left}")
         return retries
 
     async def purge_dead_letters(self, worker: str) -> None:

@@ -3,6 +3,9 @@
 Each session with waiting callers has a first-in, first-out line. When a commit makes room in the
 mailbox, as many messages as fit are offered from the front of the line. Those that are refused go
 back to the front. A caller whose time runs out gets one last try.
+
+Messages that need no room must not be stuck in a line. So delayed ones skip it, and repeats of
+accepted messages are picked out of it whenever its front is refused.
 """
 
 import asyncio
@@ -22,6 +25,7 @@ from .streams.feeds import Feed, Feeds
 # Seconds between retries, since room under a worker's overall limits can appear without any change
 # to this session.
 _RETRY_AFTER = 0.25
+_REPEATS_AT_ONCE = 100
 _MORE_ROOM = 0.005  # seconds that a long line waits for more room, so as to offer more at once
 
 
@@ -38,7 +42,8 @@ class WaitingRoom:
         Always call `leave` afterwards, whatever the outcome.
         """
         sender.waits_for_room = block > 0
-        if block and sender.message.if_busy == "wait":
+        message = sender.message
+        if block and message.if_busy == "wait" and not message.delay and message.at is None:
             self._join_line(sender, block)
         else:  # skips the line: a message with if_busy="cancel" must not wait for the runs to end
             self._offer_once(sender, block)
@@ -168,9 +173,29 @@ class _Line:
                 sender.reply(outcome)
         if refused:
             self.senders = refused | self.senders
+            self._pick_out_repeats(behind=len(refused))
         if not self.senders:
             self._offer()
             return
         self._offer_after(_RETRY_AFTER)
         if not refused:
             self.offer_if_room()
+
+    def _pick_out_repeats(self, behind: int) -> None:
+        """Answers those behind the first few senders whose idempotency key already has a run."""
+
+        def answer(outcomes: list[Run | Error] | Error) -> None:
+            if isinstance(outcomes, Error):
+                for sender in some:
+                    sender.may_be_a_repeat = True
+                return
+            for sender, outcome in zip(some, outcomes, strict=True):
+                if not isinstance(outcome, MailboxFull) and self.leave(sender):
+                    sender.reply(outcome)
+
+        unchecked = (one for one in islice(self.senders, behind, None) if one.may_be_a_repeat)
+        if some := list(islice(unchecked, _REPEATS_AT_ONCE)):
+            for sender in some:
+                sender.may_be_a_repeat = False
+            messages = [sender.message for sender in some]
+            self._commits.offer(Accept(messages, note_refusals=False, only_repeats=True), answer)

@@ -154,3 +154,19 @@ async def test_mounted_routes_ask_the_application_about_each_session(make_node, 
             refused.append(await http.post("/jobs/chore", json=1))
             refused.append(await http.post("/jobs/chore/batch", content="1"))
             assert [response.status_code for response in refused] == [403] * 7
+
+
+def test_following_a_job_ends_when_it_is_deleted_so_that_its_key_can_be_used_again(
+    chores, either_store
+):
+    node = chores(settings=either_store)
+
+    def submit(number):
+        options = {"headers": {"Idempotency-Key": "k"}, "params": {"wait": 1}}
+        return node.http.post("/jobs/chore", json=number, **options).json()
+
+    path = f"/sessions/chore/{submit(1)['session']}"
+    with node.http.stream("GET", f"{path}/events?follow=1") as follower:
+        node.http.delete(path).raise_for_status()
+        assert "expired" in follower.read().decode()
+    assert submit(2)["result"] == 4

@@ -67,6 +67,31 @@ def test_block_waits_for_room_and_then_gives_up(launch):
         assert patient.result() == 3
 
 
+def test_a_message_that_needs_no_room_does_not_wait_behind_those_that_do(launch, either_store):
+    node, key = launch(COUNT + "mailbox = 1", settings=either_store), {"Idempotency-Key": "k"}
+    fill(node, 0)
+    run = node.post("n/s", headers=key).json()["run"]
+    with ThreadPoolExecutor() as pool:
+        patient = pool.submit(node.ask, "n/s", block="10m")
+        assert node.post("n/s", block="300ms").status_code == 429  # so the other is in line by now
+        assert node.post("n/s", headers=key, block="10m").json()["run"] == run
+        assert node.post("n/s", {"by": 2}, headers=key, block="10m").status_code == 409
+        assert node.post("n/s", delay="1h", block="10m").status_code == 202
+        node.touch("gate")
+        assert patient.result() == 3
+
+
+def test_a_full_mailbox_does_not_hold_up_the_retry_of_other_dead_letters(launch):
+    node = launch('[worker.w]\nhandler = "clerks:clerk"\nmailbox = 1')
+    for session in "az":
+        node.post(f"w/{session}", "fail once", wait=1)
+    node.wait_run("w/a", node.send("w/a", "wait"), "parked")
+    node.send("w/a")
+    node.touch("mended")
+    assert "1 of 2 dead letters were retried" in node.cli("dead-letters", "retry").stderr
+    assert [row["session"] for row in dead_letters(node)[0]["letters"] if row["run"]] == ["a"]
+
+
 @pytest.mark.parametrize(
     ("limit", "words"), [("waiting_messages", "3 waiting messages"), ("waiting_bytes", "bytes")]
 )

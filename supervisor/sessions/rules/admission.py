@@ -67,7 +67,9 @@ class Admission:
             session, size = unit.sessions[message.key], len(message.body)
             outcome = self._duplicate_or_conflict(session, message, new_keys, retried)
             due_at = self._due_at(message)
-            if outcome is None and due_at is not None and session.worker in unit.policy.workers:
+            if outcome is None and command.only_repeats:
+                outcome = MailboxFull("mailbox_full", "other messages are waiting for room")
+            elif outcome is None and due_at is not None and session.worker in unit.policy.workers:
                 earlier = delayed[message.key]
                 outcome = timers.refusal(unit, session, earlier.count + 1, earlier.size + size)
             elif outcome is None:

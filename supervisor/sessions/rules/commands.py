@@ -82,6 +82,7 @@ class Accept(Command):
     atomic: bool = False
     note_refusals: bool = True
     until_refused: bool = False  # stop at the first message that is refused
+    only_repeats: bool = False  # refuse as MailboxFull each message that repeats no earlier one
 
     def keys(self) -> Sequence[str]:
         return [message.key for message in self.messages]

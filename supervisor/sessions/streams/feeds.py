@@ -55,6 +55,10 @@ class Feed:
         """Whether another node has logged events that the feed has not seen yet."""
         return self.head is not None and self.next_id < self.head.next_id
 
+    @property
+    def has_recent(self) -> bool:
+        return bool(self._recent)
+
     def update(self, head: Session, batches: Sequence[Batch] = ()) -> None:
         if self.head is None:
             self.next_id = batches[0].first_id if batches else head.next_id

@@ -120,6 +120,8 @@ class Reader:
                 del page  # the page may be large, and the wait may be long
             elif self._feeds.closed:
                 raise self._feeds.closed
+            elif feed.head and feed.head.job and not feed.head.exists:
+                raise expired(self.cursor)  # a later job of that name would number its events anew
             elif or_parked and self._is_newly_parked():
                 return []
             elif not self._nudged:

@@ -91,7 +91,12 @@ class Watcher:
             return
         logged = {key: list(group) for key, group in groupby(batches, attrgetter("key"))}
         gone = heads.keys() - {session.key for session in sessions}
-        sessions += [_expired(heads[key]) for key in gone if heads[key].job and heads[key].pending]
+        for feed in self._feeds.among(gone):
+            # A finished job's readers are first left to take the events that are in memory.
+            if (head := heads[feed.key]).job and (
+                head.pending or head.timers or not feed.has_recent
+            ):
+                sessions.append(_expired(head))
         self._listener.sessions_changed(sessions, logged)
 
     def _look_up(
@@ -107,7 +112,7 @@ class Watcher:
 
 
 def _expired(job: Session) -> Session:
-    """Returns a stand-in for a job's session that was removed before its last events were read.
+    """Returns a stand-in for a job's session that has been removed.
 
     The stand-in has no stored events, so the job's readers are told that they have expired.
     """

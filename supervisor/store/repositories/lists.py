@@ -62,7 +62,8 @@ class Lists(Repository):
         limit: int,
     ) -> list[tuple[StoreTime, str]]:
         rows = [(one, status, since, *before, limit) for one in workers for status in statuses]
-        return sorted(map(tuple, self._db.select_each(self._RUNS, rows)), reverse=True)[:limit]
+        # A set, as a run whose status changes between two of the reads is found by both.
+        return sorted(set(map(tuple, self._db.select_each(self._RUNS, rows))), reverse=True)[:limit]
 
     def runs_of(self, session: Session, before: int, limit: int) -> list[Run]:
         rows = self._db.select(self._RUNS_OF, session.key, session.first_seq, before, limit)
