@@ -32,8 +32,17 @@ def stored_skew(store: sqlite3.Connection) -> float:
 
     The two differ if the wall clock has been stepped since the store was last opened.
     """
-    epoch = time.time() - seconds_since_boot()
+    epoch = _epoch()
     return _last_epoch(store, epoch) - epoch
+
+
+def _epoch() -> float:
+    """Returns when the machine booted, by the wall clock.
+
+    A pause between the two readings gives a time that is too early, which would pass for a step of
+    the clock. So it takes the latest of a few.
+    """
+    return max(time.time() - seconds_since_boot() for _ in range(3))
 
 
 def _last_epoch(store: sqlite3.Connection, after_a_reboot: float) -> float:
@@ -43,7 +52,7 @@ def _last_epoch(store: sqlite3.Connection, after_a_reboot: float) -> float:
 
 class Clock:
     def __init__(self) -> None:
-        self._epoch = time.time() - seconds_since_boot()
+        self._epoch = _epoch()
 
     def now(self) -> StoreTime:
         return StoreTime(self._epoch + seconds_since_boot())

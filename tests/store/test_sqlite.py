@@ -5,12 +5,14 @@ import resource
 import shutil
 import sqlite3
 import subprocess
+import time
 
 import pytest
 
 from harness import need
 from harness.stores import batch, commit, message, open_store
 from supervisord_lite.supervisor.sessions.rules import commands as do
+from supervisord_lite.supervisor.store import sqlite_clock
 from supervisord_lite.supervisor.store.port import StoreError
 
 ECHO = '[worker.echo]\nhandler = "basics:echo"'
@@ -84,3 +86,10 @@ def test_with_no_descriptor_left_commits_go_on_and_a_read_says_why_it_fails(stor
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert store.sessions.get(["w/a"])[0].pending == 2
+
+
+def test_a_pause_between_reading_the_two_clocks_does_not_skew_the_stores(monkeypatch):
+    pauses, real = iter([5]), sqlite_clock.seconds_since_boot
+    monkeypatch.setattr(sqlite_clock, "seconds_since_boot", lambda: real() + next(pauses, 0))
+    before, now = time.time(), sqlite_clock.Clock().now()
+    assert now > before - 1
