@@ -78,7 +78,8 @@ def test_a_link_to_a_store_that_is_still_all_in_its_wal_opens(store, tmp_path):
 def test_with_no_descriptor_left_commits_go_on_and_a_read_says_why_it_fails(store):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     commit(store, do.Accept([message("w/a")]))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    # Not 0, with which `poll` would fail in other threads, such as the mock models' server.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     try:
         commit(store, do.Accept([message("w/a")]))
         with pytest.raises(StoreError, match="limit on open files"):
