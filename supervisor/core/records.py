@@ -239,6 +239,7 @@ class Crashes(Struct, frozen=True, omit_defaults=True, gc=False):
     recent: tuple[float, ...] = ()  # their times by the store's clock, for `restart.within`
     raised: bool = False  # at least one crash was an exception
     cohort: Cohort | None = None  # set if the run is suspected of killing a shared process
+    suspected_at: float = 0  # when it was first due to run in that cohort, by the store's clock
     # Describes the last charged crash, or the timeout that ended the run.
     summary: str | None = None
     traceback: str | None = None

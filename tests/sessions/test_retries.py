@@ -4,7 +4,9 @@ import asyncio
 import json
 import os
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -197,3 +199,33 @@ def test_the_work_of_retrying_a_dead_processs_runs_is_linear(make_node, either_s
     asyncio.run(main())
     assert node.wait_file("began").split() == ["1"] * count + ["2"] * count
     assert count <= len(looks) < 10 * count
+
+
+SUSPECT = """
+    import asyncio, os
+
+    async def reply(ctx, seconds):
+        if seconds is None and ctx.attempt <= 3:
+            os._exit(1)
+        await asyncio.sleep(seconds or 0)
+"""
+
+
+def test_a_suspect_gets_its_turn_on_a_worker_that_is_never_idle(launch):
+    keys = 'concurrency = 3\nrestart.backoff = { initial = "500ms", max = "500ms" }'
+    node = launch(worker("app:reply", keys), files={"app.py": SUSPECT})
+    suspect, over = node.send("w/suspect"), threading.Event()
+    wait_for(lambda: node.get(f"w/suspect/runs/{suspect}")["attempts"] >= 3)
+
+    def keep_busy(number):
+        while not over.is_set():
+            node.ask(f"w/{number}", 0.2 + number / 20)
+
+    with ThreadPoolExecutor(6) as callers:
+        calls = callers.map(keep_busy, range(6))
+        try:
+            found = node.wait_run("w/suspect", suspect, "done")
+        finally:
+            over.set()
+        list(calls)
+    assert found["attempts"] == 4

@@ -5,6 +5,7 @@ import pytest
 from harness.stores import checkpoint, commit, logged, message, sends
 from supervisord_lite.runtime import wire
 from supervisord_lite.supervisor.core.records import Crashes
+from supervisord_lite.supervisor.core.suspicion import Cohort
 from supervisord_lite.supervisor.sessions.rules import commands as do
 
 KEY = "w/a"
@@ -159,3 +160,17 @@ def test_a_checkpoint_that_keeps_the_whole_log_as_its_tail_counts_no_bytes_befor
     draft = wire.Checkpoint(1, None, b"\xc0", [], 0, "token", None)
     commit(store, do.Progress(claim, run, 0, "token", 1, b"123", 1.8e9, None, draft, None, 3))
     assert store.runs.checkpoint(run).logged == 0
+
+
+def test_a_suspects_wait_for_a_process_of_its_own_outlasts_its_claims(store, monkeypatch):
+    [first] = commit(store, do.Accept([message("w/a")]), claim=1).grants
+    run, crash = first.work.run.id, do.Crash(cohort=Cohort(2, 0))
+    claim = do.Claim("w/a", first.session.claim)
+    retry = do.Retry(claim=claim, run=run, crash=crash, earlier=Crashes(), got_further=False, at=1)
+    [second] = commit(store, retry, claim=1).grants
+    commit(store, do.Release(do.Claim("w/a", second.session.claim), run, False))
+    later = store.now() + 100
+    monkeypatch.setattr(store, "now", lambda: later)
+    [third] = commit(store, claim=1).grants
+    assert second.suspected_for == 0
+    assert third.suspected_for >= 100

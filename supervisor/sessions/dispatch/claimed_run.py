@@ -79,6 +79,8 @@ class ClaimedRun:
         self.id = grant.work.run.id
         self.claim = do.Claim(grant.session.key, grant.session.claim)
         self.claimed_at = time.monotonic()
+        # Not from the claim, which on a busy worker is given back and made again many times.
+        self.suspected_at = self.claimed_at - grant.suspected_for
         self.has_started = False
         self.leave_line: Callable[[], None] | None = None  # set while in a line; see line.py
         self._queue = queue

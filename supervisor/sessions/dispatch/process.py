@@ -154,7 +154,7 @@ class Process:
             return True
         if self._cohort is not None and now < self._probation_ends:
             return False
-        return cohort is None or cohort.deaths < 2 or now > run.claimed_at + cohort.probation
+        return cohort is None or cohort.deaths < 2 or now > run.suspected_at + cohort.probation
 
     def start(self, run: ClaimedRun, credit: int | None, *, is_quick: bool) -> None:
         """Assigns the run to this process. Call `send` afterwards to write it to the queue."""

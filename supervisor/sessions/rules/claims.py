@@ -22,6 +22,7 @@ class Grant(Struct, frozen=True):
     session: Session
     state: bytes
     work: Work
+    suspected_for: float = 0  # seconds for which a suspect has been due to run
 
 
 class Selection(Struct):
@@ -87,7 +88,9 @@ def claim(
             unclaimed.add(session.worker)
         else:
             _grant(unit, node, session, work.run)
-            grants.append(Grant(session, states[session.key], work))
+            since = work.crashes.suspected_at
+            suspected_for = max(float(unit.now) - since, 0) if since else 0
+            grants.append(Grant(session, states[session.key], work, suspected_for))
     return grants, unclaimed
 
 

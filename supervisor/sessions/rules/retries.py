@@ -57,6 +57,7 @@ def _charge(command: do.Retry, policy: WorkerRestart, now: float) -> tuple[Crash
         recent=tuple(budget.recent),
         raised=record.raised or crash.raised,
         cohort=crash.cohort or record.cohort,
+        suspected_at=now + (delay or 0) if crash.cohort else record.suspected_at,
     ), delay
 
 
