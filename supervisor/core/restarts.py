@@ -88,7 +88,8 @@ class Budget:
         """Charges one restart, and returns the seconds to wait, or None if the budget is spent."""
         spent = self.streak
         if policy.within is not None:
-            while self.recent and self.recent[0] <= now - policy.within:
+            # A restart is in the future if the clock has been set back.
+            while self.recent and abs(now - self.recent[0]) >= policy.within:
                 self.recent.popleft()
             spent = len(self.recent)
             self.streak = min(self.streak, spent)

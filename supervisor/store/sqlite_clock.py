@@ -17,7 +17,7 @@ from .schema import CLOCK, RUNS, SESSIONS, SIGNALS, STEPS, TIMERS
 
 _SMALLEST_STEP = 0.01  # seconds; a smaller difference is noise from reading two clocks
 _TIMERS = (
-    (SESSIONS, "runnable_at", "waiting_for IS NOT NULL"),
+    (SESSIONS, "runnable_at", "pending > 0"),  # a timer if it is parked, or else its place in line
     (RUNS, "deadline", "deadline IS NOT NULL AND last_id IS NULL"),
     (RUNS, "times_out_at", "times_out_at IS NOT NULL AND last_id IS NULL"),
     (STEPS, "due_at", IS_UNFINISHED),

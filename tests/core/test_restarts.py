@@ -67,6 +67,10 @@ def test_a_window_forgets_each_restart_as_it_slides_past():
     assert delays(policy, [0, 30, 59.9, 60, 89, 90, 500]) == [0, 0.5, None, 0.5, None, 0.5, 0]
 
 
+def test_a_window_is_not_kept_full_by_a_clock_that_is_set_back():
+    assert delays(Restart(max_restarts=2, within=60), [3600, 3601, 2]) == [0, 0.5, 0]
+
+
 def test_the_end_of_a_streak_does_not_empty_a_window():
     policy, budget = Restart(max_restarts=2, within=60), Budget()
     delays(policy, [0, 1], budget)

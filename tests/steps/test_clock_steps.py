@@ -49,6 +49,19 @@ def test_a_delayed_run_shows_when_it_is_due_by_the_new_clock(launch):
     assert due() - before == pytest.approx(HOUR, abs=1)
 
 
+def test_a_session_keeps_its_place_in_line_when_the_clock_steps_back(launch):
+    node = launch(SCRIPT)
+    node.send("w/holds-the-process", [["gate", "gate"]])
+    node.wait_file("at-gate")
+    runs = {"w/earlier": node.send("w/earlier", [])}
+    node.kill()
+    node.step_clock(-HOUR)
+    runs["w/later"] = node.start().send("w/later", [])
+    node.touch("gate")
+    earlier, later = (node.wait_run(key, run, "done")["times"] for key, run in runs.items())
+    assert earlier["node"]["started"] < later["node"]["started"]
+
+
 def test_every_stored_time_moves_with_the_clock_unless_it_is_of_the_past():
     """A new column of times must be put in one of the two lists."""
     past = {"sweep_at", "used_at", "submitted", "claimed", "settled", "recorded_at", "refused_at"}

@@ -162,14 +162,15 @@ def test_a_checkpoint_that_keeps_the_whole_log_as_its_tail_counts_no_bytes_befor
     assert store.runs.checkpoint(run).logged == 0
 
 
-def test_a_suspects_wait_for_a_process_of_its_own_outlasts_its_claims(store, monkeypatch):
+@pytest.mark.parametrize("step", [200, -200], ids=["time passes", "the clock is set back"])
+def test_a_suspects_wait_for_a_process_of_its_own_outlasts_its_claims(store, monkeypatch, step):
     [first] = commit(store, do.Accept([message("w/a")]), claim=1).grants
     run, crash = first.work.run.id, do.Crash(cohort=Cohort(2, 0))
     claim = do.Claim("w/a", first.session.claim)
     retry = do.Retry(claim=claim, run=run, crash=crash, earlier=Crashes(), got_further=False, at=1)
     [second] = commit(store, retry, claim=1).grants
     commit(store, do.Release(do.Claim("w/a", second.session.claim), run, False))
-    later = store.now() + 100
+    later = store.now() + step
     monkeypatch.setattr(store, "now", lambda: later)
     [third] = commit(store, claim=1).grants
     assert second.suspected_for == 0

@@ -88,8 +88,8 @@ def claim(
             unclaimed.add(session.worker)
         else:
             _grant(unit, node, session, work.run)
-            since = work.crashes.suspected_at
-            suspected_for = max(float(unit.now) - since, 0) if since else 0
+            since = work.crashes.suspected_at  # in the future, if the clock has been set back
+            suspected_for = abs(float(unit.now) - since) if since else 0
             grants.append(Grant(session, states[session.key], work, suspected_for))
     return grants, unclaimed
 
