@@ -5,7 +5,7 @@ lazy import zoneinfo
 
 lazy import cronsim
 
-from supervisord_lite.runtime.durations import LONGEST, duration
+from supervisord_lite.runtime.durations import seconds_in
 
 from .spelling import nearest
 
@@ -58,10 +58,8 @@ def _parses(fields: list[str]) -> bool:
 
 
 def interval(value: object) -> float:
-    if (seconds := duration(value)) < _SHORTEST_INTERVAL:
+    if (seconds := seconds_in(str(value))) < _SHORTEST_INTERVAL:
         raise ValueError('it must be "10ms" at least')
-    if seconds > LONGEST:
-        raise ValueError("it is past the limit of 100 years")
     return seconds
 
 
