@@ -31,24 +31,26 @@ class _Narrow(http.client.HTTPConnection):
 
 
 class Calls:
-    def __init__(self, addresses, random, silence=3, narrow=False):
+    def __init__(self, addresses, random, silence=3, narrow=False, clock=time.monotonic):
+        """It gives up once PATIENCE has run out both in real time and by `clock`."""
         self.doubts = 0  # requests so far that may or may not have taken effect
         self._addresses = addresses
         self._random = random
         self._silence = silence
+        self._clock = clock
         self._connection = _Narrow if narrow else http.client.HTTPConnection
 
     def until_done(self, attempt, what):
         """Calls `attempt` again, through faults, until it returns something other than None."""
-        give_up_at = time.monotonic() + PATIENCE
-        while time.monotonic() < give_up_at:
+        began, began_by_the_clock = time.monotonic(), self._clock()
+        while min(time.monotonic() - began, self._clock() - began_by_the_clock) < PATIENCE:
             try:
                 if (outcome := attempt()) is not None:
                     return outcome
             except (OSError, http.client.HTTPException) as error:
                 self.doubts += not isinstance(error, ConnectionRefusedError)
                 time.sleep(self._random.uniform(0.02, 0.1))
-        raise Surprise(f"{what} got nowhere in {PATIENCE} s")
+        raise Surprise(f"{what} got nowhere in {time.monotonic() - began:.0f} s")
 
     @contextlib.contextmanager
     def request(self, method, path, message=None, headers=None, **params):

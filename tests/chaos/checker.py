@@ -86,6 +86,9 @@ def nothing_executes_twice_without_a_fault(history):
 
     Faults come many times a second, so that one came meanwhile would excuse nearly anything. The
     process must also have given no later sign of life.
+
+    A node also kills its processes when its lease lapses. On a busy machine that can happen after a
+    fault is over, and the node may say so only once another has taken the run over.
     """
     kinds = {run.id: run.message["kind"] for _, run in runs_in(history)}
     last_sign = {pulse.process: place for place, pulse in enumerate(history.pulses)}
@@ -93,7 +96,7 @@ def nothing_executes_twice_without_a_fault(history):
         p.process for p in history.pulses if kinds.get(p.run) == "exit" or p.sign == "poisoned"
     }
     paused = {pulse.attempt for pulse in history.pulses if pulse.sign == "paused"}
-    upgraded = _since_the_upgrade(history)
+    upgraded, last_lapse = _since_the_upgrade(history), max(history.lapses, default=0)
     attempts = defaultdict(dict)  # of each run: the place and the process of each one's first pulse
     for place, pulse in enumerate(history.pulses):
         attempts[pulse.run].setdefault(pulse.attempt, (place, pulse.process))
@@ -102,7 +105,8 @@ def nothing_executes_twice_without_a_fault(history):
             if attempt in paused or began < upgraded:
                 continue
             faults = {f.kind for f in history.faults if f.began <= again and f.ended >= began}
-            has_died = last_sign[process] < again and (faults or process in poisons)
+            had_cause = faults or process in poisons or last_lapse > began
+            has_died = last_sign[process] < again and had_cause
             if not (has_died or kinds.get(run) == "raise" or any(map(_cuts_a_node_off, faults))):
                 yield f"{run} executed again, and nothing had happened to its process {process[0]}"
 

@@ -6,7 +6,7 @@ import threading
 import time
 from random import Random
 
-from .calls import Calls, Surprise, events_of
+from .calls import PATIENCE, Calls, Surprise, events_of
 from .history import MAILBOX, Reading, Send
 from .inside.actors import LARGE_STEPS, STEP, padding
 from .plans import WORKERS
@@ -25,6 +25,7 @@ _KINDS = {
     "raise": 1,
     "exit": 2,
 }
+_OVERTAKEN = 300  # later messages after which a request that still waits is being starved
 _HANG_UP = 0.1  # the chance, after each event
 _WIDE = 300_000  # bytes; more than a narrow connection and the server's buffer take
 _LARGE = 2_200_000  # bytes; it gets a commit of its own
@@ -63,12 +64,13 @@ class Client(threading.Thread):
         super().__init__(name=name, daemon=True)
         self._random = Random(name)
         self._addresses = addresses
-        self._calls = Calls(addresses, self._random)
+        self._calls = self._connect(addresses)
         self._history = history
         self._enough = enough
         self._extras = extras  # what to add to each message; the clients share it
         self._serials = itertools.count()
         self._cursors = {}  # the next id, in each session that it has followed
+        self._calm_since = time.monotonic()
 
     def run(self):
         habits = self._habits()
@@ -78,6 +80,19 @@ class Client(threading.Thread):
             except Exception as error:
                 known = isinstance(error, Surprise)
                 self._history.surprises.append(str(error) if known else f"a client: {error!r}")
+
+    def _connect(self, addresses, **options):
+        return Calls(addresses, self._random, clock=self._clock, **options)
+
+    def _clock(self):
+        """Counts the messages that are sent while faults come, and the seconds after that.
+
+        A fault strikes nearly every attempt, so on a slow machine a fair queue can take minutes.
+        """
+        if not self._enough.is_set():
+            self._calm_since = time.monotonic()
+        calm = time.monotonic() - self._calm_since
+        return len(self._history.sends) * PATIENCE / _OVERTAKEN + calm
 
     def _habits(self):
         return {self._stream: 10, self._ask: 3, self._tell: 2, self._follow: 3}
@@ -209,7 +224,7 @@ class Laggard(Client):
         if status == 429:
             return
         self._history.readings.append(reading := Reading(session, body["run"]))
-        calls = Calls([self._random.choice(self._addresses)], self._random, narrow=True)
+        calls = self._connect([self._random.choice(self._addresses)], narrow=True)
         hang_ups = self._random.choice((1, 2, 2, 2))
 
         def attempt():

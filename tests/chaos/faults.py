@@ -10,10 +10,10 @@ from random import Random
 import psutil
 import psycopg
 
-from harness import wait_for
+from harness import alive, wait_for
 from harness.support import signal_all
 
-from .inside.actors import LINGER, STEP
+from .inside.actors import LINGER
 from .stage import LEASE, own_postgres
 
 #: How often each comes, relative to the others.
@@ -176,23 +176,21 @@ class Faults:
         return self._busy_worker() and self._freeze(self._postgres_processes(), self._past_lease())
 
     def _until_taken_over(self, node, outage):
-        """Returns True if, during `outage`, another node came to run one of this one's sessions."""
+        """Returns True if, during `outage`, another node took a run over from this one."""
         pulses = self.stage.pulses
         own = {process.pid for process in _supervisor(node).children(recursive=True)}
-        (linger := node.folder / LINGER).touch()
+        began, linger = pulses.count(), node.folder / LINGER
+        linger.touch()
         with contextlib.ExitStack() as stack:
             stack.callback(linger.unlink, missing_ok=True)
             stack.enter_context(outage)
-            held = {session for session, pid in pulses.attempts().items() if pid in own}
-            give_up = time.monotonic() + 3 * LEASE  # they may all have been cancelled
+            give_up = time.monotonic() + 3 * LEASE
 
-            def taken():
-                return any(pid not in own for one, pid in pulses.attempts().items() if one in held)
+            def is_taken_over():
+                return _shows_a_takeover(pulses.since(began), own)
 
-            wait_for(lambda: not held or taken() or time.monotonic() > give_up)
-            landed = bool(held) and time.monotonic() < give_up
-            time.sleep(5 * STEP)
-        return landed
+            wait_for(lambda: is_taken_over() or time.monotonic() > give_up)
+            return is_taken_over()
 
     def _let_it_work(self):
         """Gives a busy node, once new runs show that the nodes have got over the last fault.
@@ -276,6 +274,23 @@ class Faults:
 
     def _past_lease(self):
         return LEASE * self._random.uniform(1.1, 1.8)
+
+
+def _shows_a_takeover(pulses, pids):
+    """Whether an attempt in one of `pids` has a successor, and is dead or has since pulsed again.
+
+    Only an attempt that lingers counts. Others may have ended, or be waiting for their supervisor,
+    so they would not overlap with their successors even if they were left alive.
+    """
+    latest, displaced = {}, set()
+    for pulse in pulses:
+        if pulse in displaced:
+            return True
+        if pulse.pid in pids:
+            latest[pulse.session] = pulse
+        elif (old := latest.get(pulse.session)) and old.sign == "lingering":
+            displaced.add(old)
+    return not all(alive(old.pid) for old in displaced)
 
 
 @contextlib.contextmanager

@@ -51,7 +51,8 @@ class Pulse(NamedTuple):
     run: str
     attempt: str  # unique, whatever the supervisor counts
     pid: int
-    sign: str  # "step", "paused", "end", or "poisoned" if another run is about to end the process
+    # "step", "lingering", "paused", "end", or "poisoned" if another run is about to end the process
+    sign: str
     birth: int = 0  # tells processes apart in a run so long that pids are used again
 
     @property
@@ -111,6 +112,7 @@ class History:
     notes: list[Note] = field(default_factory=list)
     signals: dict[str, Signal] = field(default_factory=dict)  # by name
     faults: list[Fault] = field(default_factory=list)
+    lapses: list[int] = field(default_factory=list)  # of leases: the number of pulses before each
     survivors: list[str] = field(default_factory=list)  # of a supervisor's end
     surprises: list[str] = field(default_factory=list)  # answers and exits that nothing explains
     sessions: dict[str, Session] = field(default_factory=dict)

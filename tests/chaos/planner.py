@@ -2,7 +2,7 @@
 
 import time
 
-from .calls import Calls, Surprise
+from .calls import Surprise
 from .clients import Client, has_ended, resuming
 from .history import Reading, Signal
 from .plans import SORTS, Plans, calls_in
@@ -15,7 +15,7 @@ class Planner(Client):
     def __init__(self, *args, sorts=SORTS):
         super().__init__(*args)
         self._plans = Plans(self.name, self._random, sorts, lambda: self._session("tally"))
-        self._streams = Calls(self._addresses, self._random, silence=_SILENCE)
+        self._streams = self._connect(self._addresses, silence=_SILENCE)
 
     def _habits(self):
         return {self._plan: 1}

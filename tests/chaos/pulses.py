@@ -3,6 +3,7 @@
 from harness import wait_for
 
 from .history import Fault, Pulse
+from .inside.notes import LAPSE
 
 
 def whole_lines(text):
@@ -26,17 +27,23 @@ class Pulses:
         text = text[: text.rfind(b"\n") + 1]
         self._offset += len(text)
         for line in whole_lines(text):
+            if line == LAPSE:
+                self._history.lapses.append(len(self._history.pulses))
+                continue
             session, run, attempt, pid, birth, sign = line.split()
             pulse = Pulse(session, run, attempt, int(pid), sign, int(birth))
             if pulse != self._latest.pop(session, None):
                 self._history.pulses.append(pulse)
-            if sign == "step":
+            if sign in ("step", "lingering"):
                 self._runs.add(run)
                 self._latest[session] = pulse
 
     def count(self):
         self.catch_up()
         return len(self._history.pulses)
+
+    def since(self, place):
+        return self._history.pulses[place : self.count()]
 
     def note_fault(self, kind, began):
         self._history.faults.append(Fault(kind, began, self.count()))

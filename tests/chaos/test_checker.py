@@ -85,6 +85,15 @@ def test_a_second_attempt_needs_a_fault_and_a_process_that_died_of_it(history):
     assert broken(history) == {"nothing_executes_twice_without_a_fault"}
 
 
+def test_a_lapse_excuses_a_second_attempt_only_if_it_ended_the_first(history):
+    history.faults, history.lapses = [], [0]
+    assert broken(history) == {"nothing_executes_twice_without_a_fault"}
+    history.lapses.append(len(history.pulses))
+    assert broken(history) == set()
+    history.pulses.append(Pulse("solo/other", "x", "x1", 10, "step"))
+    assert broken(history) == {"nothing_executes_twice_without_a_fault"}
+
+
 def test_a_second_attempt_is_excused_only_if_the_first_began_before_an_upgrade(history):
     history.pulses.append(Pulse("solo/other", "x", "x1", 10, "step"))
     history.faults = [Fault("upgrade", 0, 0)]

@@ -54,6 +54,7 @@ def test_one_node_keeps_the_promises_through_every_kind_of_fault(trial):
 def test_a_cluster_keeps_the_promises_through_every_kind_of_fault(trial):
     report = trial(40, cluster=True)
     assert report.faults.keys() == CLUSTER.keys()
+    assert report.history.lapses
     assert padded(report) == PADDED
     assert finished_calls(report) == {"step", "sleep", "wait", "ask", "map"}
     assert (report.violations, report.grown) == ([], [])

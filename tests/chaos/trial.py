@@ -57,6 +57,7 @@ class Report:
             f"{total:,} faults in {self.seconds:.0f} s ({total / self.seconds:.1f} a second)",
             *(f"  {n:>7,}  {kind.replace('_', ' ')}" for kind, n in self.faults.most_common()),
             *(f"{n:,} {what}" for what, n in self.figures.items()),
+            *([f"{len(history.lapses):,} leases lapsed"] if history.lapses else ()),
             f"{len(runs):,} runs: " + ", ".join(f"{n:,} {how}" for how, n in endings.most_common()),
             f"{sum(run.attempts > 1 for run in runs):,} runs took more than one attempt",
             f"{sum(len(run.events) for run in runs):,} events logged, "

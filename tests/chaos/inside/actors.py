@@ -77,8 +77,9 @@ async def _follow_plan(ctx, message, pulse):
 
 
 def _lingers(pulse):
-    pulse("step")
-    return Path(LINGER).exists()
+    must_stay = Path(LINGER).exists()
+    pulse("lingering" if must_stay else "step")
+    return must_stay
 
 
 def _script(ctx, message, shown):

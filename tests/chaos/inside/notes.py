@@ -5,6 +5,8 @@ import json
 import os
 import time
 
+LAPSE = "lapse"  # what a supervisor writes among the pulses when it has lost its lease
+
 
 def note(ctx, subject, what, value=None):
     """Its time is the machine's monotonic clock, which the harness reads too."""
