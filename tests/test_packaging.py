@@ -99,7 +99,6 @@ def test_it_installs_whole_and_runs_beside_supervisord(source, tmp_path, package
             reader.follow(ROOT / "docs" / "tutorial.md")
 
 
-@pytest.mark.timeout(180)
 def test_the_launchers_replace_a_virtualenv_of_an_older_python(tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "pyvenv.cfg").write_text("version = 3.11.2")

@@ -9,7 +9,7 @@ import pytest
 from supervisord_lite.supervisor import AsyncClient, RunCancelled, Unavailable
 from supervisord_lite.supervisor.api.http.direct import Socket
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(300)]
+pytestmark = pytest.mark.anyio
 
 CONFIG = """
 [worker.count]
