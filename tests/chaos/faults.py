@@ -140,8 +140,8 @@ class Faults:
 
     def freeze_supervisor_until_taken_over(self):
         """The same, but it counts only once another node runs a session that this one has."""
-        node = self._busy_node()
-        return node and self._until_taken_over(node, _frozen(_supervisor(node)))
+        node = self._let_it_work()
+        return self._until_taken_over(node, _frozen(_supervisor(node)))
 
     def reload(self):
         if worker := self._busy_worker():

@@ -43,8 +43,8 @@ class Partitions(Faults):
 
     def cut_a_node_off_from_postgres_until_taken_over(self):
         ways = self._random.choice((_BOTH, ["to"], ["from"]))
-        node = self._busy_node()
-        return node and self._until_taken_over(node, self._cut([node], ways))
+        node = self._let_it_work()
+        return self._until_taken_over(node, self._cut([node], ways))
 
     def cut_all_nodes_off_from_postgres(self):
         self._let_it_work()
