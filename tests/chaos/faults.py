@@ -176,18 +176,23 @@ class Faults:
         return self._busy_worker() and self._freeze(self._postgres_processes(), self._past_lease())
 
     def _until_taken_over(self, node, outage):
-        """Returns True if, during `outage`, another node took a run over from this one."""
+        """Returns True if, during `outage`, another node took a run over from this one.
+
+        To show up a planted bug, the old attempt must be one that lingers. Others wait for their
+        supervisor, so they would not overlap with their successors even if they were left alive.
+        """
+        signs = ["lingering"] if self.stage.bug else ["lingering", "step"]
         pulses = self.stage.pulses
         own = {process.pid for process in _supervisor(node).children(recursive=True)}
-        began, linger = pulses.count(), node.folder / LINGER
-        linger.touch()
+        (linger := node.folder / LINGER).touch()
         with contextlib.ExitStack() as stack:
             stack.callback(linger.unlink, missing_ok=True)
             stack.enter_context(outage)
+            before, began = pulses.attempts(), pulses.count()
             give_up = time.monotonic() + 3 * LEASE
 
             def is_taken_over():
-                return _shows_a_takeover(pulses.since(began), own)
+                return _shows_a_takeover(before + pulses.since(began), own, signs)
 
             wait_for(lambda: is_taken_over() or time.monotonic() > give_up)
             return is_taken_over()
@@ -276,11 +281,10 @@ class Faults:
         return LEASE * self._random.uniform(1.1, 1.8)
 
 
-def _shows_a_takeover(pulses, pids):
+def _shows_a_takeover(pulses, pids, signs):
     """Whether an attempt in one of `pids` has a successor, and is dead or has since pulsed again.
 
-    Only an attempt that lingers counts. Others may have ended, or be waiting for their supervisor,
-    so they would not overlap with their successors even if they were left alive.
+    Its last pulse before the successor's first must have one of the `signs`.
     """
     latest, displaced = {}, set()
     for pulse in pulses:
@@ -288,7 +292,7 @@ def _shows_a_takeover(pulses, pids):
             return True
         if pulse.pid in pids:
             latest[pulse.session] = pulse
-        elif (old := latest.get(pulse.session)) and old.sign == "lingering":
+        elif (old := latest.get(pulse.session)) and old.sign in signs:
             displaced.add(old)
     return not all(alive(old.pid) for old in displaced)
 

@@ -49,9 +49,9 @@ class Pulses:
         self._history.faults.append(Fault(kind, began, self.count()))
 
     def attempts(self):
-        """The pid of each session that was inside a handler when last heard of."""
+        """The latest pulse of each session that was inside a handler when last heard of."""
         self.catch_up()
-        return {session: pulse.pid for session, pulse in self._latest.items()}
+        return list(self._latest.values())
 
     def wait_for_new_runs(self, count):
         self.catch_up()
@@ -59,7 +59,7 @@ class Pulses:
         wait_for(lambda: self.catch_up() or len(self._runs) >= enough, 90, "new runs to begin")
 
     def busy(self):
-        return sorted(set(self.attempts().values()))
+        return sorted({pulse.pid for pulse in self.attempts()})
 
     def forget(self, pid):
         self._latest = {name: last for name, last in self._latest.items() if last.pid != pid}

@@ -58,6 +58,7 @@ class Stage:
     def __init__(self, folder, history, seed, bug, postgres=None, machines=None, **settings):
         self.folder = folder
         self.seed = seed
+        self.bug = bug
         self.postgres = postgres
         self.pulses = Pulses(folder / "pulses", history)
         self._notes = folder / "notes"
