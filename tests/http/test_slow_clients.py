@@ -107,8 +107,10 @@ def test_uploads_that_trickle_give_their_memory_up_to_one_that_does_not(launch, 
 def test_large_answers_that_nobody_reads_are_bounded_in_memory(launch, stack):
     node = launch(CONFIG)
     node.ask("w/large", "x" * 2**23)
-    readers = [stack.enter_context(sending(node, get("/sessions/w/large/runs"))) for _ in range(12)]
-    assert {response_on(reader).status for reader in readers} == {200}
+    readers = []
+    for _ in range(12):  # one at a time, so that the first is the first to stall
+        readers.append(stack.enter_context(sending(node, get("/sessions/w/large/runs"))))
+        assert response_on(readers[-1]).status == 200
     wait_for(lambda: "without completing" in node.log, timeout=20)  # as uvicorn puts it
     assert len(rest_of(readers[0])) < 2**23
 
