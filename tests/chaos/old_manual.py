@@ -41,6 +41,9 @@ CHANGED = {
     "runtime/test_attempts.py::test_an_event_that_cannot_be_stored_fails_the_run_by_name[2]": (
         "Typed values"
     ),
+    "runtime/test_attempts.py::test_an_event_that_cannot_be_stored_fails_the_run_by_name[11]": (
+        "a reserved event name"
+    ),
 }
 _PATCH_PRIVATE_NAMES = (
     "api/test_hosts.py::test_no_error_in_a_launch",
