@@ -10,6 +10,7 @@ import time
 
 import psutil
 
+from harness import wait_for
 from harness.support import signal_all
 
 from .faults import Faults
@@ -30,7 +31,6 @@ class Failovers(Faults):
     def __init__(self, stage, standby):
         super().__init__(stage)
         self._standby = standby
-        self._lost_commits = 0
         self.weights = {
             "fail_over_from_a_postgres_that_crashed": 2,
             "fail_over_from_a_postgres_that_went_silent": 1,
@@ -53,9 +53,6 @@ class Failovers(Faults):
             primary.crash()
         return True
 
-    def figures(self):
-        return {"failovers left commits behind that only the old primary had": self._lost_commits}
-
     def _hold_the_standby_back(self):
         """Stops the process that feeds it, and returns the primary."""
         primary = self.stage.postgres
@@ -66,10 +63,13 @@ class Failovers(Faults):
         self._let_it_work()
         [(pid,)] = primary.execute("SELECT pid FROM pg_stat_replication")
         psutil.Process(pid).suspend()
+        self._wait_for_a_commit_that_the_standby_lacks()
         time.sleep(self._random.uniform(0.1, 0.4))
-        waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
-        self._lost_commits += bool(primary.execute(waiting))
         return primary
+
+    def _wait_for_a_commit_that_the_standby_lacks(self):
+        waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+        wait_for(lambda: self.stage.postgres.execute(waiting), 60, "a commit to be held up")
 
     def _promote_the_standby(self):
         self._standby.promote()

@@ -63,7 +63,7 @@ class Stage:
         self.pulses = Pulses(folder / "pulses", history)
         self._notes = folder / "notes"
         self._notes.touch()
-        self._history = history
+        self.history = history
         self._random = Random(seed)
         self._editions = dict.fromkeys(_WORKERS, 0)
         if postgres:
@@ -95,15 +95,15 @@ class Stage:
         """Notes all that is still there a moment later, before a new start could clear it away."""
         semaphores = semaphores_of(node.process.pid)
         if (status := node.stop(number)) != (0 if number == signal.SIGTERM else -number):
-            self._history.surprises.append(f"{node.folder.name} ended with status {status}")
+            self.history.surprises.append(f"{node.folder.name} ended with status {status}")
         give_up_at = time.monotonic() + _LAST_BREATH
         while self.family(node) and time.monotonic() < give_up_at:
             time.sleep(0.02)
         for process in self.family(node):
             with contextlib.suppress(psutil.Error):
-                self._history.survivors.append(f"{process.cmdline()}, {process.status()}")
+                self.history.survivors.append(f"{process.cmdline()}, {process.status()}")
                 process.kill()
-        self._history.survivors += [str(path) for path in semaphores if path.exists()]
+        self.history.survivors += [str(path) for path in semaphores if path.exists()]
 
     def reconfigure(self, node, worker):
         """Changes the file so that the worker needs new processes."""
@@ -135,7 +135,7 @@ class Stage:
 
     def read_notes(self):
         lines = whole_lines(self._notes.read_bytes())
-        self._history.notes = [Note(*json.loads(line)) for line in lines]
+        self.history.notes = [Note(*json.loads(line)) for line in lines]
 
     def close(self):
         for node in self.nodes:
@@ -144,7 +144,7 @@ class Stage:
             node.close()
             for line in node.log.splitlines():
                 if any(sign in line for sign in _SIGNS_OF_A_BUG):
-                    self._history.surprises.append(f"{node.folder.name} logged: {line}")
+                    self.history.surprises.append(f"{node.folder.name} logged: {line}")
 
     def _config(self):
         solos = 1 if self.postgres else 3

@@ -15,6 +15,7 @@ from chaos.planner import Planner
 from chaos.power_cuts import PowerCuts
 from chaos.trial import run_trial
 from chaos.upgrades import Upgrade
+from harness import wait_for
 
 SMALL = {"crowd": [Client] * 6 + [Planner] * 4, "large": False, "census": False}
 
@@ -23,6 +24,12 @@ class AsynchronousFailovers(Failovers):
     """The nodes are restarted, as they must be after the store has lost commits."""
 
     standby_names = ""
+
+    def _wait_for_a_commit_that_the_standby_lacks(self):
+        """One that a caller has been shown: the result of a message sent from now on."""
+        sends = self.stage.history.sends
+        first = len(sends)
+        wait_for(lambda: any(send.result is not None for send in sends[first:]), 60, "a result")
 
     def _promote_the_standby(self):
         for node in self.stage.nodes:

@@ -7,7 +7,7 @@ import signal
 import time
 from functools import partial
 
-from harness import release
+from harness import release, wait_for
 
 from .faults import Faults
 from .planner import Planner
@@ -41,7 +41,7 @@ class Upgrade(Faults):
 
     def upgrade(self):
         self._let_it_work()
-        self._open_runs = len(self.stage.pulses.attempts())
+        self._open_runs = len(wait_for(self.stage.pulses.attempts, 60, "a run to execute"))
         while self._old_nodes:
             node, path = self._old_nodes.popitem()
             assert not _runs_todays_code(node)
