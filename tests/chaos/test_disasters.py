@@ -13,7 +13,7 @@ from chaos.network import own_network
 from chaos.partitions import Partitions
 from chaos.planner import Planner
 from chaos.power_cuts import PowerCuts
-from chaos.trial import run_trial
+from chaos.trial import breaks, run_trial
 from chaos.upgrades import Upgrade
 from harness import wait_for
 
@@ -87,8 +87,9 @@ def test_a_power_cut_of_postgres_loses_nothing(trial):
 
 def test_without_fsync_a_power_cut_loses_what_was_shown(trial):
     """A step repeats too, but only if a cut happens to keep its run and lose its result."""
-    report = trial(PowerCuts, 3, settings={"sync": "os"}, draining=1)
-    assert "what_was_shown_is_kept" in report.broken
+    rules = {"what_was_shown_is_kept"}
+    report = trial(PowerCuts, 3, settings={"sync": "os"}, draining=1, until=breaks(rules))
+    assert report.broken >= rules
 
 
 @pytest.mark.parametrize(("sort", "kinds"), [(Partitions, 5), (Failovers, 2)])
@@ -101,8 +102,9 @@ def test_no_kind_of_partition_or_failover_breaks_a_promise(trial, sort, kinds):
 
 def test_a_node_that_works_on_while_it_is_cut_off_is_caught(trial):
     weights, crowd = {"cut_a_node_off_from_postgres_until_taken_over": 1}, [Client] * 12
-    report = trial(Partitions, 2, draining=1, weights=weights, crowd=crowd, bug="ignore_the_lease")
-    assert "attempts_never_overlap" in report.broken
+    rules, options = {"attempts_never_overlap"}, {"weights": weights, "crowd": crowd, "draining": 1}
+    report = trial(Partitions, 2, bug="ignore_the_lease", until=breaks(rules), **options)
+    assert report.broken >= rules
 
 
 def test_a_failover_to_an_asynchronous_standby_loses_what_was_shown(trial):

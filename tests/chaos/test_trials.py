@@ -8,8 +8,9 @@ from chaos.clients import Client, Laggard
 from chaos.faults import CLUSTER, ONE_NODE
 from chaos.planner import Planner
 from chaos.traces import traces
-from chaos.trial import PADDED, WITHOUT_PLANS, run_trial
+from chaos.trial import PADDED, WITHOUT_PLANS, breaks, run_trial
 
+KILLS, FREEZES = {"kill_worker": 1}, {"freeze_worker": 1}
 # With small events only: a large one fills the pipe to a frozen supervisor, and stops its worker.
 TAKEOVERS = {
     "cluster": True,
@@ -34,8 +35,9 @@ def padded(report):
     return {field for send in report.history.sends for field in send.message} & PADDED
 
 
-def finished_calls(report):
-    return {trace.call["do"] for trace in traces(report.history) if trace.has_finished}
+def has_every_sort_of_call(history):
+    finished = {trace.call["do"] for trace in traces(history) if trace.has_finished}
+    return finished == {"step", "sleep", "wait", "ask", "map"}
 
 
 def planning(*sorts):
@@ -44,94 +46,97 @@ def planning(*sorts):
 
 
 def test_one_node_keeps_the_promises_through_every_kind_of_fault(trial):
-    report = trial(100)
+    report = trial(100, until=has_every_sort_of_call)
     assert report.faults.keys() == ONE_NODE.keys()
     assert padded(report) == PADDED
-    assert finished_calls(report) == {"step", "sleep", "wait", "ask", "map"}
+    assert has_every_sort_of_call(report.history)
     assert (report.violations, report.grown) == ([], [])
 
 
 def test_a_cluster_keeps_the_promises_through_every_kind_of_fault(trial):
-    report = trial(40, cluster=True)
+    report = trial(40, cluster=True, until=has_every_sort_of_call)
     assert report.faults.keys() == CLUSTER.keys()
     assert report.history.lapses
     assert padded(report) == PADDED
-    assert finished_calls(report) == {"step", "sleep", "wait", "ask", "map"}
+    assert has_every_sort_of_call(report.history)
     assert (report.violations, report.grown) == ([], [])
 
 
 def test_acknowledging_before_the_commit_is_caught(trial):
-    report = trial(
-        10, weights={"kill_supervisor": 1, "kill_worker": 1}, bug="acknowledge_before_commit"
-    )
-    assert "acknowledged_messages_are_kept" in report.broken
+    rules, weights = {"acknowledged_messages_are_kept"}, {"kill_supervisor": 1, "kill_worker": 1}
+    report = trial(10, weights=weights, bug="acknowledge_before_commit", until=breaks(rules))
+    assert report.broken >= rules
 
 
 def test_skipping_the_fence_is_caught(trial):
-    report = trial(4, bug="skip_the_fence", **TAKEOVERS)
-    assert "each_step_is_logged_once" in report.broken
+    rules = {"each_step_is_logged_once"}
+    report = trial(4, bug="skip_the_fence", until=breaks(rules), **TAKEOVERS)
+    assert report.broken >= rules
 
 
 def test_workers_that_outstay_their_lease_are_caught(trial):
-    report = trial(3, bug="outstay_the_lease", **TAKEOVERS)
-    assert report.broken == {"attempts_never_overlap"}
+    rules = {"attempts_never_overlap"}
+    report = trial(3, bug="outstay_the_lease", until=breaks(rules), **TAKEOVERS)
+    assert report.broken == rules
 
 
 def test_reconnecting_one_event_off_is_caught(trial):
-    report = trial(20, weights={"kill_worker": 1}, bug="reconnect_one_off")
-    assert "readers_see_no_gap_and_no_repeat" in report.broken
+    rules = {"readers_see_no_gap_and_no_repeat"}
+    report = trial(20, weights=KILLS, bug="reconnect_one_off", until=breaks(rules))
+    assert report.broken >= rules
 
 
 def test_a_hole_among_a_feeds_recent_events_is_caught(trial):
-    traffic = {"crowd": [Laggard] * 8, "until": lambda history: len(history.readings) >= 150}
-    report = trial(60, weights={"freeze_worker": 1}, bug="leave_a_hole_in_a_feed", **traffic)
-    assert report.broken == {"readers_see_no_gap_and_no_repeat"}
+    rules, crowd = {"readers_see_no_gap_and_no_repeat"}, [Laggard] * 8
+    report = trial(
+        60, weights=FREEZES, bug="leave_a_hole_in_a_feed", until=breaks(rules), crowd=crowd
+    )
+    assert report.broken == rules
 
 
 def test_resuming_one_event_off_is_caught(trial):
-    report = trial(60, weights={"kill_worker": 1}, bug="resume_one_off")
-    assert report.broken == {"each_step_is_logged_once", "state_changes_apply_once"}
+    rules = {"each_step_is_logged_once", "state_changes_apply_once"}
+    report = trial(60, weights=KILLS, bug="resume_one_off", until=breaks(rules))
+    assert report.broken == rules
 
 
 def test_executing_a_run_again_for_no_reason_is_caught(trial):
-    report = trial(30, weights={"freeze_worker": 1}, bug="forget_a_result")
-    assert report.broken == {"nothing_executes_twice_without_a_fault"}
+    rules = {"nothing_executes_twice_without_a_fault"}
+    report = trial(30, weights=FREEZES, bug="forget_a_result", until=breaks(rules))
+    assert report.broken == rules
 
 
 def test_a_daemon_that_outlives_its_supervisor_is_caught(trial):
-    report = trial(2, weights={"kill_worker": 1}, bug="spare_daemons")
+    report = trial(2, weights=KILLS, bug="spare_daemons")
     assert report.broken == {"nothing_outlives_its_supervisor"}
 
 
 def test_a_leak_is_caught(trial):
-    report = trial(40, weights={"kill_worker": 1}, bug="leak_a_descriptor")
+    report = trial(40, weights=KILLS, bug="leak_a_descriptor")
     assert "descriptors" in report.grown
 
 
 def test_running_a_finished_step_again_is_caught(trial):
-    report = trial(10, weights={"kill_worker": 1}, bug="forget_a_step", **planning("step", "retry"))
-    assert report.broken >= {
-        "a_step_that_has_returned_never_runs_again",
-        "every_attempt_gets_the_same_result",
-    }
+    rules = {"a_step_that_has_returned_never_runs_again", "every_attempt_gets_the_same_result"}
+    traffic = planning("step", "retry")
+    report = trial(10, weights=KILLS, bug="forget_a_step", until=breaks(rules), **traffic)
+    assert report.broken >= rules
 
 
 def test_a_rewind_that_loses_a_finished_steps_events_is_caught(trial):
-    report = trial(10, weights={"kill_worker": 1}, bug="rewind_too_much", **planning("overtaken"))
-    assert report.broken == {"clients_are_left_with_the_events_of_finished_steps"}
+    rules, traffic = {"clients_are_left_with_the_events_of_finished_steps"}, planning("overtaken")
+    report = trial(10, weights=KILLS, bug="rewind_too_much", until=breaks(rules), **traffic)
+    assert report.broken == rules
 
 
 def test_careless_timers_are_caught(trial):
+    rules = {"no_timer_fires_early", "a_timer_that_was_taken_back_never_fires"}
     traffic = planning("delay", "replace", "unsend")
-    report = trial(20, weights={"freeze_worker": 1}, bug="keep_timers_badly", **traffic)
-    assert report.broken == {"no_timer_fires_early", "a_timer_that_was_taken_back_never_fires"}
+    report = trial(20, weights=FREEZES, bug="keep_timers_badly", until=breaks(rules), **traffic)
+    assert report.broken == rules
 
 
 def test_a_lost_wake_up_is_caught(trial):
-    def has_tried_the_bug(history):
-        """No more than there are clients, as each may be left waiting."""
-        return sum(send.session.startswith("solo/") for send in history.sends) >= 8
-
-    traffic = planning("ask", "map") | {"until": has_tried_the_bug}
-    report = trial(4, weights={"freeze_worker": 1}, bug="lose_a_wake_up", draining=1, **traffic)
-    assert "no_wake_up_is_lost" in report.broken
+    rules, traffic = {"no_wake_up_is_lost"}, planning("ask", "map") | {"draining": 1}
+    report = trial(4, weights=FREEZES, bug="lose_a_wake_up", until=breaks(rules), **traffic)
+    assert report.broken >= rules

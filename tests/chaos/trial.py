@@ -1,11 +1,10 @@
 """One run of the harness, from the first start to the verdict."""
 
 import contextlib
+import itertools
 import time
 from collections import Counter
 from dataclasses import dataclass
-
-from harness import wait_for
 
 from .audit import audit, drain
 from .census import Census, growth, take_census
@@ -23,6 +22,7 @@ CROWD = WITHOUT_PLANS + [Planner] * 8
 PADDED = {"large_event", "padding", "large_state"}  # fields of a message
 
 _STORM, _WARM_UP = 0.35, 0.15  # parts of the faults
+_LONGEST_SEARCH = 180  # seconds after which a trial begins no further round
 
 
 @dataclass
@@ -100,6 +100,11 @@ def _of_plans(history):
     ]
 
 
+def breaks(rules):
+    """A condition for `until`: the history breaks all of these rules."""
+    return lambda history: rules <= {violation.rule for violation in check(history)}
+
+
 def run_trial(
     folder,
     count,
@@ -121,14 +126,16 @@ def run_trial(
     their lives: a warm-up, a census, half of all the faults, and a census again. With no
     `census`, all is one storm.
 
-    Before each census, the runs that are still open get `draining` seconds to end. The traffic goes
-    on `until` its history has enough in it, as on a busy machine the faults may outrun it.
+    Before each census, the runs that are still open get `draining` seconds to end.
+
+    Where a fault lands is a matter of timing, so no `count` is sure to bring a given situation
+    about. Further rounds of `count` faults are added to the same history `until` it holds one.
     """
     storm, warm_up = round(count * _STORM), round(count * _WARM_UP)
     if not (census := census and sort.spares_supervisors):
         storm, warm_up = count, 0
     measured = count - storm - warm_up
-    history, began = History(), time.monotonic()
+    history, began, rounds = History(), time.monotonic(), itertools.count()
     with contextlib.ExitStack() as stack:
 
         def make_stage(*args, **more_settings):
@@ -141,26 +148,30 @@ def run_trial(
         sparing = {kind: n for kind, n in weights.items() if kind not in ENDS_A_SUPERVISOR}
 
         def endure(*stretches, large):
-            name = f"{seed}.{faults.landed.total()}"
+            name = f"{seed}.{next(rounds)}"
             clients = faults.possible_clients(crowd)
             with traffic(stage.addresses, history, name, clients, large=large):
                 for stretch in stretches:
                     for _ in faults.deal(*stretch):
                         if on_fault:
                             on_fault(faults.landed.total())
-                wait_for(lambda: until(history), timeout=90)
             drain(stage, history, draining)
             return take_census(stage) if census else None
+
+        def read_history():
+            audit(stage.addresses, history)
+            stage.pulses.catch_up()
+            stage.read_notes()
+            return history
 
         for node in stage.nodes:
             stage.start(node)
         start = endure((weights, storm), (sparing, warm_up), large=large)
         # A connection to PostgreSQL keeps buffers for the largest value that it has carried.
         end = endure((sparing, measured), large=False) if census else None
+        while not until(read_history()) and time.monotonic() < began + _LONGEST_SEARCH:
+            endure((weights, count), large=large)
         figures = faults.figures()
-        audit(stage.addresses, history)
-        stage.pulses.catch_up()
-        stage.read_notes()
     grown = growth(start, end, len(stage.nodes)) if census else []
     seconds = time.monotonic() - began
     violations = check(history)
