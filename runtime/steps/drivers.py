@@ -88,6 +88,7 @@ class Async:
         self._owner = owner
         self._loop = asyncio.get_running_loop()
         self._main = asyncio.current_task()
+        self._watcher: asyncio.Task[None] | None = None
         self._finished: list[tuple[int, int, asyncio.Future[None]]] = []
         self._is_releasing = False
 
@@ -138,20 +139,25 @@ class Async:
         """Called when the pass is parked. Makes sure that the handler's task ends, and quietly."""
         for task in self._tasks():  # or asyncio would log each `Parked` that no one has awaited
             task.add_done_callback(lambda task: task.cancelled() or task.exception())
-        self._loop.call_later(_POLL_INTERVAL, self._cancel_if_stuck)
+        outside_the_run = contextvars.Context()
+        self._watcher = self._loop.create_task(self._cancel_if_stuck(), context=outside_the_run)
 
     async def unwound(self) -> None:
         """After a parked handler has ended, waits for its other tasks to run their `finally`."""
-        self._main = None
-        while not branches.tasks_wait(self._tasks(), ()):
-            await asyncio.sleep(_POLL_INTERVAL)
+        if self._watcher:
+            self._watcher.cancel()
+        await self._until_no_task_can_go_on()
 
-    def _cancel_if_stuck(self) -> None:
+    async def _cancel_if_stuck(self) -> None:
         """Cancels the handler if it is blocked on a branch that has ended, as through a queue."""
-        if self._main and branches.tasks_wait(self._tasks(), ()):
+        await asyncio.sleep(_POLL_INTERVAL)
+        await self._until_no_task_can_go_on()
+        if self._main:
             self._main.cancel()
-        elif self._main:
-            self._loop.call_later(_POLL_INTERVAL, self._cancel_if_stuck)
+
+    async def _until_no_task_can_go_on(self) -> None:
+        while not await self.all_wait(()):
+            await asyncio.sleep(_POLL_INTERVAL)
 
     def _release_next(self, iterations_left: int) -> None:
         if iterations_left:

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import uvloop
 
 from supervisord_lite.runtime.testing import run
 
@@ -103,3 +104,35 @@ def test_a_run_with_a_branch_that_never_rests_still_gets_its_signal():
             ticking.cancel()
 
     assert run(handler, signals={"go": 1}).result == 1
+
+
+@pytest.fixture(params=[asyncio, uvloop], ids=["asyncio", "uvloop"])
+def loop(request, monkeypatch):
+    """They differ in whether a timer that is due comes before the callbacks that are ready."""
+    monkeypatch.setattr(asyncio.events, "new_event_loop", request.param.new_event_loop)
+
+
+@pytest.mark.parametrize("depth", range(1, 6))
+@pytest.mark.parametrize("stall", [0, 0.02], ids=["at once", "while the loop stalls"])
+@pytest.mark.parametrize("has_sibling", [False, True], ids=["alone", "beside a shorter branch"])
+def test_parking_reaches_every_level_of_branches_and_is_no_cancel(depth, stall, has_sibling, loop):
+    seen = []
+
+    async def branch(ctx, level):
+        try:
+            await (asyncio.gather(branch(ctx, level - 1)) if level else ctx.wait("deep"))
+        except BaseException as error:
+            seen.append(type(error).__name__)
+            time.sleep(stall)
+            raise
+
+    async def handler(ctx, message):
+        siblings = [ctx.wait("shallow")] if has_sibling else []
+        try:
+            await asyncio.gather(branch(ctx, depth - 1), *siblings)
+        except BaseException as error:
+            seen.append(type(error).__name__)
+            raise
+
+    assert run(handler).status == "parked"
+    assert seen == ["Parked"] * (depth + 1)
