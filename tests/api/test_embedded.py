@@ -21,6 +21,7 @@ from supervisord_lite.supervisor import (
     Supervisor,
     Unavailable,
 )
+from supervisord_lite.supervisor.sessions.dispatch.scheduler import Scheduler
 
 pytestmark = pytest.mark.anyio
 
@@ -180,3 +181,24 @@ async def test_the_routes_mount_under_a_prefix_behind_the_applications_check(sup
             assert (await http.get(link)).text == "id: 0\nevent: done\ndata: 1\n\n"
             for path in ("/", "/metrics", "/debug/actors"):
                 assert (await http.get(f"/api/v2{path}", headers=ann)).status_code == 404
+
+
+async def test_a_session_stays_in_the_status_while_its_run_ends(supervisor, monkeypatch):
+    """The status lists sessions as the run is given up, and reads them after its last commit."""
+    forget, listings = Scheduler.forget, []
+
+    async def read_late(query):
+        await asking
+        return await read(query)
+
+    def forget_and_list(scheduler, run):
+        forget(scheduler, run)
+        listings.append(asyncio.create_task(queries.active("count"), eager_start=True))
+
+    async with supervisor:
+        await supervisor.session("count", "first").ask()
+        queries = supervisor._node.sessions.queries
+        read, queries._read = queries._read, read_late
+        monkeypatch.setattr(Scheduler, "forget", forget_and_list)
+        await (asking := asyncio.create_task(supervisor.session("count", "s").ask()))
+        assert [session.name for session in await listings[0]] == ["first", "s"]

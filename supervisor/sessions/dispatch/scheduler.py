@@ -134,11 +134,8 @@ class Scheduler:
         if run := self.runs.get(session.key):
             run.observe(session)
             self.pace(run)
-            return
-        self.recent[session.key] = None
-        self.recent.move_to_end(session.key)
-        if len(self.recent) > _RECENT:
-            self.recent.popitem(last=False)
+        else:
+            self._note_recent(session.key)
 
     def pace(self, run: ClaimedRun) -> None:
         """With `slow_readers = "pace"`, lets the handler go a window ahead of its readers."""
@@ -163,6 +160,7 @@ class Scheduler:
             self._dequeue(run)
         if self.runs.get(run.claim.key) is run:
             del self.runs[run.claim.key]
+            self._note_recent(run.claim.key)
 
     def dispatch(self) -> None:
         free = [process for process in self._processes if process.room > 0]
@@ -196,6 +194,12 @@ class Scheduler:
     def fence(self) -> None:
         """Stops every run because the lease has lapsed, and another node may now start them."""
         self._tell_all("lease_lost", "this node lost its lease")
+
+    def _note_recent(self, key: str) -> None:
+        self.recent[key] = None
+        self.recent.move_to_end(key)
+        if len(self.recent) > _RECENT:
+            self.recent.popitem(last=False)
 
     def _tell_all(self, event: Event, detail: object = None) -> None:
         for run in list(self.runs.values()):
